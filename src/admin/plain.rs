@@ -1,0 +1,45 @@
+//! Plain HTTP for probes and for loopback: one request a connection, within a deadline.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Request, Response};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+
+use crate::kubelet::Body;
+use crate::net::Lobby;
+
+const CONNECTIONS: usize = 32;
+const MAX_HEAD: usize = 16 << 10;
+
+pub struct PlainServer<Respond> {
+    respond: Arc<Respond>,
+    deadline: Duration,
+    lobby: Arc<Lobby>,
+}
+
+impl<Respond: Fn(&Request<Incoming>) -> Response<Body> + Send + Sync + 'static> PlainServer<Respond> {
+    pub fn new(deadline: Duration, respond: Respond) -> Self {
+        Self { respond: Arc::new(respond), deadline, lobby: Lobby::new(CONNECTIONS) }
+    }
+
+    pub async fn spawn(&self, socket: TcpStream) {
+        let (seat, respond, deadline) = (self.lobby.seat().await, self.respond.clone(), self.deadline);
+        let service = service_fn(move |request| std::future::ready(Ok::<_, Infallible>(respond(&request))));
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .max_buf_size(MAX_HEAD)
+            .serve_connection(TokioIo::new(socket), service);
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = tokio::time::timeout(deadline, connection) => {}
+                () = seat.evicted() => {}
+            }
+        });
+    }
+}

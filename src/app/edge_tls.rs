@@ -1,0 +1,69 @@
+//! The tunnel's TLS: where `tunnel` meets `pki`.
+
+use std::sync::Arc;
+
+use rustls::ServerConfig;
+use rustls::pki_types::CertificateDer;
+use rustls::sign::CertifiedKey;
+
+use crate::pki::{ClientCheck, Distrust, Live, Summary, Trust, self_signed, server_config};
+use crate::tunnel::{TunnelTls, VerifiedEdge};
+
+pub struct EdgeTls {
+    ca: Arc<Live<Trust>>,
+    certificate: Arc<Live<CertifiedKey>>,
+    /// Edges verify no server certificate, so any will do until there is a real one.
+    stand_in: Arc<CertifiedKey>,
+    /// Shared by every tunnel, each of which keeps it alive.
+    config: parking_lot::Mutex<Option<(u64, Arc<ServerConfig>)>>,
+}
+
+impl EdgeTls {
+    pub fn new(ca: Arc<Live<Trust>>, certificate: Arc<Live<CertifiedKey>>) -> anyhow::Result<Self> {
+        Ok(Self {
+            ca,
+            certificate,
+            stand_in: Arc::new(self_signed("edgegate")?),
+            config: parking_lot::Mutex::default(),
+        })
+    }
+
+    pub fn certificate(&self) -> Arc<CertifiedKey> {
+        self.certificate.get().unwrap_or_else(|| self.stand_in.clone())
+    }
+}
+
+impl TunnelTls for EdgeTls {
+    fn server_config(&self) -> Result<Arc<ServerConfig>, rustls::Error> {
+        let generation = self.certificate.generation();
+        let mut cached = self.config.lock();
+        match &*cached {
+            Some((built_for, config)) if *built_for == generation => Ok(config.clone()),
+            _ => Ok(cached.insert((generation, server_config(self.certificate(), ClientCheck::deferred())?)).1.clone()),
+        }
+    }
+
+    fn verify(&self, chain: &[CertificateDer<'_>]) -> Result<VerifiedEdge, String> {
+        let (leaf, intermediates) =
+            chain.split_first().ok_or("it showed no certificate. Check edgeStream.tlsTunnelCertFile on the edge")?;
+        let summary = Summary::of(leaf).ok_or("its certificate cannot be parsed. Join the edge again")?;
+        let verified = self.ca.get().ok_or(Distrust::NoCaYet).and_then(|ca| ca.verify_client(leaf, intermediates));
+        let Err(distrust) = verified else {
+            let description = summary.to_string();
+            return Ok(VerifiedEdge {
+                common_name: summary.common_name.unwrap_or_default(),
+                key_digest: summary.key_digest,
+                description,
+            });
+        };
+        let fix = match distrust {
+            Distrust::Expired => "Restart edgecore, which loads its tunnel certificate only at start",
+            Distrust::NoCaYet => "Start cloudcore, or set tunnel.caFile",
+            Distrust::NotValidYet => "The edge will be admitted when it is",
+            _ => {
+                "If KubeEdge's CA was replaced, delete /etc/kubeedge/ca and /etc/kubeedge/certs on the edge and join it again"
+            }
+        };
+        Err(format!("its certificate {summary} is rejected: {distrust}. {fix}"))
+    }
+}

@@ -1,0 +1,269 @@
+//! Bind, wire, run, drain.
+
+mod edge_tls;
+mod material;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, bail};
+use tokio::sync::broadcast::error::RecvError;
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::info;
+
+pub use material::Files;
+
+use self::edge_tls::EdgeTls;
+use self::material::Material;
+use crate::admin::Admin;
+use crate::auth::{Gatekeeper, Reviewer};
+use crate::cluster::{self, Cluster, CsrIssuer, Pods, Publisher};
+use crate::config::{Config, Listen};
+use crate::kubelet::{Gateway, HttpsServer, Locator};
+use crate::net::{Listener, Lobby, raise_descriptor_limit};
+use crate::nodes::{Directory, Node};
+use crate::pki::{Authority, CertificateCache, Live, Store, Subject};
+use crate::telemetry::{AuditLog, Metrics, Throttle};
+use crate::tunnel::{self, Happening, Registry, SpoolSpace, TunnelServer};
+
+/// The end of the drain, kept for telling the remaining callers that they were cut.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+const SHED_EVERY: Duration = Duration::from_millis(100);
+
+pub struct App {
+    /// As bound, which differs from the settings for port 0.
+    pub addresses: Listen,
+    callers: Arc<HttpsServer>,
+    edges: Arc<TunnelServer>,
+    /// Stopped first, so that edges and callers turn to another replica.
+    accepting: JoinSet<()>,
+    background: JoinSet<()>,
+}
+
+/// What the listeners are built from.
+struct Parts {
+    config: Config,
+    cluster: Option<Cluster>,
+    material: Material,
+    directory: Arc<Directory>,
+    tunnels: Arc<Registry>,
+    metrics: Arc<Metrics>,
+    tasks: TaskTracker,
+    /// Callers that have not authenticated can take only a part of the descriptors.
+    lobby_size: usize,
+}
+
+impl App {
+    /// Fails on what an operator must mend. A fault that can pass is retried in the background.
+    pub async fn start(config: Config) -> anyhow::Result<Self> {
+        let files = Files::load(&config)?;
+        let cluster = connect(&config).await?;
+        let ([kubelet, tunnel, admin, health], addresses) = bind(&config.listen)?;
+
+        let (mut accepting, mut background) = (JoinSet::new(), JoinSet::new());
+        let metrics = Arc::new(Metrics::default());
+        let parts = Parts {
+            material: files.keep_current(cluster.as_ref(), &metrics, &mut background),
+            directory: Arc::new(Directory::new(config.name_policy())),
+            tunnels: Registry::new(metrics.clone()),
+            tasks: TaskTracker::new(),
+            lobby_size: usize::try_from(raise_descriptor_limit() / 8)
+                .unwrap_or(usize::MAX)
+                .clamp(1, config.limits.unauthenticated_connections),
+            config,
+            cluster,
+            metrics,
+        };
+        parts.fill_directory(&mut background, &mut accepting);
+        let certificates = parts.certificates(&mut background)?;
+        let edge_tls =
+            Arc::new(EdgeTls::new(parts.material.trust.edges.clone(), parts.material.tunnel_certificate.clone())?);
+        let (callers, edges) = (parts.callers()?, parts.edges(edge_tls.clone())?);
+        accepting.spawn(callers.clone().accept_from(kubelet, parts.gateway(certificates.clone())));
+        accepting.spawn(edges.clone().accept_from(tunnel));
+
+        let status = Arc::new(Admin {
+            directory: parts.directory,
+            tunnels: parts.tunnels,
+            certificates,
+            server: callers.clone(),
+            own_certificate: Box::new(move || edge_tls.certificate()),
+        });
+        background.spawn(status.clone().serve_admin(admin));
+        background.spawn(status.serve_health(health));
+        let Listen { kubelet, tunnel, admin, health } = &addresses;
+        info!(%kubelet, %tunnel, %admin, %health, version = env!("CARGO_PKG_VERSION"), "listening");
+        Ok(Self { addresses, callers, edges, accepting, background })
+    }
+
+    pub async fn run_until(mut self, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
+        tokio::select! {
+            () = shutdown => {}
+            // These tasks never end. Running on without one would be a silent outage.
+            Some(ended) = self.background.join_next() => bail!("a background task ended: {ended:?}"),
+            Some(ended) = self.accepting.join_next() => bail!("a listener ended: {ended:?}"),
+        }
+        self.drain().await;
+        Ok(())
+    }
+
+    async fn drain(mut self) {
+        let HttpsServer { limits, tasks, draining, audit, metrics, .. } = &*self.callers;
+        info!("draining {} streams, for at most {:?}", metrics.streams.get(), limits.drain);
+        self.accepting.shutdown().await;
+        draining.cancel();
+        tasks.close();
+        let cut_at = Instant::now() + limits.drain.saturating_sub(LAST_WORDS);
+        let shedding = async {
+            while !tasks.is_empty() {
+                self.edges.shed(Instant::now() >= cut_at);
+                sleep(SHED_EVERY).await;
+            }
+        };
+        timeout(limits.drain, shedding).await.ok();
+        audit.flush().await;
+        info!("stopped");
+    }
+}
+
+pub async fn connect(config: &Config) -> anyhow::Result<Option<Cluster>> {
+    if config.nodes.is_some() {
+        return Ok(None);
+    }
+    let cluster = Cluster::connect(config.kubeconfig.as_deref(), &config.cluster.namespace).await;
+    cluster.map(Some).context("no cluster to serve (set `kubeconfig`, or list `nodes:`, in the file given to --config)")
+}
+
+pub fn static_nodes(config: &Config, directory: &Directory) {
+    for node in config.nodes.iter().flatten() {
+        directory.upsert(Node::new(node.name.clone(), node.addresses.iter().map(String::as_str)));
+    }
+    directory.mark_complete();
+}
+
+fn bind(listen: &Listen) -> anyhow::Result<([Listener; 4], Listen)> {
+    const CLOUD_STREAM: &str = "If cloudcore holds it, turn cloudStream off (modules.cloudStream.enable: false)";
+    const OTHER: &str = "Stop the program that holds it";
+    let listeners = [
+        Listener::bind(listen.kubelet, "listen.kubelet", CLOUD_STREAM)?,
+        Listener::bind(listen.tunnel, "listen.tunnel", CLOUD_STREAM)?,
+        Listener::bind(listen.admin, "listen.admin", OTHER)?,
+        Listener::bind(listen.health, "listen.health", OTHER)?,
+    ];
+    let [kubelet, tunnel, admin, health]: [SocketAddr; 4] = listeners.each_ref().map(Listener::address);
+    Ok((listeners, Listen { kubelet, tunnel, admin, health }))
+}
+
+impl Parts {
+    fn fill_directory(&self, background: &mut JoinSet<()>, accepting: &mut JoinSet<()>) {
+        let Some(cluster) = &self.cluster else {
+            return static_nodes(&self.config, &self.directory);
+        };
+        let (ports, record) = watch::channel(cluster::TunnelPorts::new());
+        background.spawn(cluster::feed_directory(cluster.clone(), self.directory.clone(), ports));
+        // A gateway that is leaving claims no Node, and its tunnels' end is no fault to report.
+        accepting.spawn(
+            Publisher::new(
+                cluster,
+                &self.config,
+                self.directory.clone(),
+                self.tunnels.clone(),
+                record,
+                self.metrics.clone(),
+            )
+            .run(),
+        );
+        accepting.spawn(cluster::report_tunnel_events(cluster.clone(), self.tunnels.clone()));
+    }
+
+    fn certificates(&self, background: &mut JoinSet<()>) -> anyhow::Result<Arc<CertificateCache>> {
+        let Self { config, directory, metrics, .. } = self;
+        let fleet_limit = config.certificates.fleet.then_some(config.limits.fleet_addresses);
+        let cache =
+            |issuer, store| CertificateCache::new(directory.clone(), issuer, store, fleet_limit, metrics.clone());
+        let cache = match &self.material.authority {
+            Some(authority) => cache(Authority::issuer(authority.clone(), config.issuer.lifetime()), None)?,
+            None => {
+                let cluster = self.cluster.as_ref().context("issuer.kind csr needs a cluster")?;
+                let (state_dir, root_ca) = (config.state_dir(), Live::new(None));
+                let issuer =
+                    CsrIssuer::new(cluster, config.issuer.clone(), &state_dir, directory.clone(), root_ca.clone());
+                let cache = cache(Arc::new(issuer), Some(Store::open(&state_dir)?))?;
+                background.spawn(cluster::follow_root_ca(cluster.clone(), root_ca, metrics.clone()));
+                background.spawn(ask_ahead(cache.clone(), directory.clone(), self.tunnels.clone()));
+                cache
+            }
+        };
+        background.spawn(cache.clone().maintain());
+        Ok(cache)
+    }
+
+    fn callers(&self) -> anyhow::Result<Arc<HttpsServer>> {
+        let config = &self.config;
+        Ok(Arc::new(HttpsServer {
+            trust: self.material.trust.clone(),
+            gatekeeper: match &self.cluster {
+                Some(cluster) => Gatekeeper::Cluster(Box::new(Reviewer::new(cluster.client.clone()))),
+                None => Gatekeeper::Subjects(config.clients.allowed_subjects.iter().cloned().collect()),
+            },
+            limits: config.limits.clone(),
+            lobby: Lobby::new(self.lobby_size),
+            connections: Arc::new(Semaphore::new(config.limits.connections)),
+            tasks: self.tasks.clone(),
+            draining: CancellationToken::new(),
+            audit: AuditLog::open(&config.audit, self.metrics.audit_dropped.clone())?,
+            metrics: self.metrics.clone(),
+            complaints: Throttle::default(),
+        }))
+    }
+
+    fn edges(&self, tls: Arc<EdgeTls>) -> anyhow::Result<Arc<TunnelServer>> {
+        let limits = self.config.limits.clone();
+        let spool = SpoolSpace::new(self.config.spool_dir(), &limits, self.metrics.spool_bytes.clone())?;
+        Ok(Arc::new(TunnelServer {
+            tls,
+            allow_shared_identity: self.config.tunnel.allow_shared_identity,
+            directory: self.directory.clone(),
+            registry: self.tunnels.clone(),
+            context: Arc::new(tunnel::Context { limits, spool, metrics: self.metrics.clone() }),
+            lobby: Lobby::new(self.lobby_size),
+            tasks: self.tasks.clone(),
+            complaints: Throttle::default(),
+        }))
+    }
+
+    fn gateway(&self, certificates: Arc<CertificateCache>) -> Arc<Gateway> {
+        let locator = Locator {
+            directory: self.directory.clone(),
+            shared_ports: self.config.shared_address_ports.clone().map(|range| range.0),
+            pods: self.cluster.as_ref().map(|cluster| Pods::new(cluster.client.clone())),
+        };
+        Arc::new(Gateway { locator, certificates, tunnels: self.tunnels.clone(), edge: self.config.edge.clone() })
+    }
+}
+
+/// Signing is slow and rate-limited, so connected nodes get their certificates before first use.
+async fn ask_ahead(certificates: Arc<CertificateCache>, directory: Arc<Directory>, tunnels: Arc<Registry>) {
+    directory.completed().await;
+    let mut events = tunnels.events();
+    let mut event = Err(RecvError::Lagged(0));
+    loop {
+        match event {
+            Ok(tunnel::TunnelEvent { node, happening: Happening::Connected }) => {
+                certificates.ask_ahead(&Subject::Node(node))
+            }
+            Ok(_) => {}
+            Err(_) => tunnels
+                .sessions()
+                .iter()
+                .for_each(|session| certificates.ask_ahead(&Subject::Node(session.node.clone()))),
+        }
+        certificates.ask_ahead(&Subject::Fleet);
+        event = events.recv().await;
+    }
+}

@@ -1,0 +1,99 @@
+//! Who is calling, and whether they may.
+
+mod cache;
+mod review;
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use serde::Serialize;
+
+pub use review::Reviewer;
+
+use crate::nodes::NodeName;
+use crate::pki::Summary;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Identity {
+    pub name: String,
+    pub uid: Option<String>,
+    pub groups: Vec<String>,
+    pub extra: Option<BTreeMap<String, Vec<String>>>,
+}
+
+impl Identity {
+    /// From a certificate that has been verified.
+    pub fn of_certificate(certificate: &Summary) -> Option<Self> {
+        let name = certificate.common_name.clone().filter(|name| !name.is_empty())?;
+        let groups = certificate.organizations.iter().cloned().chain(["system:authenticated".into()]).collect();
+        Some(Self { name, groups, ..Self::default() })
+    }
+}
+
+/// A verb on any one of some subresources of `nodes`, tried in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access {
+    pub verb: &'static str,
+    pub subresources: &'static [&'static str],
+}
+
+/// Proof that a caller may reach a node. Only this module makes one.
+#[derive(Debug)]
+pub struct Permit {
+    node: NodeName,
+}
+
+impl Permit {
+    pub fn node(&self) -> &NodeName {
+        &self.node
+    }
+}
+
+/// The API server could not be asked, so nothing is allowed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ReviewFailed(Arc<str>);
+
+pub enum Gatekeeper {
+    /// With no cluster: these common names may do everything, and nobody else anything.
+    Subjects(HashSet<String>),
+    Cluster(Box<Reviewer>),
+}
+
+impl Gatekeeper {
+    pub async fn identify_token(&self, token: &str) -> Result<Option<Arc<Identity>>, ReviewFailed> {
+        match self {
+            Self::Subjects(_) => Ok(None),
+            Self::Cluster(reviewer) => reviewer.token(token).await,
+        }
+    }
+
+    pub async fn authorize(
+        &self,
+        caller: &Identity,
+        access: Access,
+        node: NodeName,
+    ) -> Result<Option<Permit>, ReviewFailed> {
+        Ok(self.allows(caller, access, Some(&node)).await?.then_some(Permit { node }))
+    }
+
+    pub async fn allows_on_all_nodes(&self, caller: &Identity, access: Access) -> Result<bool, ReviewFailed> {
+        self.allows(caller, access, None).await
+    }
+
+    async fn allows(&self, caller: &Identity, access: Access, node: Option<&NodeName>) -> Result<bool, ReviewFailed> {
+        let reviewer = match self {
+            Self::Subjects(subjects) => return Ok(subjects.contains(&caller.name)),
+            Self::Cluster(reviewer) => reviewer,
+        };
+        let mut verdict = Ok(false);
+        for subresource in access.subresources {
+            match reviewer.access(caller, access.verb, subresource, node).await {
+                Ok(true) => return Ok(true),
+                Ok(false) => {}
+                Err(failed) => verdict = Err(failed),
+            }
+        }
+        verdict
+    }
+}

@@ -1,0 +1,126 @@
+//! TokenReviews and SubjectAccessReviews, cached as a kubelet caches them.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
+use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
+use kube::api::PostParams;
+use kube::{Api, Client, Resource};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
+use tracing::warn;
+
+use super::cache::ExpiringCache;
+use super::{Identity, ReviewFailed};
+use crate::cluster::call;
+use crate::nodes::NodeName;
+use crate::pki::sha256;
+use crate::telemetry::Throttle;
+
+const TOKEN_LIFETIME: Duration = Duration::from_mins(2);
+const ALLOW_LIFETIME: Duration = Duration::from_mins(5);
+const DENY_LIFETIME: Duration = Duration::from_secs(30);
+const CACHED_TOKENS: usize = 32_768;
+/// A few scrapers and the API server, on each of 30,000 nodes.
+const CACHED_DECISIONS: usize = 131_072;
+/// Each kind has its own, so that a flood of tokens holds up nobody who has authenticated.
+const CONCURRENT_REVIEWS: usize = 32;
+
+pub struct Reviewer {
+    client: Client,
+    tokens: ExpiringCache<Result<Option<Arc<Identity>>, ReviewFailed>>,
+    decisions: ExpiringCache<Result<bool, ReviewFailed>>,
+    token_reviews: Semaphore,
+    access_reviews: Semaphore,
+    complaints: Throttle,
+}
+
+impl Reviewer {
+    pub fn new(client: Client) -> Self {
+        Self {
+            client,
+            tokens: ExpiringCache::new(CACHED_TOKENS),
+            decisions: ExpiringCache::new(CACHED_DECISIONS),
+            token_reviews: Semaphore::new(CONCURRENT_REVIEWS),
+            access_reviews: Semaphore::new(CONCURRENT_REVIEWS),
+            complaints: Throttle::default(),
+        }
+    }
+
+    pub(super) async fn token(&self, token: &str) -> Result<Option<Arc<Identity>>, ReviewFailed> {
+        let fetch = async {
+            let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: None };
+            let reviewed = self.create(&self.token_reviews, TokenReview { spec, ..TokenReview::default() }).await;
+            let identity = reviewed.map(|review| {
+                let user = review.status.filter(|status| status.authenticated == Some(true))?.user?;
+                let groups = user.groups.unwrap_or_default();
+                Some(Arc::new(Identity { name: user.username?, uid: user.uid, groups, extra: user.extra }))
+            });
+            let lifetime = lifetime(identity.as_ref().map(Option::is_some).ok(), TOKEN_LIFETIME);
+            (identity, lifetime)
+        };
+        self.tokens.get(sha256(token.as_bytes()), fetch).await
+    }
+
+    pub(super) async fn access(
+        &self,
+        caller: &Identity,
+        verb: &str,
+        subresource: &str,
+        node: Option<&NodeName>,
+    ) -> Result<bool, ReviewFailed> {
+        let question = serde_json::to_vec(&(caller, verb, subresource, node))
+            .map_err(|error| ReviewFailed(error.to_string().into()))?;
+        let fetch = async {
+            let spec = SubjectAccessReviewSpec {
+                user: Some(caller.name.clone()),
+                uid: caller.uid.clone(),
+                groups: Some(caller.groups.clone()),
+                extra: caller.extra.clone(),
+                resource_attributes: Some(ResourceAttributes {
+                    verb: Some(verb.into()),
+                    version: Some("v1".into()),
+                    resource: Some("nodes".into()),
+                    subresource: Some(subresource.into()),
+                    name: node.map(NodeName::to_string),
+                    ..ResourceAttributes::default()
+                }),
+                non_resource_attributes: None,
+            };
+            let reviewed =
+                self.create(&self.access_reviews, SubjectAccessReview { spec, ..SubjectAccessReview::default() }).await;
+            let allowed = reviewed.map(|review| review.status.is_some_and(|status| status.allowed));
+            let lifetime = lifetime(allowed.clone().ok(), ALLOW_LIFETIME);
+            (allowed, lifetime)
+        };
+        self.decisions.get(sha256(&question), fetch).await
+    }
+
+    async fn create<K>(&self, turns: &Semaphore, review: K) -> Result<K, ReviewFailed>
+    where
+        K: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
+    {
+        let created = Box::pin(call(async {
+            let _turn = turns.acquire().await;
+            Api::<K>::all(self.client.clone()).create(&PostParams::default(), &review).await
+        }));
+        created.await.map_err(|error| {
+            let reason = format!("the gateway cannot create a {}: {error}", K::kind(&()));
+            if self.complaints.allow() {
+                warn!("{reason}");
+            }
+            ReviewFailed(reason.into())
+        })
+    }
+}
+
+fn lifetime(granted: Option<bool>, if_granted: Duration) -> Duration {
+    match granted {
+        Some(true) => if_granted,
+        Some(false) => DENY_LIFETIME,
+        None => Duration::ZERO,
+    }
+}

@@ -1,0 +1,58 @@
+//! `edgegate approve`
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use tokio::sync::watch;
+use tracing::info;
+
+use crate::cluster::{Cluster, TunnelPorts, approve_forever, feed_directory};
+use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_SERVING_SIGNER, Log};
+use crate::nodes::{Directory, NamePolicy};
+use crate::pki::ApprovalPolicy;
+use crate::telemetry::init_logging;
+
+/// Approve or deny the gateway's certificate requests, under a separate account
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  edgegate approve --kubeconfig approver.kubeconfig --address-range 192.168.0.0/16")]
+pub struct Arguments {
+    /// Default: the pod's service account
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// KubeEdge's namespace
+    #[arg(long, default_value = KUBEEDGE_NAMESPACE)]
+    namespace: String,
+    /// The gateway's user name; nobody else's requests are touched [default: the service account NAMESPACE/cloudcore]
+    #[arg(long, value_name = "USER")]
+    requester: Option<String>,
+    /// Only requests to this signer are decided
+    #[arg(long, value_name = "NAME", default_value = KUBELET_SERVING_SIGNER)]
+    signer_name: String,
+    /// Requests for longer are denied
+    #[arg(long, value_name = "DURATION", default_value = "30d")]
+    max_lifetime: humantime::Duration,
+    /// Deny IP addresses outside these ranges; repeatable
+    #[arg(long, value_name = "CIDR")]
+    address_range: Vec<IpNet>,
+    #[command(flatten)]
+    log: Log,
+}
+
+impl Arguments {
+    pub async fn run(self) -> anyhow::Result<()> {
+        init_logging(self.log);
+        let termination = super::termination()?;
+        let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace).await?;
+        let directory = Arc::new(Directory::new(NamePolicy { address_ranges: self.address_range }));
+        let requester = self.requester.unwrap_or_else(|| cluster.cloudcore_account());
+        info!("deciding the requests of {requester} to {}", self.signer_name);
+        let policy = ApprovalPolicy { requester, signer: self.signer_name, max_lifetime: self.max_lifetime.into() };
+        tokio::select! {
+            () = feed_directory(cluster.clone(), directory.clone(), watch::Sender::new(TunnelPorts::new())) => {}
+            () = approve_forever(cluster, policy, directory) => {}
+            () = termination => {}
+        }
+        Ok(())
+    }
+}

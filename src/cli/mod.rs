@@ -1,0 +1,87 @@
+//! The command line.
+
+mod approve;
+mod check;
+mod demo;
+mod serve;
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// A TLS gateway that makes KubeEdge nodes behave like any other kubelet
+#[derive(Parser)]
+#[command(version, max_term_width = 100, after_help = EXAMPLES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  edgegate demo                           see it work, with no cluster
+  edgegate serve --config edgegate.yaml   run the gateway";
+
+#[derive(Subcommand)]
+enum Command {
+    Serve(serve::Arguments),
+    Check(check::Arguments),
+    Demo(demo::Arguments),
+    Approve(approve::Arguments),
+    /// Print shell completions
+    #[command(after_help = "Example:\n  edgegate completions bash >/etc/bash_completion.d/edgegate")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+/// Runs the `edgegate` command on the process's arguments.
+#[must_use]
+pub fn main() -> ExitCode {
+    let command = Arguments::parse().command;
+    let ran = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        let ran = runtime.block_on(command.run());
+        runtime.shutdown_timeout(Duration::from_millis(500));
+        ran
+    });
+    ran.unwrap_or_else(|error| {
+        writeln!(std::io::stderr(), "edgegate: {error:#}").ok();
+        ExitCode::FAILURE
+    })
+}
+
+impl Command {
+    async fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Serve(arguments) => arguments.run().await?,
+            Self::Check(arguments) => arguments.run().await?,
+            Self::Demo(arguments) => arguments.run().await?,
+            Self::Approve(arguments) => arguments.run().await?,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Arguments::command(), "edgegate", &mut script);
+                say(String::from_utf8_lossy(&script));
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// A reader that has gone, as `head` does, is no reason to panic.
+fn say(text: impl std::fmt::Display) {
+    writeln!(std::io::stdout(), "{text}").ok();
+}
+
+/// Resolves on SIGTERM or SIGINT. Both are caught from this call on.
+fn termination() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}

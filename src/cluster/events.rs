@@ -1,0 +1,70 @@
+//! Kubernetes Events on a Node whose tunnel is refused or lost.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::Api;
+use kube::api::{ObjectMeta, PostParams};
+use tokio::sync::broadcast::error::RecvError;
+use tracing::warn;
+
+use super::{Cluster, call};
+use crate::nodes::NodeName;
+use crate::telemetry::Throttle;
+use crate::tunnel::{Happening, Registry, TunnelEvent};
+
+pub const LOST: &str = "TunnelLost";
+pub const REFUSED: &str = "TunnelRefused";
+/// For each node and reason. A throttle across the fleet applies besides.
+const REPEAT: Duration = Duration::from_mins(5);
+const MAX_MESSAGE: usize = 1024;
+
+pub async fn report_tunnel_events(cluster: Cluster, tunnels: Arc<Registry>) {
+    let api = Api::<Event>::namespaced(cluster.client, "default");
+    let (mut happenings, throttle) = (tunnels.events(), Throttle::default());
+    let mut reported = HashMap::<(NodeName, &str), Instant>::new();
+    loop {
+        let (node, reason, message) = match happenings.recv().await {
+            Ok(TunnelEvent { node, happening: Happening::Lost(why) }) => {
+                (node, LOST, format!("the tunnel was lost: {why}"))
+            }
+            Ok(TunnelEvent { node, happening: Happening::Refused(why) }) => (node, REFUSED, why.to_string()),
+            Ok(_) | Err(RecvError::Lagged(_)) => continue,
+            Err(RecvError::Closed) => return,
+        };
+        reported.retain(|_, when| when.elapsed() < REPEAT);
+        if reported.contains_key(&(node.clone(), reason)) || !throttle.allow() {
+            continue;
+        }
+        reported.insert((node.clone(), reason), Instant::now());
+        if let Err(error) = call(api.create(&PostParams::default(), &event(&node, reason, &message))).await {
+            warn!(%node, "cannot record an Event: {error}");
+        }
+    }
+}
+
+fn event(node: &NodeName, reason: &str, message: &str) -> Event {
+    let (name, now) = (Some(node.to_string()), Some(Time(Timestamp::now())));
+    Event {
+        metadata: ObjectMeta { generate_name: Some("edgegate-".into()), ..ObjectMeta::default() },
+        // Like a kubelet, with the name as the UID: `kubectl describe node` looks for that.
+        involved_object: ObjectReference {
+            kind: Some("Node".into()),
+            name: name.clone(),
+            uid: name,
+            ..ObjectReference::default()
+        },
+        type_: Some("Warning".into()),
+        reason: Some(reason.into()),
+        message: Some(message.chars().take(MAX_MESSAGE).collect()),
+        source: Some(EventSource { component: Some("edgegate".into()), host: None }),
+        count: Some(1),
+        first_timestamp: now.clone(),
+        last_timestamp: now,
+        ..Event::default()
+    }
+}

@@ -1,0 +1,117 @@
+//! Keeps the node directory in step with the cluster.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{self as core, ConfigMap, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::runtime::watcher::Config;
+use kube::{Api, ResourceExt};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use super::watch::{Update, follow, only};
+use super::{Cluster, HOLDER_ANNOTATION, RECORD_NAME, TunnelPorts, parse_record};
+use crate::nodes::{Address, Directory, Node, Owner};
+
+pub const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";
+/// Not KubeEdge's proposed `EdgeTunnelIP`, which holds cloudcore's address.
+const OWN_ADDRESS_TYPES: [&str; 5] = ["InternalIP", "ExternalIP", "Hostname", "InternalDNS", "ExternalDNS"];
+const MAX_HOLDER: usize = 256;
+
+/// Also publishes KubeEdge's `tunnelport` record on `ports`.
+pub async fn feed_directory(cluster: Cluster, directory: Arc<Directory>, ports: watch::Sender<TunnelPorts>) {
+    directory.reserve(Owner::ApiServer(String::new()), addresses([&cluster.host]));
+    let listed = [(); 4].map(|()| CancellationToken::new());
+    let [nodes_listed, services_listed, endpoints_listed, record_listed] = &listed;
+    let client = || cluster.client.clone();
+
+    let nodes = follow(Api::all(client()), Config::default(), |update| match update {
+        Update::Put(name, node) => put_node(&directory, name, &node),
+        Update::Gone(name) => {
+            directory.remove(&name);
+            directory.reserve(Owner::CloudNode(name), Vec::new());
+        }
+        Update::Listed => nodes_listed.cancel(),
+    });
+    let services = follow(Api::all(client()), Config::default(), |update| match update {
+        Update::Put(key, service) => put_service(&directory, key, service),
+        Update::Gone(key) => put_service(&directory, key, Service::default()),
+        Update::Listed => services_listed.cancel(),
+    });
+    let api_servers = Config::default().labels("kubernetes.io/service-name=kubernetes");
+    let endpoints = follow(Api::<EndpointSlice>::namespaced(client(), "default"), api_servers, |update| match update {
+        Update::Put(key, slice) => {
+            directory.reserve(
+                Owner::ApiServer(key),
+                addresses(slice.endpoints.iter().flat_map(|endpoint| &endpoint.addresses)),
+            );
+        }
+        // An API server that is restarting withdraws its address, yet it is still no edge's.
+        Update::Gone(_) => {}
+        Update::Listed => endpoints_listed.cancel(),
+    });
+    let record = follow(Api::<ConfigMap>::namespaced(client(), &cluster.namespace), only(RECORD_NAME), |update| {
+        let record = match update {
+            Update::Put(_, map) => parse_record(&map),
+            Update::Gone(_) => Ok(TunnelPorts::new()),
+            Update::Listed => return record_listed.cancel(),
+        };
+        if let Ok(record) = record.inspect_err(|error| warn!("{error:#}; the previous one stays in force")) {
+            directory.reserve(Owner::Gateways, record.keys().map(|ip| Address::from(*ip)).collect());
+            ports.send_if_modified(|current| std::mem::replace(current, record.clone()) != record);
+        }
+    });
+    let completion = async {
+        futures::future::join_all(listed.iter().map(CancellationToken::cancelled)).await;
+        directory.mark_complete();
+        info!("the directory has {} edge nodes", directory.count());
+    };
+    tokio::join!(nodes, services, endpoints, record, completion);
+}
+
+pub fn edge_node(node: &core::Node) -> Option<Node> {
+    let name = node.name_any().parse().ok().filter(|_| node.labels().contains_key(EDGE_LABEL))?;
+    let mut edge = Node::new(name, reported_addresses(node));
+    let endpoint = node.status.as_ref().and_then(|status| status.daemon_endpoints.as_ref()?.kubelet_endpoint.as_ref());
+    edge.kubelet_port = endpoint.and_then(|endpoint| endpoint.port.try_into().ok());
+    edge.holder = node.annotations().get(HOLDER_ANNOTATION).filter(|holder| holder.len() <= MAX_HOLDER).cloned();
+    Some(edge)
+}
+
+fn put_node(directory: &Directory, name: String, node: &core::Node) {
+    match edge_node(node) {
+        Some(edge) => {
+            directory.reserve(Owner::CloudNode(name), Vec::new());
+            directory.upsert(edge);
+        }
+        None => {
+            directory.remove(&name);
+            let held = addresses(reported_addresses(node).chain([name.as_str()]));
+            directory.reserve(Owner::CloudNode(name), held);
+        }
+    }
+}
+
+fn reported_addresses(node: &core::Node) -> impl Iterator<Item = &str> {
+    let reported = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    reported
+        .filter(|address| OWN_ADDRESS_TYPES.contains(&address.type_.as_str()))
+        .map(|address| address.address.as_str())
+}
+
+fn put_service(directory: &Directory, key: String, service: Service) {
+    let spec = service.spec.unwrap_or_default();
+    // A headless Service's cluster IP is the word "None".
+    let own = spec.cluster_ips.iter().chain(&spec.external_ips).flatten().filter(|ip| *ip != "None");
+    directory.reserve(Owner::Service(key.clone()), addresses(own));
+    let ingress = service.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
+    directory.reserve(
+        Owner::LoadBalancer(key),
+        addresses(ingress.iter().flat_map(|entry| entry.ip.iter().chain(&entry.hostname))),
+    );
+}
+
+fn addresses(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<Address> {
+    texts.into_iter().filter_map(|text| text.as_ref().parse().ok()).collect()
+}

@@ -1,0 +1,232 @@
+//! Writes this gateway's kubelet port on the Nodes whose tunnels it holds, and on no others.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+use std::num::NonZeroU16;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use k8s_openapi::api::core::v1 as core;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+use tracing::{debug, info, warn};
+
+use super::holder::{neighbours, shared_port};
+use super::{Cluster, HOLDER_ANNOTATION, Holder, TunnelPorts, call};
+use crate::config;
+use crate::net::is_local_address;
+use crate::nodes::{Directory, Node, NodeName};
+use crate::telemetry::{Metrics, Throttle};
+use crate::tunnel::{Registry, Session};
+
+const CONCURRENT_WRITES: usize = 16;
+/// Between two writes to one Node, so that an edge that keeps resetting it costs little.
+const WRITE_SPACING: Duration = Duration::from_millis(500);
+const MAX_BACKOFF: Duration = Duration::from_secs(8);
+/// How long the watch gets to show our write before it is repeated.
+const ECHO_WAIT: Duration = Duration::from_secs(10);
+/// Two replicas with a live tunnel each take a Node from one another no more often than this.
+const CONTEST_SPACING: Duration = Duration::from_mins(1);
+
+/// Where the DNAT, or a relay, finds this gateway.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Place {
+    port: u16,
+    address: Option<IpAddr>,
+}
+
+struct Write {
+    node: Arc<Node>,
+    session: Arc<Session>,
+    port: u16,
+    holder: Holder,
+}
+
+pub struct Publisher {
+    api: Api<core::Node>,
+    directory: Arc<Directory>,
+    tunnels: Arc<Registry>,
+    record: watch::Receiver<TunnelPorts>,
+    settings: config::Cluster,
+    shared_ports: Option<RangeInclusive<u16>>,
+    place: Mutex<Option<Place>>,
+    /// When each session, known by its start, last took its Node from another replica.
+    contests: Mutex<HashMap<(NodeName, SystemTime), Instant>>,
+    turns: Semaphore,
+    complaints: Throttle,
+    metrics: Arc<Metrics>,
+}
+
+impl Publisher {
+    pub fn new(
+        cluster: &Cluster,
+        config: &config::Config,
+        directory: Arc<Directory>,
+        tunnels: Arc<Registry>,
+        record: watch::Receiver<TunnelPorts>,
+        metrics: Arc<Metrics>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            api: Api::all(cluster.client.clone()),
+            directory,
+            tunnels,
+            record,
+            settings: config.cluster.clone(),
+            shared_ports: config.shared_address_ports.clone().map(|range| range.0),
+            place: Mutex::default(),
+            contests: Mutex::default(),
+            turns: Semaphore::new(CONCURRENT_WRITES),
+            complaints: Throttle::default(),
+            metrics,
+        })
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        self.directory.completed().await;
+        let (mut changes, mut events, mut record) =
+            (self.directory.changes(), self.tunnels.events(), self.record.clone());
+        record.mark_changed();
+        let (mut busy, mut tasks) = (HashSet::new(), JoinSet::new());
+        let every_session = || self.tunnels.sessions().iter().map(|session| session.node.clone()).collect::<Vec<_>>();
+        loop {
+            let suspects = tokio::select! {
+                Ok(()) = record.changed() => {
+                    self.find_place();
+                    every_session()
+                }
+                change = changes.recv() => change.map_or_else(|_| every_session(), |change| self.with_clashing(change.0)),
+                event = events.recv() => event.map_or_else(|_| every_session(), |event| vec![event.node]),
+                Some(Ok(name)) = tasks.join_next() => {
+                    busy.remove(&name);
+                    vec![name]
+                }
+            };
+            for name in suspects {
+                if !busy.contains(&name) && self.due(&name).is_some() {
+                    busy.insert(name.clone());
+                    tasks.spawn(self.clone().reconcile(name));
+                }
+            }
+        }
+    }
+
+    /// An entry that vanishes leaves the last place in force; the DNAT may outlive it.
+    fn find_place(&self) {
+        let record = self.record.borrow().clone();
+        let own = match self.settings.advertise_address {
+            Some(address) => record.get_key_value(&address),
+            // cloudcore's newest entry has the highest port.
+            None => record.iter().filter(|(ip, _)| is_local_address(**ip)).max_by_key(|(_, port)| **port),
+        };
+        let Some(port) = self.settings.kubelet_port.map(NonZeroU16::get).or(own.map(|(_, port)| *port)) else {
+            warn!(
+                "the tunnelport record names no address of this host, so edge nodes cannot be pointed here yet. \
+                 Run the gateway beside cloudcore, or set cluster.kubeletPort and cluster.advertiseAddress"
+            );
+            return;
+        };
+        let place = Some(Place { port, address: self.settings.advertise_address.or(own.map(|(ip, _)| *ip)) });
+        if std::mem::replace(&mut *self.place.lock(), place) != place {
+            info!("nodes whose tunnels are here get the kubelet port {port}");
+        }
+    }
+
+    /// The node, and any neighbour that has the same shared port.
+    fn with_clashing(&self, name: NodeName) -> Vec<NodeName> {
+        let is_shared = |node: &Arc<Node>| {
+            self.shared_ports.as_ref().zip(node.kubelet_port).is_some_and(|(range, port)| range.contains(&port))
+        };
+        let clashing = self.directory.node(name.as_str()).filter(is_shared).into_iter().flat_map(|node| {
+            neighbours(&node, &self.directory).into_iter().filter(move |other| other.kubelet_port == node.kubelet_port)
+        });
+        clashing.map(|other| other.name.clone()).chain([name.clone()]).collect()
+    }
+
+    fn due(&self, name: &NodeName) -> Option<Write> {
+        let place = (*self.place.lock())?;
+        let (session, node) = (self.tunnels.session(name).ok()?, self.directory.node(name.as_str())?);
+        let holder = Holder::new(place.address, self.port_among_neighbours(&node));
+        let port = holder.shared_port.unwrap_or(place.port);
+        let is_current = node.kubelet_port == Some(port) && Holder::of(&node).as_ref() == Some(&holder);
+        (!is_current).then_some(Write { node, session, port, holder })
+    }
+
+    fn port_among_neighbours(&self, node: &Node) -> Option<u16> {
+        let range = self.shared_ports.as_ref()?;
+        let neighbours = Some(neighbours(node, &self.directory)).filter(|neighbours| !neighbours.is_empty())?;
+        let port = shared_port(node, &neighbours, range);
+        if port.is_none() && self.complaints.allow() {
+            warn!(node = %node.name, "more nodes share its address than sharedAddressPorts has ports; widen the range");
+        }
+        port
+    }
+
+    async fn reconcile(self: Arc<Self>, name: NodeName) -> NodeName {
+        let mut pause = WRITE_SPACING;
+        while let Some(write) = self.due(&name) {
+            if self.may_take(&write).await {
+                pause = match Box::pin(self.write(&name)).await {
+                    true => WRITE_SPACING,
+                    false => (pause * 2).min(MAX_BACKOFF),
+                };
+            }
+            sleep(pause).await;
+        }
+        name
+    }
+
+    /// When an edge moves to another replica, its old session lingers here until it times out.
+    /// So a Node is taken from another replica only for a session that answers.
+    async fn may_take(&self, write: &Write) -> bool {
+        let rival = Holder::of(&write.node)
+            .and_then(|holder| holder.address)
+            .filter(|other| Some(*other) != write.holder.address);
+        let Some(rival) = rival else { return true };
+        if !write.session.answers().await {
+            return false;
+        }
+        let mut contests = self.contests.lock();
+        contests.retain(|_, when| when.elapsed() < CONTEST_SPACING);
+        let key = (write.node.name.clone(), write.session.since);
+        if !self.record.borrow().contains_key(&rival) {
+            return true;
+        }
+        if !contests.contains_key(&key) {
+            return contests.insert(key, Instant::now()).is_none();
+        }
+        if self.complaints.allow() {
+            warn!(node = %write.node.name, "the gateway at {rival} claims this node too; do two machines share its hostname?");
+        }
+        false
+    }
+
+    async fn write(&self, name: &NodeName) -> bool {
+        let turn = self.turns.acquire().await;
+        let Some(Write { node, port, holder, .. }) = self.due(name) else { return true };
+        let patch = json!({
+            "metadata": { "annotations": { HOLDER_ANNOTATION: holder.encode() } },
+            "status": { "daemonEndpoints": { "kubeletEndpoint": { "Port": port } } },
+        });
+        let written =
+            call(self.api.patch_status(name.as_str(), &PatchParams::default(), &Patch::Merge(patch))).await.map(drop);
+        drop(turn);
+        Metrics::count_result(&self.metrics.node_writes, written.is_ok());
+        match &written {
+            Ok(()) => debug!(node = %name, "wrote the kubelet port {port}"),
+            Err(error) if self.complaints.allow() => warn!(node = %name, "cannot write its kubelet port: {error}"),
+            Err(_) => {}
+        }
+        let deadline = Instant::now() + ECHO_WAIT;
+        let is_unchanged = || self.directory.node(name.as_str()).is_some_and(|seen| Arc::ptr_eq(&seen, &node));
+        while written.is_ok() && is_unchanged() && Instant::now() < deadline {
+            sleep(WRITE_SPACING / 5).await;
+        }
+        written.is_ok()
+    }
+}

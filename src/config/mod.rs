@@ -1,0 +1,203 @@
+//! The settings file, and the rules that hold between its keys.
+
+mod limits;
+mod schema;
+mod units;
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+
+pub use limits::Limits;
+pub use schema::*;
+pub use units::{PortRange, Size};
+
+use crate::nodes::NamePolicy;
+
+/// The API server refuses to sign for less.
+const MIN_CSR_LIFETIME: Duration = Duration::from_secs(600);
+const MAX_LIFETIME: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+impl Config {
+    /// With no file, every setting has its default, which suits cloudcore's pod.
+    pub fn load(path: Option<&Path>) -> anyhow::Result<Self> {
+        let Some(path) = path else { return Ok(Self::default()) };
+        let bytes = std::fs::read(path)
+            .with_context(|| format!("cannot read {}; check the path given to --config", path.display()))?;
+        let mut config = Self::parse(&bytes).with_context(|| path.display().to_string())?;
+        config.resolve_paths(path.parent().unwrap_or(Path::new("")));
+        Ok(config)
+    }
+
+    pub fn parse(yaml: &[u8]) -> anyhow::Result<Self> {
+        // A snippet would quote the file, which may be a key given by mistake.
+        let options = serde_saphyr::options! { with_snippet: false };
+        let config: Option<Self> = serde_saphyr::from_reader_with_options(yaml, options).map_err(explain)?;
+        let config = config.unwrap_or_default();
+        config.validate()?;
+        Ok(config)
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.state_dir.clone().unwrap_or_else(|| "/var/lib/edgegate".into())
+    }
+
+    pub fn spool_dir(&self) -> PathBuf {
+        self.spool_dir.clone().or_else(|| self.state_dir.clone()).unwrap_or_else(std::env::temp_dir)
+    }
+
+    pub fn name_policy(&self) -> NamePolicy {
+        NamePolicy { address_ranges: self.certificates.address_ranges.clone() }
+    }
+
+    fn validate(&self) -> anyhow::Result<()> {
+        match &self.nodes {
+            Some(nodes) => self.validate_static(nodes)?,
+            None => ensure!(
+                self.clients.allowed_subjects.is_empty(),
+                "clients.allowedSubjects applies only beside `nodes:`; in a cluster, grant access with RBAC"
+            ),
+        }
+        self.issuer.validate()?;
+        ensure!(
+            self.tunnel.cert_file.is_some() == self.tunnel.key_file.is_some(),
+            "set both tunnel.certFile and tunnel.keyFile, or neither"
+        );
+        self.limits.validate()
+    }
+
+    fn validate_static(&self, nodes: &[StaticNode]) -> anyhow::Result<()> {
+        ensure!(self.kubeconfig.is_none(), "`kubeconfig` and `nodes` exclude each other; remove one");
+        for (present, fix) in [
+            (self.issuer.kind == IssuerKind::Ca, "set issuer to {kind: ca, certFile: FILE, keyFile: FILE}"),
+            (self.clients.ca_file.is_some(), "set clients.caFile to the CA that signs callers"),
+            (!self.clients.allowed_subjects.is_empty(), "list the callers' common names in clients.allowedSubjects"),
+            (self.tunnel.ca_file.is_some(), "set tunnel.caFile to KubeEdge's CA"),
+            (self.shared_address_ports.is_none(), "remove sharedAddressPorts"),
+        ] {
+            ensure!(present, "with `nodes:` there is no cluster to ask, so {fix}");
+        }
+        let mut seen = HashSet::new();
+        match nodes.iter().find(|node| !seen.insert(&node.name)) {
+            Some(node) => bail!("`nodes` lists {} twice; merge the entries", node.name),
+            None => Ok(()),
+        }
+    }
+
+    /// Paths are relative to the settings file, so that it works from any directory.
+    fn resolve_paths(&mut self, base: &Path) {
+        let paths = [
+            &mut self.kubeconfig,
+            &mut self.state_dir,
+            &mut self.spool_dir,
+            &mut self.issuer.cert_file,
+            &mut self.issuer.key_file,
+            &mut self.clients.ca_file,
+            &mut self.tunnel.ca_file,
+            &mut self.tunnel.cert_file,
+            &mut self.tunnel.key_file,
+            &mut self.audit.file,
+        ];
+        for path in paths.into_iter().flatten() {
+            *path = base.join(&*path);
+        }
+    }
+}
+
+impl Issuer {
+    pub fn lifetime(&self) -> Duration {
+        self.lifetime.unwrap_or(match self.kind {
+            IssuerKind::Ca => Duration::from_hours(24),
+            IssuerKind::Csr => Duration::from_hours(30 * 24),
+        })
+    }
+
+    /// The certificate and key of a `ca` issuer.
+    pub fn ca_files(&self) -> Option<(&Path, &Path)> {
+        Some((self.cert_file.as_deref()?, self.key_file.as_deref()?))
+    }
+
+    fn validate(&self) -> anyhow::Result<()> {
+        let shortest = match self.kind {
+            IssuerKind::Ca => {
+                ensure!(self.ca_files().is_some(), "issuer.kind `ca` needs issuer.certFile and issuer.keyFile");
+                Duration::from_secs(3)
+            }
+            IssuerKind::Csr => {
+                ensure!(
+                    self.cert_file.is_none() && self.key_file.is_none(),
+                    "issuer.certFile and issuer.keyFile need `kind: ca`; add that, or remove them"
+                );
+                MIN_CSR_LIFETIME
+            }
+        };
+        ensure!(
+            (shortest..=MAX_LIFETIME).contains(&self.lifetime()),
+            "issuer.lifetime must be between {} and 10 years",
+            humantime::format_duration(shortest)
+        );
+        Ok(())
+    }
+}
+
+fn explain(error: serde_saphyr::Error) -> anyhow::Error {
+    let serde_saphyr::Error::SerdeUnknownField { field, expected, location } = error.original_error() else {
+        return anyhow!("{error}");
+    };
+    let likeness = |key: &str| strsim::jaro_winkler(&key.to_lowercase(), &field.to_lowercase());
+    let nearest = expected.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(&"");
+    anyhow!(
+        "line {}: unknown key {field:?}; did you mean {nearest:?}? The keys here are {}",
+        location.line(),
+        expected.join(", ")
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn error(yaml: &str) -> String {
+        format!("{:#}", Config::parse(yaml.as_bytes()).unwrap_err())
+    }
+
+    #[test]
+    fn an_unknown_key_suggests_the_nearest() {
+        assert!(
+            error("stateDir: x\nissuer:\n  certfile: x")
+                .contains(r#"line 3: unknown key "certfile"; did you mean "certFile"?"#)
+        );
+    }
+
+    #[test]
+    fn contradictions_name_their_fix() {
+        for (yaml, fix) in [
+            ("issuer: {kind: ca}", "issuer.certFile"),
+            ("issuer: {certFile: a, keyFile: b}", "kind: ca"),
+            ("issuer: {lifetime: 1m}", "10m"),
+            ("nodes: []\nkubeconfig: a", "remove one"),
+            ("nodes: []", "kind: ca"),
+            ("clients: {allowedSubjects: [a]}", "RBAC"),
+            ("tunnel: {certFile: a}", "tunnel.keyFile"),
+            ("sharedAddressPorts: 10499-10400", "FIRST-LAST"),
+            ("limits: {streamsPerNode: 0}", "limits.streamsPerNode"),
+            ("limits: {firstByte: 30}", "unit"),
+            ("limits: {spoolTotal: lots}", "KiB"),
+        ] {
+            assert!(error(yaml).contains(fix), "{yaml}: {}", error(yaml));
+        }
+    }
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        let clean = "# state\nstateDir: /state\nlimits:\n  streamBuffer: 1MiB\n";
+        let utf16: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for saved in [format!("\u{feff}{clean}").into_bytes(), clean.replace('\n', "\r\n").into_bytes(), utf16] {
+            let config = Config::parse(&saved).unwrap();
+            assert_eq!((config.state_dir(), config.limits.stream_buffer.bytes()), ("/state".into(), 1 << 20));
+        }
+        assert!(Config::parse(b"# nothing but a comment\n").unwrap().certificates.fleet);
+    }
+}

@@ -1,0 +1,207 @@
+//! The keys of the settings file and their defaults. `docs/settings.md` explains each.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde::Deserialize;
+
+use super::{Limits, PortRange, units};
+use crate::nodes::NodeName;
+
+pub const KUBELET_PORT: u16 = 10003;
+pub const TUNNEL_PORT: u16 = 10004;
+pub const KUBEEDGE_NAMESPACE: &str = "kubeedge";
+pub const KUBELET_SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Config {
+    pub kubeconfig: Option<PathBuf>,
+    pub nodes: Option<Vec<StaticNode>>,
+    pub cluster: Cluster,
+    pub issuer: Issuer,
+    pub certificates: Certificates,
+    pub clients: Clients,
+    pub tunnel: Tunnel,
+    pub edge: Edge,
+    pub state_dir: Option<PathBuf>,
+    pub spool_dir: Option<PathBuf>,
+    pub shared_address_ports: Option<PortRange>,
+    pub listen: Listen,
+    pub log: Log,
+    pub audit: Audit,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StaticNode {
+    pub name: NodeName,
+    #[serde(default)]
+    pub addresses: Vec<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Cluster {
+    pub namespace: String,
+    pub kubelet_port: Option<NonZeroU16>,
+    pub advertise_address: Option<IpAddr>,
+}
+
+impl Default for Cluster {
+    fn default() -> Self {
+        Self { namespace: KUBEEDGE_NAMESPACE.into(), kubelet_port: None, advertise_address: None }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Issuer {
+    pub kind: IssuerKind,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    #[serde(deserialize_with = "units::optional_duration")]
+    pub lifetime: Option<Duration>,
+    pub signer_name: String,
+    pub approve: Approve,
+}
+
+impl Default for Issuer {
+    fn default() -> Self {
+        Self {
+            kind: IssuerKind::Csr,
+            cert_file: None,
+            key_file: None,
+            lifetime: None,
+            signer_name: KUBELET_SERVING_SIGNER.into(),
+            approve: Approve::Internal,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum IssuerKind {
+    Csr,
+    Ca,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Approve {
+    Internal,
+    External,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Certificates {
+    pub fleet: bool,
+    pub address_ranges: Vec<IpNet>,
+}
+
+impl Default for Certificates {
+    fn default() -> Self {
+        Self { fleet: true, address_ranges: Vec::new() }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Clients {
+    pub ca_file: Option<PathBuf>,
+    pub allowed_subjects: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Tunnel {
+    pub ca_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub allow_shared_identity: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Edge {
+    pub port: Option<NonZeroU16>,
+    pub port_by_node: HashMap<NodeName, NonZeroU16>,
+    pub enable_logs: bool,
+    pub enable_configz: bool,
+}
+
+impl Edge {
+    /// Where edged listens on the node's own loopback.
+    pub fn port_of(&self, node: &NodeName) -> u16 {
+        self.port_by_node.get(node).copied().or(self.port).map_or(10350, NonZeroU16::get)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Listen {
+    pub kubelet: SocketAddr,
+    pub tunnel: SocketAddr,
+    pub admin: SocketAddr,
+    pub health: SocketAddr,
+}
+
+impl Default for Listen {
+    fn default() -> Self {
+        Self {
+            kubelet: (Ipv6Addr::UNSPECIFIED, KUBELET_PORT).into(),
+            tunnel: (Ipv6Addr::UNSPECIFIED, TUNNEL_PORT).into(),
+            admin: (Ipv4Addr::LOCALHOST, 10005).into(),
+            health: (Ipv6Addr::UNSPECIFIED, 10006).into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, clap::Args)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    /// How log lines are written
+    #[arg(long = "log-format", value_enum, default_value_t)]
+    pub format: LogFormat,
+    /// The least severe lines that are written
+    #[arg(long = "log-level", value_enum, default_value_t)]
+    pub level: LogLevel,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Audit {
+    pub enabled: bool,
+    pub file: Option<PathBuf>,
+    pub exec_arguments: bool,
+}
+
+impl Default for Audit {
+    fn default() -> Self {
+        Self { enabled: true, file: None, exec_arguments: false }
+    }
+}

@@ -1,0 +1,239 @@
+//! Opens the stream, and turns edged's answer into the caller's response.
+
+use std::time::{Duration, Instant};
+
+use bytes::{Bytes, BytesMut};
+use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, UPGRADE};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::time::timeout;
+
+use super::refusal::whole;
+use super::request::Outbound;
+use super::response::{BodyDecoder, Head};
+use super::route::PodAction;
+use super::tally::Tally;
+use super::upgrade::{Splice, carry};
+use super::{Body, HttpsServer, Refusal};
+use crate::auth::Permit;
+use crate::telemetry::Ending;
+use crate::tunnel::{Registry, Stream};
+
+/// An edge is no more trusted than a caller, so only listed headers come back.
+const PASSED_HEADERS: [&str; 14] = [
+    "accept-ranges",
+    "content-encoding",
+    "content-range",
+    "content-type",
+    "last-modified",
+    "retry-after",
+    "sec-websocket-accept",
+    "sec-websocket-protocol",
+    "sec-websocket-version",
+    "vary",
+    "x-accepted-stream-protocol-versions",
+    "x-content-type-options",
+    "x-stream-protocol-version",
+    "cache-control",
+];
+const MAX_REFUSAL_BODY: usize = 64 << 10;
+
+pub struct Answer {
+    status: StatusCode,
+    headers: HeaderMap,
+    rest: Rest,
+}
+
+enum Rest {
+    Upgraded(Stream, Box<Splice>),
+    /// The API server wants the length of a refused upgrade's body up front.
+    RefusedUpgrade(Bytes),
+    Streamed {
+        body: EdgeBody,
+        is_log_text: bool,
+    },
+}
+
+impl Answer {
+    pub async fn fetch(
+        permit: &Permit,
+        outbound: Outbound,
+        tunnels: &Registry,
+        server: &HttpsServer,
+    ) -> Result<Self, Refusal> {
+        let node = permit.node();
+        let session = tunnels.session(node).map_err(|absence| Refusal::offline(node, &absence))?;
+        let stream = session.open(&outbound.request).map_err(|error| Refusal::cannot_open(node, &error))?;
+        let opened = Instant::now();
+        match timeout(server.limits.first_byte, Self::read(stream, &outbound)).await {
+            Ok(Ok(answer)) => {
+                server.metrics.first_byte_seconds.observe(opened.elapsed().as_secs_f64());
+                Ok(answer)
+            }
+            Ok(Err(problem)) => Err(Refusal::from_edge(node, StatusCode::BAD_GATEWAY, problem)),
+            Err(_) => Err(Refusal::from_edge(
+                node,
+                StatusCode::GATEWAY_TIMEOUT,
+                unanswered(server.limits.first_byte, outbound.request.port),
+            )),
+        }
+    }
+
+    async fn read(mut stream: Stream, outbound: &Outbound) -> anyhow::Result<Self> {
+        let mut input = BytesMut::new();
+        let head = loop {
+            match stream.recv().await? {
+                Some(bytes) => input.extend_from_slice(&bytes),
+                None => anyhow::bail!("edged closed the stream without an answer"),
+            }
+            if let Some(head) = Head::parse(&mut input)? {
+                break head;
+            }
+        };
+        let mut headers = passed_headers(&head.headers);
+        let rest = match (head.status == StatusCode::SWITCHING_PROTOCOLS, outbound.upgrade) {
+            (true, Some(protocol)) => {
+                headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+                headers.insert(UPGRADE, HeaderValue::from_static(protocol.name()));
+                let runs_command = outbound.action != Some(PodAction::PortForward);
+                Rest::Upgraded(stream, Box::new(Splice::new(protocol.dialect(&head.headers, runs_command), input)))
+            }
+            (true, None) => anyhow::bail!("edged switched protocols unasked"),
+            (false, Some(_)) => {
+                headers.insert(CONNECTION, HeaderValue::from_static("close"));
+                Rest::RefusedUpgrade(EdgeBody { stream, input, decoder: BodyDecoder::of(&head)? }.beginning().await?)
+            }
+            (false, None) => {
+                let decoder = BodyDecoder::of(&head)?;
+                if let BodyDecoder::Length(length) = decoder {
+                    headers.insert(CONTENT_LENGTH, length.into());
+                }
+                let is_log_text = outbound.action == Some(PodAction::Logs)
+                    && !headers.contains_key(CONTENT_LENGTH)
+                    && !headers.contains_key(CONTENT_ENCODING);
+                Rest::Streamed { body: EdgeBody { stream, input, decoder }, is_log_text }
+            }
+        };
+        Ok(Self { status: head.status, headers, rest })
+    }
+
+    pub fn into_response(self, upgrade: OnUpgrade, mut tally: Tally) -> Response<Body> {
+        tally.record.status = Some(self.status.as_u16());
+        let body = match self.rest {
+            Rest::Upgraded(stream, splice) => {
+                tally.caller.server.tasks.clone().spawn(async move {
+                    if let Ok(caller) = upgrade.await {
+                        carry(TokioIo::new(caller), stream, *splice, tally).await;
+                    }
+                });
+                whole(Bytes::new())
+            }
+            Rest::RefusedUpgrade(bytes) => finished(bytes, tally),
+            Rest::Streamed { body, .. } if body.decoder == BodyDecoder::Done => finished(Bytes::new(), tally),
+            Rest::Streamed { body, is_log_text } => {
+                let frames = futures::stream::unfold(Relay { body, tally, is_log_text }, async |mut relay| {
+                    Some((Ok(Frame::data(relay.next().await?)), relay))
+                });
+                StreamBody::new(frames).boxed_unsync()
+            }
+        };
+        let mut response = Response::new(body);
+        (*response.status_mut(), *response.headers_mut()) = (self.status, self.headers);
+        response
+    }
+}
+
+fn passed_headers(from_edge: &HeaderMap) -> HeaderMap {
+    let passed = from_edge.iter().filter(|(name, _)| PASSED_HEADERS.contains(&name.as_str()));
+    passed.map(|(name, value)| (name.clone(), value.clone())).collect()
+}
+
+/// The edge says nothing when it cannot reach edged.
+fn unanswered(waited: Duration, port: u16) -> String {
+    format!(
+        "edged did not answer within {waited:?} (limits.firstByte). Check that it listens on 127.0.0.1:{port} there, or set edge.port"
+    )
+}
+
+fn finished(bytes: Bytes, mut tally: Tally) -> Body {
+    tally.record.bytes_to_caller = bytes.len() as u64;
+    tally.end(Ending::Complete, None);
+    whole(bytes)
+}
+
+struct EdgeBody {
+    stream: Stream,
+    input: BytesMut,
+    decoder: BodyDecoder,
+}
+
+impl EdgeBody {
+    async fn next(&mut self) -> anyhow::Result<Option<Bytes>> {
+        while self.decoder != BodyDecoder::Done {
+            let piece = self.decoder.decode(&mut self.input)?;
+            if !piece.is_empty() {
+                return Ok(Some(piece));
+            }
+            if self.decoder != BodyDecoder::Done {
+                self.refill().await?;
+            }
+        }
+        Ok(None)
+    }
+
+    async fn refill(&mut self) -> anyhow::Result<()> {
+        if self.input.is_empty() {
+            self.input = BytesMut::new();
+        }
+        match self.stream.recv().await? {
+            Some(bytes) => self.input.unsplit(bytes.into()),
+            None if self.decoder == BodyDecoder::UntilEnd => self.decoder = BodyDecoder::Done,
+            None => anyhow::bail!("edged ended the stream before its answer was complete"),
+        }
+        Ok(())
+    }
+
+    async fn beginning(mut self) -> anyhow::Result<Bytes> {
+        let mut gathered = Vec::new();
+        while gathered.len() < MAX_REFUSAL_BODY
+            && let Some(piece) = self.next().await?
+        {
+            gathered.extend_from_slice(&piece);
+        }
+        Ok(gathered.into())
+    }
+}
+
+struct Relay {
+    body: EdgeBody,
+    tally: Tally,
+    is_log_text: bool,
+}
+
+impl Relay {
+    async fn next(&mut self) -> Option<Bytes> {
+        if self.tally.record.ending != Ending::Cut {
+            match self.body.next().await {
+                Ok(piece) => {
+                    self.tally.record.bytes_to_caller += piece.as_ref().map_or(0, |piece| piece.len() as u64);
+                    if self.body.decoder == BodyDecoder::Done {
+                        self.tally.end(Ending::Complete, None);
+                    }
+                    return piece;
+                }
+                Err(cut) => {
+                    self.tally.end(Ending::Cut, Some(cut.to_string()));
+                    // The API server hides a broken connection from `kubectl logs`, so say it in the text too.
+                    if self.is_log_text {
+                        return Some(format!("\nedgegate: this log is cut short: {cut}\n").into());
+                    }
+                }
+            }
+        }
+        self.tally.caller.breaker.trip();
+        std::future::pending().await
+    }
+}

@@ -1,0 +1,97 @@
+//! The request that edged gets, built from the authorized route.
+
+use std::collections::BTreeMap;
+
+use http::header::UPGRADE;
+use http::request::Parts;
+use http::{HeaderMap, Method, StatusCode};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use super::Refusal;
+use super::route::{PodAction, Route};
+use super::upgrade::Protocol;
+use crate::tunnel::EdgeRequest;
+
+/// Only listed headers travel, so no credential can. They are spelled as Go looks them up.
+const PLAIN_HEADERS: [&str; 5] = ["Accept", "Accept-Encoding", "If-Modified-Since", "Range", "User-Agent"];
+const UPGRADE_HEADERS: [&str; 4] =
+    ["Sec-Websocket-Key", "Sec-Websocket-Version", "User-Agent", "X-Stream-Protocol-Version"];
+const SUBPROTOCOLS: &str = "Sec-Websocket-Protocol";
+/// Browsers pass their token as a subprotocol.
+const TOKEN_SUBPROTOCOL: &str = "base64url.bearer.";
+const UNSAFE_IN_QUERY: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'#');
+
+pub struct Outbound {
+    pub request: EdgeRequest,
+    pub upgrade: Option<Protocol>,
+    pub action: Option<PodAction>,
+}
+
+impl Outbound {
+    pub fn new(route: &Route, head: &Parts, port: u16) -> Result<Self, Refusal> {
+        let upgrade = match head.headers.get(UPGRADE) {
+            _ if !route.upgrades() => None,
+            asked => Some(asked.and_then(Protocol::named).ok_or_else(|| {
+                Refusal::new(StatusCode::BAD_REQUEST, "this route needs an upgrade to SPDY/3.1 or WebSocket")
+            })?),
+        };
+        let request = EdgeRequest {
+            method: if head.method == Method::POST { "POST" } else { "GET" },
+            port,
+            path: route.edge_path(),
+            query: utf8_percent_encode(head.uri.query().unwrap_or_default(), UNSAFE_IN_QUERY).collect(),
+            headers: headers_for_edge(&head.headers, upgrade),
+        };
+        let action = match route {
+            Route::Pod(action, _) => Some(*action),
+            _ => None,
+        };
+        Ok(Self { request, upgrade, action })
+    }
+}
+
+fn headers_for_edge(given: &HeaderMap, upgrade: Option<Protocol>) -> BTreeMap<&'static str, Vec<String>> {
+    let values = |name: &'static str| given.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
+    let passed: &[&str] = if upgrade.is_some() { &UPGRADE_HEADERS } else { &PLAIN_HEADERS };
+    let mut headers: BTreeMap<_, Vec<_>> =
+        passed.iter().map(|name| (*name, values(name).map(String::from).collect())).collect();
+    // With `close`, edged ends the stream after its answer, which is the safe way for it to end.
+    headers.insert("Connection", vec![if upgrade.is_some() { "Upgrade" } else { "close" }.into()]);
+    if let Some(protocol) = upgrade {
+        headers.insert("Upgrade", vec![protocol.name().into()]);
+        let offered = values(SUBPROTOCOLS).flat_map(|list| list.split(',')).map(str::trim);
+        let offered: Vec<_> = offered.filter(|name| !name.starts_with(TOKEN_SUBPROTOCOL)).collect();
+        headers.insert(SUBPROTOCOLS, Vec::from_iter((!offered.is_empty()).then(|| offered.join(", "))));
+    }
+    headers.retain(|_, values| !values.is_empty());
+    headers
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kubelet::route::OptionalRoutes;
+
+    #[test]
+    fn no_credential_reaches_the_edge_and_the_query_stays_a_query() {
+        let request = http::Request::get("/exec/ns/web/main?command=é&command=%0d%0a")
+            .header("Upgrade", "WebSocket")
+            .header("Authorization", "Bearer secret")
+            .header("Cookie", "secret")
+            .header("Impersonate-User", "secret")
+            .header("Sec-WebSocket-Protocol", "base64url.bearer.authorization.k8s.io.secret, v4.channel.k8s.io");
+        let (head, ()) = request.body(()).unwrap().into_parts();
+        let route = Route::parse(&head.method, head.uri.path(), OptionalRoutes::default()).unwrap();
+        let payload = Outbound::new(&route, &head, 10350).unwrap().request.payload(7);
+        let expected = serde_json::json!({
+            "MessID": 7,
+            "method": "GET",
+            "header": { "Connection": ["Upgrade"], "Upgrade": ["websocket"], "Sec-Websocket-Protocol": ["v4.channel.k8s.io"] },
+            "url": {
+                "Scheme": "http", "Host": "127.0.0.1:10350", "Path": "/exec/ns/web/main", "RawPath": "",
+                "RawQuery": "command=%C3%A9&command=%0d%0a",
+            },
+        });
+        assert_eq!(serde_json::from_slice::<serde_json::Value>(&payload).unwrap(), expected);
+    }
+}

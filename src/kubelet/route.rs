@@ -1,0 +1,245 @@
+//! The kubelet API as a closed set of routes.
+//!
+//! edged checks nothing. So a path is parsed once, the route is what gets authorized, and the
+//! edge's path is built from the route: no spelling can mean one thing here and another there.
+
+use http::Method;
+use percent_encoding::percent_decode_str;
+
+use crate::auth::Access;
+
+/// Paths without parameters: the path that edged serves, its metric label, and its subresources.
+const FIXED: [(&str, &str, &[&str]); 13] = [
+    ("/metrics", "metrics", &["metrics"]),
+    ("/metrics/cadvisor", "metrics", &["metrics"]),
+    ("/metrics/probes", "metrics", &["metrics"]),
+    ("/metrics/resource", "metrics", &["metrics"]),
+    ("/metrics/slis", "metrics", &["metrics"]),
+    ("/stats/summary", "stats", &["stats"]),
+    ("/healthz", "healthz", &["healthz", "proxy"]),
+    ("/healthz/log", "healthz", &["healthz", "proxy"]),
+    ("/healthz/ping", "healthz", &["healthz", "proxy"]),
+    ("/healthz/syncloop", "healthz", &["healthz", "proxy"]),
+    ("/pods", "pods", &["pods", "proxy"]),
+    ("/runningpods/", "pods", &["pods", "proxy"]),
+    ("/configz", "configz", &["configz", "proxy"]),
+];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Route {
+    Pod(PodAction, PodTarget),
+    Fixed {
+        path: &'static str,
+        label: &'static str,
+        subresources: &'static [&'static str],
+    },
+    /// A decoded path below `/logs/`.
+    NodeLogs(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PodAction {
+    Logs,
+    Exec,
+    Attach,
+    PortForward,
+}
+
+impl PodAction {
+    fn segment(self) -> &'static str {
+        match self {
+            Self::Logs => "containerLogs",
+            Self::Exec => "exec",
+            Self::Attach => "attach",
+            Self::PortForward => "portForward",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodTarget {
+    pub namespace: String,
+    pub name: String,
+    uid: Option<String>,
+    pub container: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OptionalRoutes {
+    pub logs: bool,
+    pub configz: bool,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RouteError {
+    #[error("there is no such route")]
+    Unknown,
+    #[error("this route does not take that method")]
+    Method,
+    #[error("/run, /checkpoint and /debug are never served")]
+    Banned,
+    #[error("this route is off; set {0} to serve it")]
+    Disabled(&'static str),
+}
+
+impl Route {
+    pub fn parse(method: &Method, path: &str, optional: OptionalRoutes) -> Result<Self, RouteError> {
+        let segments: Vec<_> = path.strip_prefix('/').ok_or(RouteError::Unknown)?.split('/').collect();
+        let route = match segments[..] {
+            ["run" | "checkpoint" | "debug", ..] => return Err(RouteError::Banned),
+            ["logs", ..] if !optional.logs => return Err(RouteError::Disabled("edge.enableLogs")),
+            ["configz", ..] if !optional.configz => return Err(RouteError::Disabled("edge.enableConfigz")),
+            ["logs", ref below @ ..] => node_logs(below),
+            ["containerLogs", ref rest @ ..] => pod(PodAction::Logs, rest),
+            ["exec", ref rest @ ..] => pod(PodAction::Exec, rest),
+            ["attach", ref rest @ ..] => pod(PodAction::Attach, rest),
+            ["portForward", ref rest @ ..] => pod(PodAction::PortForward, rest),
+            _ => fixed(path),
+        };
+        let route = route.ok_or(RouteError::Unknown)?;
+        match method == Method::GET || (method == Method::POST && route.upgrades()) {
+            true => Ok(route),
+            false => Err(RouteError::Method),
+        }
+    }
+
+    pub fn upgrades(&self) -> bool {
+        matches!(self, Self::Pod(PodAction::Exec | PodAction::Attach | PodAction::PortForward, _))
+    }
+
+    /// A WebSocket exec is a GET, yet it runs a command, so the verb follows the route.
+    pub fn access(&self) -> Access {
+        let subresources: &[&str] = match self {
+            Self::Pod(..) => &["proxy"],
+            Self::Fixed { subresources, .. } => subresources,
+            Self::NodeLogs(_) => &["log"],
+        };
+        Access { verb: if self.upgrades() { "create" } else { "get" }, subresources }
+    }
+
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::Pod(action, _) => action.segment(),
+            Self::Fixed { label, .. } => label,
+            Self::NodeLogs(_) => "logs",
+        }
+    }
+
+    pub fn edge_path(&self) -> String {
+        match self {
+            Self::Pod(action, PodTarget { namespace, name, uid, container }) => {
+                let rest = [Some(namespace), Some(name), uid.as_ref(), container.as_ref()];
+                rest.into_iter().flatten().fold(format!("/{}", action.segment()), |path, segment| path + "/" + segment)
+            }
+            Self::Fixed { path, .. } => (*path).into(),
+            Self::NodeLogs(below) => format!("/logs/{below}"),
+        }
+    }
+}
+
+fn fixed(path: &str) -> Option<Route> {
+    fn bare(path: &str) -> &str {
+        path.strip_suffix('/').unwrap_or(path)
+    }
+    let (path, label, subresources) = FIXED.into_iter().find(|(known, ..)| bare(known) == bare(path))?;
+    Some(Route::Fixed { path, label, subresources })
+}
+
+fn pod(action: PodAction, segments: &[&str]) -> Option<Route> {
+    if !segments.iter().all(|segment| is_object_name(segment)) {
+        return None;
+    }
+    let [namespace, name, rest @ ..] = segments else { return None };
+    let (uid, container) = match (action, rest) {
+        (PodAction::PortForward, []) => (None, None),
+        (PodAction::PortForward, [uid]) => (Some(uid), None),
+        (_, [container]) => (None, Some(container)),
+        (PodAction::Exec | PodAction::Attach, [uid, container]) => (Some(uid), Some(container)),
+        _ => return None,
+    };
+    let owned = |segment: &&str| (*segment).to_owned();
+    Some(Route::Pod(
+        action,
+        PodTarget {
+            namespace: owned(namespace),
+            name: owned(name),
+            uid: uid.map(owned),
+            container: container.map(owned),
+        },
+    ))
+}
+
+fn is_object_name(segment: &str) -> bool {
+    segment.len() <= 253
+        && segment.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && segment.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'.'))
+}
+
+fn node_logs(segments: &[&str]) -> Option<Route> {
+    let decoded =
+        segments.iter().map(|segment| percent_decode_str(segment).decode_utf8().ok()).collect::<Option<Vec<_>>>()?;
+    let is_plain =
+        |name: &str| !matches!(name, "." | "..") && !name.contains(|c: char| c.is_control() || matches!(c, '/' | '\\'));
+    let folders_are_named = decoded.iter().rev().skip(1).all(|name| !name.is_empty());
+    (folders_are_named && decoded.iter().all(|name| is_plain(name))).then(|| Route::NodeLogs(decoded.join("/")))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const ALL: OptionalRoutes = OptionalRoutes { logs: true, configz: true };
+
+    #[test]
+    fn paths_map_to_a_kubelets_subresources() {
+        for (path, edge_path, verb, subresources) in [
+            ("/containerLogs/ns/web.1/main", "/containerLogs/ns/web.1/main", "get", &["proxy"][..]),
+            ("/exec/ns/web/uid-1/main", "/exec/ns/web/uid-1/main", "create", &["proxy"]),
+            ("/attach/ns/web/main", "/attach/ns/web/main", "create", &["proxy"]),
+            ("/portForward/ns/web", "/portForward/ns/web", "create", &["proxy"]),
+            ("/metrics/resource", "/metrics/resource", "get", &["metrics"]),
+            ("/stats/summary/", "/stats/summary", "get", &["stats"]),
+            ("/runningpods", "/runningpods/", "get", &["pods", "proxy"]),
+            ("/logs/pods/a%20b/", "/logs/pods/a b/", "get", &["log"]),
+        ] {
+            let route = Route::parse(&Method::GET, path, ALL).unwrap();
+            assert_eq!((route.edge_path().as_str(), route.access()), (edge_path, Access { verb, subresources }));
+        }
+    }
+
+    #[test]
+    fn everything_else_is_refused() {
+        let parse = |method, path| Route::parse(&method, path, OptionalRoutes::default()).unwrap_err();
+        for path in [
+            "/metrics/../pods",
+            "/metrics/%2e%2e/pods",
+            "/metrics%2f..%2fpods",
+            "//pods",
+            "/metrics//",
+            "/exec/ns/../main",
+            "/exec/ns/web",
+            "/",
+            "*",
+        ] {
+            assert_eq!(parse(Method::GET, path), RouteError::Unknown, "{path}");
+        }
+        assert_eq!(parse(Method::POST, "/metrics"), RouteError::Method);
+        assert_eq!(parse(Method::GET, "/debug/pprof/"), RouteError::Banned);
+        assert_eq!(parse(Method::GET, "/logs/"), RouteError::Disabled("edge.enableLogs"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 4000, ..crate::testing::seeded() })]
+
+        #[test]
+        fn no_path_leaves_the_tree_that_was_authorized(path in r"/(logs|metrics|exec|pods)(/(\.\.|\.|%2e%2e|%2f|%5c|%00|a|pods|)){0,5}") {
+            if let Ok(route) = Route::parse(&Method::GET, &path, ALL) {
+                let edge_path = route.edge_path();
+                prop_assert_eq!(edge_path.split('/').nth(1), path.split('/').nth(1));
+                prop_assert!(!edge_path.contains("//") && edge_path.split('/').all(|segment| !segment.starts_with('.')));
+            }
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! From an accepted socket to HTTP requests: the certificate, the handshake and their limits.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, anyhow};
+use http::{Request, Response};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use rustls::server::Acceptor;
+use rustls::sign::CertifiedKey;
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout_at};
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::server::TlsStream;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::{debug, warn};
+
+use super::caller::ClientCertificate;
+use super::socket::{Breaker, CallerSocket};
+use super::{Body, Caller};
+use crate::auth::Gatekeeper;
+use crate::config::Limits;
+use crate::net::{Listener, Lobby, Origin, Seat, detect_dead_peer, read_origin};
+use crate::nodes::Claim;
+use crate::pki::{CallerTrust, ClientCheck, Summary, server_config};
+use crate::telemetry::{AuditLog, AuditRecord, Ending, Metrics, Throttle, timestamp};
+
+/// What is served behind TLS.
+pub trait Handler: Send + Sync + 'static {
+    fn certificate(
+        &self,
+        server_name: Option<&str>,
+        destination: Option<SocketAddr>,
+    ) -> impl Future<Output = anyhow::Result<ServingCertificate>> + Send;
+
+    fn handle(&self, request: Request<Incoming>, caller: Arc<Caller>) -> impl Future<Output = Response<Body>> + Send;
+}
+
+pub struct ServingCertificate {
+    pub key: Arc<CertifiedKey>,
+    pub because: &'static str,
+    pub claims: Vec<Claim>,
+}
+
+pub struct HttpsServer {
+    pub trust: CallerTrust,
+    pub gatekeeper: Gatekeeper,
+    pub limits: Limits,
+    pub lobby: Arc<Lobby>,
+    pub connections: Arc<Semaphore>,
+    pub tasks: TaskTracker,
+    pub draining: CancellationToken,
+    pub audit: AuditLog,
+    pub metrics: Arc<Metrics>,
+    pub complaints: Throttle,
+}
+
+struct Handshake {
+    tls: TlsStream<TcpStream>,
+    origin: Origin,
+    claims: Vec<Claim>,
+}
+
+impl HttpsServer {
+    pub async fn accept_from(self: Arc<Self>, listener: Listener, handler: Arc<impl Handler>) {
+        loop {
+            let (socket, peer) = listener.accept().await;
+            self.spawn(socket, peer, handler.clone()).await;
+        }
+    }
+
+    pub async fn spawn(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr, handler: Arc<impl Handler>) {
+        let (server, seat) = (self.clone(), Arc::new(self.lobby.seat().await));
+        self.tasks.spawn(async move {
+            tokio::select! {
+                () = server.serve(socket, peer, seat.clone(), handler) => {}
+                () = seat.evicted() => debug!(%peer, "closed to make room: it had not authenticated"),
+            }
+        });
+    }
+
+    async fn serve(self: Arc<Self>, socket: TcpStream, peer: SocketAddr, seat: Arc<Seat>, handler: Arc<impl Handler>) {
+        let generation = self.trust.generation();
+        let Some(handshake) = self.draining.run_until_cancelled(Box::pin(self.handshake(socket, &*handler))).await
+        else {
+            return;
+        };
+        let Handshake { tls, origin, claims } = match handshake {
+            Ok(Some(handshake)) => handshake,
+            Ok(None) => return,
+            Err(error) => return self.report_failure(peer, &error),
+        };
+        Metrics::count_result(&self.metrics.handshakes, true);
+        detect_dead_peer(tls.get_ref().0, self.limits.caller_silence);
+        let breaker = Breaker::default();
+        let caller = Arc::new(Caller {
+            peer,
+            claimed_source: origin.claimed_source,
+            claims,
+            breaker: breaker.clone(),
+            seat,
+            server: self.clone(),
+            certificate: tls
+                .get_ref()
+                .1
+                .peer_certificates()
+                .and_then(|chain| ClientCertificate::new(chain, generation)),
+            admitted: Mutex::default(),
+        });
+        let service = service_fn(|request| {
+            let (handler, caller) = (handler.clone(), caller.clone());
+            Box::pin(async move { Ok::<_, Infallible>(handler.handle(request, caller).await) })
+        });
+        let mut connection = pin!(
+            http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(self.limits.request_head)
+                .max_buf_size(self.limits.request_head_size.in_memory())
+                .serve_connection(TokioIo::new(CallerSocket::new(tls, breaker)), service)
+                .with_upgrades()
+        );
+        let served = match self.draining.run_until_cancelled(connection.as_mut()).await {
+            Some(served) => served,
+            None => {
+                connection.as_mut().graceful_shutdown();
+                connection.await
+            }
+        };
+        if let Err(error) = served {
+            debug!(%peer, "connection ended: {error}");
+        }
+    }
+
+    /// `None` for a peer that closes without a word, as port probes do.
+    async fn handshake(&self, mut socket: TcpStream, handler: &impl Handler) -> anyhow::Result<Option<Handshake>> {
+        let deadline = Instant::now() + self.limits.handshake;
+        let hello = async {
+            if socket.peek(&mut [0]).await? == 0 {
+                return Ok(None);
+            }
+            let origin = read_origin(&mut socket).await?;
+            std::io::Result::Ok(Some((origin, LazyConfigAcceptor::new(Acceptor::default(), socket).await?)))
+        };
+        let hello = timeout_at(deadline, hello).await.context("no ClientHello within limits.handshake")?;
+        let Some((origin, start)) = hello.context("it sent no usable TLS 1.2 or 1.3 ClientHello")? else {
+            return Ok(None);
+        };
+
+        let server_name = start.client_hello().server_name().map(str::to_owned);
+        let ServingCertificate { key, because, claims } =
+            timeout_at(deadline, handler.certificate(server_name.as_deref(), origin.destination))
+                .await
+                .context("the issuer gave no certificate within limits.handshake")??;
+
+        let check = ClientCheck::against(self.trust.clone());
+        let finishing = timeout_at(deadline, start.into_stream(server_config(key.clone(), check.clone())?));
+        let failure = match finishing.await {
+            Ok(Ok(tls)) => return Ok(Some(Handshake { tls, origin, claims })),
+            Ok(Err(error)) => check.rejection().unwrap_or_else(|| error.to_string()),
+            Err(_) => "it did not finish within limits.handshake".into(),
+        };
+        let shown = key.cert.first().map(|leaf| Summary::describe(leaf)).unwrap_or_default();
+        let source = origin.claimed_source.map(|source| format!(". Its PROXY header claims the source {source}"));
+        Err(anyhow!("{failure}. It was shown {shown}, because {because}{}", source.unwrap_or_default()))
+    }
+
+    fn report_failure(&self, peer: SocketAddr, error: &anyhow::Error) {
+        Metrics::count_result(&self.metrics.handshakes, false);
+        if self.complaints.allow() {
+            warn!(%peer, "TLS handshake failed: {error:#}");
+        }
+        self.audit.write(&AuditRecord {
+            time: timestamp(SystemTime::now()),
+            peer: Some(peer),
+            route: "handshake",
+            ending: Ending::Refused,
+            reason: Some(format!("{error:#}")),
+            ..AuditRecord::default()
+        });
+    }
+}

@@ -1,0 +1,86 @@
+//! A caller's connection, with two ways of closing that lose no bytes.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::{Sleep, sleep};
+use tokio_rustls::server::TlsStream;
+
+/// Closing with unread input sends a reset, which would discard the answer on its way.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// Breaks the connection once everything written so far has gone out, so that a cut response
+/// delivers all it has and still does not look complete.
+#[derive(Clone, Default)]
+pub struct Breaker(Arc<AtomicBool>);
+
+impl Breaker {
+    pub fn trip(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+pub struct CallerSocket {
+    tls: TlsStream<TcpStream>,
+    breaker: Breaker,
+    linger: Option<Pin<Box<Sleep>>>,
+}
+
+impl CallerSocket {
+    pub fn new(tls: TlsStream<TcpStream>, breaker: Breaker) -> Self {
+        Self { tls, breaker, linger: None }
+    }
+}
+
+impl AsyncRead for CallerSocket {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tls).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for CallerSocket {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.tls).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.tls).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.tls).poll_flush(cx))?;
+        match self.breaker.0.load(Ordering::Relaxed) {
+            true => Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into())),
+            false => Poll::Ready(Ok(())),
+        }
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.linger.is_none() {
+            ready!(Pin::new(&mut self.tls).poll_shutdown(cx))?;
+        }
+        let mut discarded = [0; 4096];
+        while self.linger.get_or_insert_with(|| Box::pin(sleep(LINGER))).as_mut().poll(cx).is_pending() {
+            let mut buffer = ReadBuf::new(&mut discarded);
+            if ready!(Pin::new(self.tls.get_mut().0).poll_read(cx, &mut buffer)).is_err() || buffer.filled().is_empty()
+            {
+                break;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}

@@ -1,0 +1,133 @@
+//! Exec, attach and port-forward after the 101.
+//!
+//! The bytes are not merely copied. The gateway follows the frames of the upgraded protocol, to
+//! pace the caller by injected pings, to answer the caller's pings itself, and to report a cut.
+
+mod pump;
+pub mod spdy;
+mod splice;
+mod websocket;
+
+use bytes::BytesMut;
+use http::{HeaderMap, HeaderValue, StatusCode};
+
+pub(super) use pump::carry;
+pub use splice::Splice;
+
+use super::refusal::failure_status;
+use crate::tunnel::frame::FrameError;
+
+/// Larger frames travel in pieces of about this size, so that other streams get turns between.
+const PIECE: usize = 16 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Spdy,
+    WebSocket,
+}
+
+impl Protocol {
+    pub fn named(upgrade: &HeaderValue) -> Option<Self> {
+        [Self::Spdy, Self::WebSocket]
+            .into_iter()
+            .find(|protocol| upgrade.as_bytes().eq_ignore_ascii_case(protocol.name().as_bytes()))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Spdy => "SPDY/3.1",
+            Self::WebSocket => "websocket",
+        }
+    }
+
+    /// `accepted` are the headers of edged's 101.
+    pub fn dialect(self, accepted: &HeaderMap, runs_command: bool) -> Box<dyn Dialect> {
+        let header = match self {
+            Self::Spdy => "x-stream-protocol-version",
+            Self::WebSocket => "sec-websocket-protocol",
+        };
+        let version = accepted.get(header).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let outcome = runs_command.then(|| match version.split('.').next() {
+            Some("" | "channel" | "base64" | "v2" | "v3") => OutcomeFormat::TextOnFailure,
+            _ => OutcomeFormat::StatusAlways,
+        });
+        match self {
+            Self::Spdy => Box::new(spdy::Spdy::new(outcome)),
+            Self::WebSocket => Box::new(websocket::WebSocket::new(outcome, version.contains("base64."))),
+        }
+    }
+}
+
+/// How the runtime reports a command's outcome, on a channel of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum OutcomeFormat {
+    TextOnFailure,
+    /// From version 4. Clients still take a missing status for success.
+    StatusAlways,
+}
+
+impl OutcomeFormat {
+    fn failure(self, message: &str) -> String {
+        match self {
+            Self::TextOnFailure => message.into(),
+            Self::StatusAlways => failure_status(message, StatusCode::BAD_GATEWAY),
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadFrame {
+    #[error("bad WebSocket framing: {0}")]
+    WebSocket(#[from] FrameError),
+    #[error("bad SPDY framing: {0}")]
+    Spdy(&'static str),
+}
+
+/// What one step found at the front of the input.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Step {
+    NeedMore,
+    /// A frame, or a piece of one, moved to the output.
+    Moved,
+    /// A ping or a pong, which goes no further. It holds the frame that answers it, if one is due.
+    Ping(Option<BytesMut>),
+    /// The edge's answer to the ping with this number.
+    Acknowledged(u32),
+}
+
+/// The framing of one upgraded protocol.
+pub trait Dialect: Send {
+    fn step_from_caller(&mut self, input: &mut BytesMut, output: &mut BytesMut) -> Result<Step, BadFrame>;
+    fn step_from_edge(&mut self, input: &mut BytesMut, output: &mut BytesMut) -> Result<Step, BadFrame>;
+
+    /// Whether a frame of our own may go to the edge now.
+    fn between_frames_to_edge(&self) -> bool;
+    fn between_frames_to_caller(&self) -> bool;
+
+    /// Only the low 30 bits of `number` come back.
+    fn ping_edge(&self, number: u32, output: &mut BytesMut);
+    /// A frame that the caller ignores, unless it is gone: then it draws a reset.
+    fn probe_caller(&self, output: &mut BytesMut);
+
+    fn progress(&self) -> Progress;
+
+    /// The last frames for the caller: `failure` as the command's outcome, and a close.
+    fn finish(&mut self, failure: Option<&str>, output: &mut BytesMut);
+    /// Whether the caller has sent its last frame.
+    fn caller_closed(&self) -> bool;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// An end without an outcome is a failure.
+    OutcomeDue,
+    /// Port-forward, or a protocol that is silent on success.
+    NoOutcomeDue,
+    OutcomeSeen,
+}
+
+impl Progress {
+    fn at_start(outcome: Option<OutcomeFormat>) -> Self {
+        if outcome == Some(OutcomeFormat::StatusAlways) { Self::OutcomeDue } else { Self::NoOutcomeDue }
+    }
+}

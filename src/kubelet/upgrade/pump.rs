@@ -1,0 +1,145 @@
+//! Moves an upgraded stream's bytes, and ends it so that the caller loses none.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+
+use super::{BadFrame, PIECE, Splice};
+use crate::kubelet::Tally;
+use crate::telemetry::Ending;
+use crate::tunnel::Stream;
+
+const TICK: Duration = Duration::from_secs(5);
+/// Hardened runtimes end a stream after five idle minutes.
+const KEEPALIVE_AFTER: Duration = Duration::from_mins(2);
+
+#[derive(Debug, thiserror::Error)]
+enum CallerGone {
+    #[error("the caller closed the connection")]
+    Closed,
+    #[error("the caller's connection failed: {0}")]
+    Io(#[from] io::Error),
+    #[error("the caller sent {0}")]
+    Garbled(#[from] BadFrame),
+}
+
+pub async fn carry(caller: impl AsyncRead + AsyncWrite, stream: Stream, splice: Splice, mut tally: Tally) {
+    let (reader, writer) = tokio::io::split(caller);
+    let mut pump = Pump { reader, outlet: Outlet { writer, pending: BytesMut::new(), flushed: true }, splice };
+    let cut = match pump.exchange(stream, &mut tally).await {
+        Ok(cut) => cut,
+        Err(_) if pump.splice.has_outcome() => return tally.end(Ending::Complete, None),
+        Err(gone) => return tally.end(Ending::Cancelled, Some(gone.to_string())),
+    };
+    let before = pump.outlet.pending.len();
+    let failure = pump.splice.finish(cut, &mut pump.outlet.pending);
+    let said_goodbye = pump.splice.has_outcome() || pump.outlet.pending.len() > before;
+    tally.end(if failure.is_some() { Ending::Cut } else { Ending::Complete }, failure);
+    timeout(tally.caller.server.limits.caller_silence, pump.linger(said_goodbye)).await.ok();
+}
+
+struct Pump<Io> {
+    reader: ReadHalf<Io>,
+    outlet: Outlet<Io>,
+    splice: Splice,
+}
+
+impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
+    /// Runs until the edge's side is over, and returns why if it was cut.
+    async fn exchange(&mut self, mut stream: Stream, tally: &mut Tally) -> Result<Option<String>, CallerGone> {
+        let sender = stream.sender();
+        let mut ticks = interval_at(Instant::now() + TICK, TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut message, mut last_sent) = (None, Instant::now());
+        let mut arrived = Some(Bytes::new());
+        loop {
+            if let Some(bytes) = arrived.take() {
+                let before = self.outlet.pending.len();
+                if let Err(garbled) = self.splice.take_from_edge(bytes, &mut self.outlet.pending) {
+                    return Ok(Some(format!("the node sent {garbled}")));
+                }
+                tally.record.bytes_to_caller += (self.outlet.pending.len() - before) as u64;
+            }
+            if message.is_none() {
+                message = self.splice.next_for_edge()?;
+            }
+            if self.outlet.pending.is_empty() {
+                self.splice.take_answers(&mut self.outlet.pending);
+            }
+            let held_up = message.is_some() || self.splice.is_out_of_credit();
+            tokio::select! {
+                () = sender.send(message.clone().unwrap_or_default()), if message.is_some() => {
+                    tally.record.bytes_to_edge += message.take().map_or(0, |sent| sent.len() as u64);
+                    last_sent = Instant::now();
+                }
+                read = read(&mut self.reader, &mut self.splice.from_caller), if !held_up => read?,
+                received = stream.recv(), if self.outlet.pending.is_empty() => match received {
+                    Ok(Some(bytes)) => arrived = Some(bytes),
+                    Ok(None) => return Ok(None),
+                    Err(cut) => return Ok(Some(cut.to_string())),
+                },
+                written = self.outlet.advance(), if !self.outlet.is_idle() => written?,
+                _ = ticks.tick() => {
+                    if held_up {
+                        // Its close would be queued behind the bytes that we are not reading.
+                        self.splice.probe_caller();
+                    } else if stream.silence().min(last_sent.elapsed()) >= KEEPALIVE_AFTER {
+                        message = self.splice.keepalive();
+                    }
+                }
+            }
+        }
+    }
+
+    /// Waits for the caller to close first. When we do, the API server closes toward its client,
+    /// whose next ping draws a reset there and discards what the client has not read.
+    async fn linger(&mut self, said_goodbye: bool) -> Result<(), CallerGone> {
+        loop {
+            self.splice.discard_from_caller()?;
+            if self.outlet.is_idle() && (self.splice.caller_closed() || !said_goodbye) {
+                return Ok(self.outlet.writer.shutdown().await?);
+            }
+            tokio::select! {
+                read = read(&mut self.reader, &mut self.splice.from_caller) => read?,
+                written = self.outlet.advance(), if !self.outlet.is_idle() => written?,
+            }
+        }
+    }
+}
+
+async fn read(reader: &mut (impl AsyncRead + Unpin), input: &mut BytesMut) -> Result<(), CallerGone> {
+    // A shell's keystrokes need little room; a buffer that filled up gets more.
+    input.reserve(if input.is_empty() { 1024 } else { 2 * PIECE });
+    match reader.read_buf(input).await {
+        Ok(1..) => Ok(()),
+        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error.into()),
+        _ => Err(CallerGone::Closed),
+    }
+}
+
+struct Outlet<Io> {
+    writer: WriteHalf<Io>,
+    pending: BytesMut,
+    flushed: bool,
+}
+
+impl<Io: AsyncWrite> Outlet<Io> {
+    fn is_idle(&self) -> bool {
+        self.pending.is_empty() && self.flushed
+    }
+
+    /// Safe to cancel.
+    async fn advance(&mut self) -> io::Result<()> {
+        if !self.pending.is_empty() {
+            self.flushed = false;
+            self.writer.write_all_buf(&mut self.pending).await?;
+            self.pending = BytesMut::new();
+        }
+        self.writer.flush().await?;
+        self.flushed = true;
+        Ok(())
+    }
+}

@@ -1,0 +1,115 @@
+//! Binding and accepting.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::time::Duration;
+
+use anyhow::anyhow;
+use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::net::{TcpListener, TcpStream};
+use tracing::{debug, warn};
+
+use crate::telemetry::Throttle;
+
+/// Holds a whole fleet that redials at once; the kernel lowers it to `net.core.somaxconn`.
+const BACKLOG: i32 = 16_384;
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+pub struct Listener {
+    socket: TcpListener,
+    address: SocketAddr,
+    complaints: Throttle,
+}
+
+impl Listener {
+    /// `setting` is where the operator can choose another address, and `hint` says who else may
+    /// hold the port.
+    pub fn bind(address: SocketAddr, setting: &str, hint: &str) -> anyhow::Result<Self> {
+        let bound = match listen(address) {
+            Err(error) if address.ip() == Ipv6Addr::UNSPECIFIED && lacks_ipv6(&error) => {
+                listen((Ipv4Addr::UNSPECIFIED, address.port()).into())
+            }
+            bound => bound,
+        };
+        let socket = bound.map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => {
+                anyhow!("cannot listen on {address}: the port is in use. {hint}, or change {setting}")
+            }
+            _ => anyhow!("cannot listen on {address}: {error}; change {setting}"),
+        })?;
+        Ok(Self { address: socket.local_addr()?, socket, complaints: Throttle::default() })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Waits out errors, such as a lack of descriptors, rather than spin on them.
+    pub async fn accept(&self) -> (TcpStream, SocketAddr) {
+        loop {
+            match self.socket.accept().await {
+                Ok((stream, peer)) => {
+                    stream.set_nodelay(true).ok();
+                    return (stream, canonical(peer));
+                }
+                Err(error) => {
+                    if self.complaints.allow() {
+                        warn!(listener = %self.address, "cannot accept: {error}; if descriptors ran out, raise the hard limit on open files");
+                    }
+                    tokio::time::sleep(ACCEPT_RETRY).await;
+                }
+            }
+        }
+    }
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+fn lacks_ipv6(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::AFNOSUPPORT | Errno::ADDRNOTAVAIL))
+}
+
+pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
+/// Has the kernel end a connection whose peer takes no byte and answers no probe for `silence`.
+pub fn detect_dead_peer(stream: &TcpStream, silence: Duration) {
+    let interval = (silence / 4).clamp(Duration::from_secs(1), Duration::from_secs(30));
+    let socket = SockRef::from(stream);
+    let keepalive = TcpKeepalive::new().with_time(interval).with_interval(interval);
+    if let Err(error) = socket.set_tcp_keepalive(&keepalive).and(socket.set_tcp_user_timeout(Some(silence))) {
+        debug!("cannot set TCP timeouts: {error}");
+    }
+}
+
+/// Asks the kernel, and sends nothing. Binding alone would pass with `ip_nonlocal_bind`, but a
+/// route from an address exists only if it is ours.
+pub fn is_local_address(ip: IpAddr) -> bool {
+    let bound = UdpSocket::bind((ip, 0)).and_then(|socket| socket.connect(socket.local_addr()?));
+    // IPv6 routes from foreign addresses too, but picks a local destination as its own source.
+    let own_source = || -> io::Result<bool> {
+        let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
+        socket.connect((ip, 1))?;
+        Ok(socket.local_addr()?.ip() == ip)
+    };
+    bound.is_ok() && (ip.is_ipv4() || own_source().unwrap_or(false))
+}
+
+/// Each tunnel and caller takes a descriptor, and the usual soft limit is 1,024.
+pub fn raise_descriptor_limit() -> u64 {
+    let hard = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard }).ok();
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}

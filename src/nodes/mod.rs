@@ -1,0 +1,11 @@
+//! The node directory: which edge nodes exist, and which names each may be known by.
+
+mod address;
+mod directory;
+mod policy;
+mod search;
+
+pub use address::{Address, NodeName};
+pub use directory::{Change, Directory, Listing, Node, Owner};
+pub use policy::{LeftOut, NamePolicy};
+pub use search::{Candidates, Claim, Mismatch};

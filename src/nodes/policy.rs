@@ -1,0 +1,62 @@
+//! Which of the addresses that an edge reports are never its own.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::{Address, NodeName, Owner};
+
+/// Why an address stays out of a node's certificate.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum LeftOut {
+    #[error("it is neither an IP address nor a plain DNS name")]
+    Malformed,
+    #[error("it is a loopback, unspecified, link-local or multicast address")]
+    NotRoutable,
+    #[error("names like localhost*, kubernetes* and *.svc* belong to the cluster")]
+    ClusterName,
+    #[error("it is outside certificates.addressRanges")]
+    OutsideRanges,
+    #[error("it belongs to {0}")]
+    Owned(Owner),
+    #[error("it is the name of the node {0}")]
+    OtherNode(NodeName),
+    #[error("the node reports more than {0} addresses")]
+    TooMany(usize),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct NamePolicy {
+    /// Empty allows every range.
+    pub address_ranges: Vec<IpNet>,
+}
+
+impl NamePolicy {
+    pub fn check(&self, address: &Address) -> Result<(), LeftOut> {
+        match address {
+            Address::Ip(ip) if !is_routable(*ip) => Err(LeftOut::NotRoutable),
+            Address::Ip(ip) if !self.in_ranges(ip) => Err(LeftOut::OutsideRanges),
+            Address::Dns(name) if is_cluster_name(name.as_str()) => Err(LeftOut::ClusterName),
+            _ => Ok(()),
+        }
+    }
+
+    fn in_ranges(&self, ip: &IpAddr) -> bool {
+        self.address_ranges.is_empty() || self.address_ranges.iter().any(|range| range.contains(ip))
+    }
+}
+
+fn is_routable(ip: IpAddr) -> bool {
+    let local = match ip {
+        IpAddr::V4(ip) => ip.is_link_local() || ip.is_broadcast(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    };
+    !(local || ip.is_loopback() || ip.is_unspecified() || ip.is_multicast())
+}
+
+fn is_cluster_name(name: &str) -> bool {
+    name.starts_with("localhost")
+        || name.ends_with(".localhost")
+        || name.starts_with("kubernetes")
+        || name.contains(".svc")
+}

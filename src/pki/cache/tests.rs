@@ -1,0 +1,87 @@
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, join_all};
+
+use super::*;
+use crate::nodes::Node;
+use crate::pki::{Authority, Issued};
+use crate::sim::TestCa;
+
+struct SlowIssuer {
+    authority: Authority,
+    calls: AtomicUsize,
+    away: AtomicBool,
+}
+
+impl Issuer for SlowIssuer {
+    fn issue<'a>(&'a self, spec: &'a Spec) -> BoxFuture<'a, anyhow::Result<Issued>> {
+        self.calls.fetch_add(1, Relaxed);
+        async {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            anyhow::ensure!(!self.away.load(Relaxed), "no signer");
+            self.authority.sign(spec, Duration::from_hours(1))
+        }
+        .boxed()
+    }
+
+    fn epoch(&self) -> Option<Epoch> {
+        None
+    }
+}
+
+fn setup() -> (Arc<Directory>, Arc<SlowIssuer>, Arc<CertificateCache>) {
+    let directory = Arc::new(Directory::of(&[("a", &["10.0.0.1"])]));
+    let authority = TestCa::new("ca").unwrap().authority().unwrap();
+    let issuer = Arc::new(SlowIssuer { authority, calls: 0.into(), away: false.into() });
+    let cache = CertificateCache::new(directory.clone(), issuer.clone(), None, Some(3), Arc::default()).unwrap();
+    tokio::spawn(cache.clone().maintain());
+    (directory, issuer, cache)
+}
+
+fn node_a() -> Subject {
+    Subject::Node("a".parse().unwrap())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_is_minted_once_and_dropped_with_the_node() {
+    let (directory, issuer, cache) = setup();
+    let subject = node_a();
+    assert!(join_all((0..100).map(|_| cache.get(&subject))).await.iter().all(Result::is_ok));
+    assert_eq!(issuer.calls.load(Relaxed), 1);
+
+    directory.remove("a");
+    assert!(matches!(cache.get(&subject).await, Err(Unavailable::NoAddress)));
+    tokio::time::sleep(SWEEP * 2).await;
+    assert!(cache.slots.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_good_certificate_serves_while_the_signer_is_away() {
+    let (directory, issuer, cache) = setup();
+    let first = cache.get(&node_a()).await.unwrap();
+    issuer.away.store(true, Relaxed);
+    directory.upsert(Node::new("a".parse().unwrap(), ["10.0.0.1", "10.0.0.2"]));
+    for _ in 0..600 {
+        assert!(Arc::ptr_eq(&cache.get(&node_a()).await.unwrap(), &first));
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    assert!(issuer.calls.load(Relaxed) <= 8, "attempts back off");
+
+    issuer.away.store(false, Relaxed);
+    tokio::time::sleep(MAX_BACKOFF + SWEEP * 2).await;
+    assert_eq!(cache.get(&node_a()).await.unwrap().spec.addresses.len(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn joins_are_debounced_and_the_fleet_is_capped() {
+    let (directory, issuer, cache) = setup();
+    cache.get(&Subject::Fleet).await.unwrap();
+    let joins = (2..50).map(async |host| {
+        tokio::time::sleep(Duration::from_millis(host * 10)).await;
+        directory.upsert(Node::new(format!("n{host}").parse().unwrap(), [format!("10.0.0.{host}").as_str()]));
+        cache.get(&Subject::Fleet).await.unwrap().spec.addresses.len()
+    });
+    assert_eq!(join_all(joins).await, [3; 48]);
+    assert_eq!(issuer.calls.load(Relaxed), 2);
+}

@@ -1,0 +1,68 @@
+//! What an issuer is, and what it returns.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::Context;
+use futures::future::BoxFuture;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+
+use super::{Spec, Subject, Summary};
+
+pub trait Issuer: Send + Sync {
+    fn issue<'a>(&'a self, spec: &'a Spec) -> BoxFuture<'a, anyhow::Result<Issued>>;
+
+    /// The CA now in force, if known. Certificates from another epoch are issued again.
+    fn epoch(&self) -> Option<Epoch>;
+}
+
+/// A digest of a CA bundle.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Epoch(Arc<str>);
+
+impl Epoch {
+    pub fn of(bundle: &[CertificateDer<'_>]) -> Self {
+        Self(super::short_digest(super::encode_certificates(bundle).as_bytes()).into())
+    }
+}
+
+pub struct Issued {
+    pub chain: Vec<CertificateDer<'static>>,
+    pub key: PrivateKeyDer<'static>,
+    pub epoch: Option<Epoch>,
+}
+
+/// A certificate that is ready for handshakes.
+pub struct Serving {
+    pub key: Arc<CertifiedKey>,
+    pub not_after: SystemTime,
+    pub(super) spec: Arc<Spec>,
+    pub(super) epoch: Option<Epoch>,
+    pub(super) renew_at: SystemTime,
+}
+
+impl Serving {
+    /// Renewal is due at two thirds of the time from `issued_at` to expiry, less a jitter.
+    pub fn new(issued: Issued, issued_at: SystemTime) -> anyhow::Result<Self> {
+        let summary = issued.chain.first().and_then(|leaf| Summary::of(leaf)).context("it is no X.509 certificate")?;
+        let subject = (summary.common_name.as_deref().and_then(Subject::from_common_name))
+            .with_context(|| format!("{summary} is no node's certificate"))?;
+        let lifetime = summary.not_after.duration_since(issued_at).ok().with_context(|| {
+            format!("{summary} had expired when it was issued; check the CA's expiry and both clocks")
+        })?;
+        let mut addresses = summary.addresses;
+        addresses.sort();
+        Ok(Self {
+            key: Arc::new(super::certified_key(issued.chain, issued.key)?),
+            not_after: summary.not_after,
+            spec: Arc::new(Spec { subject, addresses }),
+            epoch: issued.epoch,
+            renew_at: issued_at + lifetime.mul_f64(2.0 / 3.0 - fastrand::f64() / 15.0),
+        })
+    }
+
+    pub fn describe(&self) -> String {
+        self.key.cert.first().map(|leaf| Summary::describe(leaf)).unwrap_or_default()
+    }
+}

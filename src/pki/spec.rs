@@ -1,0 +1,85 @@
+//! What a serving certificate says.
+
+use std::fmt;
+
+use rcgen::{CertificateParams, DistinguishedName, DnType, SanType};
+
+use crate::nodes::{Address, Directory, NodeName};
+
+pub(super) const ORGANIZATION: &str = "system:nodes";
+const NODE_PREFIX: &str = "system:node:";
+// A Node's name has no colon, so neither of these can pass for one.
+const FLEET: &str = "edgegate:fleet";
+const SHARED_PREFIX: &str = "edgegate:shared:";
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Subject {
+    Node(NodeName),
+    /// An address that several nodes report.
+    Shared(Address),
+    Fleet,
+}
+
+impl Subject {
+    pub fn common_name(&self) -> String {
+        match self {
+            Self::Node(name) => format!("{NODE_PREFIX}{name}"),
+            Self::Shared(address) => format!("{NODE_PREFIX}{SHARED_PREFIX}{address}"),
+            Self::Fleet => format!("{NODE_PREFIX}{FLEET}"),
+        }
+    }
+
+    pub fn from_common_name(common_name: &str) -> Option<Self> {
+        let name = common_name.strip_prefix(NODE_PREFIX)?;
+        let subject = match name.strip_prefix(SHARED_PREFIX) {
+            Some(address) => Self::Shared(address.parse().ok()?),
+            None if name == FLEET => Self::Fleet,
+            None => Self::Node(name.parse().ok()?),
+        };
+        Some(subject).filter(|subject| subject.common_name() == common_name)
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Node(name) => write!(f, "the certificate of {name}"),
+            Self::Shared(address) => write!(f, "the shared certificate of {address}"),
+            Self::Fleet => f.write_str("the fleet certificate"),
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Spec {
+    pub subject: Subject,
+    /// Sorted.
+    pub addresses: Vec<Address>,
+}
+
+impl Spec {
+    /// All that the directory allows `subject`, if that is anything.
+    pub fn allowed(subject: &Subject, directory: &Directory) -> Option<Self> {
+        let addresses = match subject {
+            Subject::Node(name) => directory.listing(name.as_str())?.addresses,
+            Subject::Shared(address) if directory.nodes_at(address).len() > 1 => vec![address.clone()],
+            Subject::Shared(_) => return None,
+            Subject::Fleet => directory.fleet_addresses().into_iter().map(Address::Ip).collect(),
+        };
+        (!addresses.is_empty()).then(|| Self { subject: subject.clone(), addresses })
+    }
+
+    pub fn params(&self) -> Result<CertificateParams, rcgen::Error> {
+        let mut params = CertificateParams::default();
+        params.distinguished_name = DistinguishedName::new();
+        params.distinguished_name.push(DnType::OrganizationName, ORGANIZATION);
+        params.distinguished_name.push(DnType::CommonName, self.subject.common_name());
+        for address in &self.addresses {
+            params.subject_alt_names.push(match address {
+                Address::Ip(ip) => SanType::IpAddress(*ip),
+                Address::Dns(name) => SanType::DnsName(name.as_str().try_into()?),
+            });
+        }
+        Ok(params)
+    }
+}

@@ -1,0 +1,161 @@
+//! Checking a client's certificate chain against a set of CAs.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{anyhow, ensure};
+use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
+use webpki::{EndEntityCert, KeyUsage};
+use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
+use x509_parser::prelude::{X509Certificate, X509Version, parse_x509_certificate};
+
+use super::{Live, Summary, provider};
+use crate::telemetry::timestamp;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Distrust {
+    #[error("it has expired")]
+    Expired,
+    #[error("it is not valid yet; check both clocks")]
+    NotValidYet,
+    #[error("no trusted CA signed it")]
+    UnknownIssuer,
+    #[error("KubeEdge's CA signed it, and that CA signs any subject for any edge; give callers a CA of their own")]
+    SignedForEdges,
+    #[error("the CA is not loaded yet")]
+    NoCaYet,
+    #[error("it is not a usable client certificate ({0})")]
+    Unusable(String),
+}
+
+#[derive(Debug)]
+pub struct Trust {
+    roots: Vec<CertificateDer<'static>>,
+    anchors: Vec<TrustAnchor<'static>>,
+}
+
+impl Trust {
+    pub fn from_pem(bytes: &[u8]) -> anyhow::Result<Self> {
+        Self::new(super::certificates(bytes)?)
+    }
+
+    pub fn new(mut roots: Vec<CertificateDer<'static>>) -> anyhow::Result<Self> {
+        let expiry = |root: &CertificateDer<'_>| Summary::of(root).map(|summary| summary.not_after);
+        let last = roots.iter().filter_map(expiry).max().ok_or_else(|| anyhow!("it holds no X.509 certificate"))?;
+        roots.retain(|root| expiry(root) > Some(SystemTime::now()));
+        ensure!(!roots.is_empty(), "the CA expired at {}; give the current one", timestamp(last));
+        let anchors = (roots.iter())
+            .map(|root| match webpki::anchor_from_trusted_cert(root) {
+                Ok(anchor) => Ok(anchor.to_owned()),
+                Err(error) => Err(anyhow!("{} cannot serve as a CA ({error}); remove it", Summary::describe(root))),
+            })
+            .collect::<anyhow::Result<_>>()?;
+        Ok(Self { roots, anchors })
+    }
+
+    pub fn describe(&self) -> String {
+        self.roots.iter().map(|root| Summary::describe(root)).collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let mut keys = self.anchors.iter().map(|anchor| &anchor.subject_public_key_info);
+        keys.any(|key| other.anchors.iter().any(|anchor| anchor.subject_public_key_info == *key))
+    }
+
+    pub fn verify_client(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+    ) -> Result<(), Distrust> {
+        self.verify(leaf, intermediates, KeyUsage::client_auth())
+    }
+
+    pub fn verify_server(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+    ) -> Result<(), Distrust> {
+        self.verify(leaf, intermediates, KeyUsage::server_auth())
+    }
+
+    fn verify(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        usage: KeyUsage,
+    ) -> Result<(), Distrust> {
+        let algorithms = provider().signature_verification_algorithms.all;
+        let verified = EndEntityCert::try_from(leaf).and_then(|leaf| {
+            leaf.verify_for_usage(algorithms, &self.anchors, intermediates, UnixTime::now(), usage, None, None)
+                .map(drop)
+        });
+        match verified {
+            Ok(()) => Ok(()),
+            Err(webpki::Error::CertExpired { .. }) => Err(Distrust::Expired),
+            Err(webpki::Error::CertNotValidYet { .. }) => Err(Distrust::NotValidYet),
+            // A replaced CA often keeps its name, and then it is the signature that fails.
+            Err(
+                webpki::Error::UnknownIssuer
+                | webpki::Error::InvalidSignatureForPublicKey
+                | webpki::Error::UnsupportedSignatureAlgorithmForPublicKeyContext(_),
+            ) => Err(Distrust::UnknownIssuer),
+            Err(error) => match version_1(leaf) {
+                Some(leaf) => self.verify_version_1(&leaf),
+                None => Err(Distrust::Unusable(error.to_string())),
+            },
+        }
+    }
+
+    /// MicroK8s gives its API server such a certificate. It has no extensions to check, so only
+    /// a direct signature by an unconstrained root will do.
+    fn verify_version_1(&self, leaf: &X509Certificate<'_>) -> Result<(), Distrust> {
+        if [OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA].contains(&leaf.signature_algorithm.algorithm) {
+            return Err(Distrust::Unusable("it is signed with SHA-1".into()));
+        }
+        let signed_by = |(root, anchor): (&CertificateDer<'_>, &TrustAnchor<'_>)| {
+            parse_x509_certificate(root).is_ok_and(|(_, root)| {
+                anchor.name_constraints.is_none()
+                    && root.subject().as_raw() == leaf.issuer().as_raw()
+                    && leaf.verify_signature(Some(root.public_key())).is_ok()
+            })
+        };
+        let now = x509_parser::time::ASN1Time::now();
+        if !self.roots.iter().zip(&self.anchors).any(signed_by) {
+            Err(Distrust::UnknownIssuer)
+        } else if now < leaf.validity().not_before {
+            Err(Distrust::NotValidYet)
+        } else if now > leaf.validity().not_after {
+            Err(Distrust::Expired)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+pub(super) fn version_1(der: &[u8]) -> Option<X509Certificate<'_>> {
+    let (rest, certificate) = parse_x509_certificate(der).ok()?;
+    let plain = rest.is_empty() && certificate.version() == X509Version::V1 && certificate.extensions().is_empty();
+    plain.then_some(certificate)
+}
+
+/// Who may vouch for a caller: the client CA, and never KubeEdge's.
+#[derive(Clone, Debug)]
+pub struct CallerTrust {
+    pub clients: Arc<Live<Trust>>,
+    pub edges: Arc<Live<Trust>>,
+}
+
+impl CallerTrust {
+    pub fn verify(&self, leaf: &CertificateDer<'_>, intermediates: &[CertificateDer<'_>]) -> Result<(), Distrust> {
+        self.clients.get().ok_or(Distrust::NoCaYet)?.verify_client(leaf, intermediates)?;
+        match self.edges.get().is_some_and(|edges| edges.verify_client(leaf, intermediates).is_ok()) {
+            true => Err(Distrust::SignedForEdges),
+            false => Ok(()),
+        }
+    }
+
+    /// Moves whenever an earlier verdict may no longer hold.
+    pub fn generation(&self) -> u64 {
+        self.clients.generation() + self.edges.generation()
+    }
+}

@@ -1,0 +1,125 @@
+//! A client that dials as the API server does, with verification on.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Context;
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Empty};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, RootCertStore};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use super::Identity;
+use crate::net::proxy_header;
+use crate::pki::{Summary, certificates, provider};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Dial<'a> {
+    /// A name travels as SNI. An IP address does not, as after a DNAT on another host.
+    Host(&'a str),
+    /// Behind a PROXY header, as from the relay.
+    Relayed(SocketAddr),
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    pub gateway: SocketAddr,
+    tls: TlsConnector,
+}
+
+impl Caller {
+    pub fn new(gateway: SocketAddr, ca: &str, identity: Option<&Identity>) -> anyhow::Result<Self> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(certificates(ca.as_bytes())?);
+        let builder = ClientConfig::builder_with_provider(provider().clone())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots);
+        let mut config = match identity.map(Identity::parse).transpose()? {
+            Some((chain, key)) => builder.with_client_auth_cert(chain, key)?,
+            None => builder.with_no_client_auth(),
+        };
+        config.resumption = rustls::client::Resumption::disabled();
+        Ok(Self { gateway, tls: Arc::new(config).into() })
+    }
+
+    pub async fn handshake(&self, dial: Dial<'_>) -> anyhow::Result<TlsStream<TcpStream>> {
+        let mut socket = TcpStream::connect(self.gateway).await?;
+        socket.set_nodelay(true)?;
+        let name = match dial {
+            Dial::Host(host) => ServerName::try_from(host.to_owned())?,
+            Dial::Relayed(destination) => {
+                socket.write_all(&proxy_header(destination, destination)?).await?;
+                destination.ip().into()
+            }
+        };
+        Ok(self.tls.connect(name, socket).await?)
+    }
+
+    pub async fn connect(&self, dial: Dial<'_>) -> anyhow::Result<Connection> {
+        let tls = self.handshake(dial).await?;
+        let leaf = tls.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let certificate = leaf.and_then(|leaf| Summary::of(leaf)).context("no certificate")?;
+        let (requests, connection) = handshake(TokioIo::new(tls)).await?;
+        tokio::spawn(connection.with_upgrades());
+        let host = match dial {
+            Dial::Host(host) if host.contains(':') => format!("[{host}]:10351"),
+            Dial::Host(host) => format!("{host}:10351"),
+            Dial::Relayed(destination) => destination.to_string(),
+        };
+        Ok(Connection { certificate, host, requests })
+    }
+
+    pub async fn get(&self, dial: Dial<'_>, path: &str) -> anyhow::Result<Page> {
+        self.connect(dial).await?.get(path, &[]).await
+    }
+}
+
+pub struct Connection {
+    pub certificate: Summary,
+    host: String,
+    requests: SendRequest<Empty<Bytes>>,
+}
+
+#[derive(Debug)]
+pub struct Page {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub text: String,
+}
+
+impl Page {
+    pub async fn read(response: Response<Incoming>) -> anyhow::Result<Self> {
+        let (head, body) = response.into_parts();
+        Ok(Self {
+            status: head.status,
+            headers: head.headers,
+            text: String::from_utf8_lossy(&body.collect().await?.to_bytes()).into(),
+        })
+    }
+}
+
+impl Connection {
+    pub async fn send(
+        &mut self,
+        method: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+    ) -> anyhow::Result<Response<Incoming>> {
+        let request = Request::builder().method(method).uri(path).header("Host", &self.host);
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        self.requests.ready().await?;
+        Ok(self.requests.send_request(request.body(Empty::new())?).await?)
+    }
+
+    pub async fn get(&mut self, path: &str, headers: &[(&str, &str)]) -> anyhow::Result<Page> {
+        Page::read(self.send("GET", path, headers).await?).await
+    }
+}

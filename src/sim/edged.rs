@@ -1,0 +1,123 @@
+//! The simulated kubelet's HTTP answers.
+//!
+//! Every pod logs `hello from NODE`, except `seq-N` (the numbers 1 to N), `missing` (404) and
+//! `truncated` (an answer that stops halfway).
+
+use std::collections::HashMap;
+use std::fmt::Write as _;
+use std::io;
+
+use anyhow::{Context, ensure};
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter, DuplexStream};
+
+use super::runtime;
+
+pub struct Request {
+    pub host: String,
+    path: String,
+    query: Vec<(String, String)>,
+    headers: HashMap<String, Vec<String>>,
+}
+
+impl Request {
+    pub fn deserialize_from(described: &Value, id: u64) -> anyhow::Result<Self> {
+        ensure!(described.get("MessID") == Some(&id.into()), "MessID differs from the message's id");
+        let url = |key: &str| {
+            described.pointer(&format!("/url/{key}")).and_then(Value::as_str).context("the URL is incomplete")
+        };
+        Ok(Self {
+            host: url("Host")?.into(),
+            path: url("Path")?.into(),
+            query: form_urlencoded::parse(url("RawQuery")?.as_bytes()).into_owned().collect(),
+            headers: serde_json::from_value(described.get("header").cloned().unwrap_or_default())?,
+        })
+    }
+
+    /// As in Go, the name must be spelled canonically.
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).and_then(|values| values.first()).map_or("", String::as_str)
+    }
+
+    pub fn parameters<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        self.query.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+
+    pub fn flag(&self, name: &str) -> bool {
+        self.parameters(name).any(|value| matches!(value, "1" | "true"))
+    }
+}
+
+pub async fn serve(node: String, request: Request, mut socket: DuplexStream) -> anyhow::Result<()> {
+    let (status, body) = match request.path.split('/').skip(1).collect::<Vec<_>>()[..] {
+        [_, _, "missing", ..] => ("404 Not Found", "pod \"missing\" does not exist".into()),
+        ["containerLogs", _, pod, _] => return Ok(logs(&node, pod, &request, socket).await?),
+        [action @ ("exec" | "attach" | "portForward"), ..] => {
+            return runtime::serve(&node, action, &request, socket).await;
+        }
+        ["healthz", ..] => ("200 OK", "ok".into()),
+        ["metrics", ..] => ("200 OK", metrics(&node)),
+        ["stats", "summary"] => ("200 OK", json!({ "node": { "nodeName": node }, "pods": [] }).to_string()),
+        ["pods"] | ["runningpods", ""] => {
+            ("200 OK", json!({ "kind": "PodList", "apiVersion": "v1", "items": [] }).to_string())
+        }
+        _ => ("200 OK", format!("{} of {node}\n", request.path)),
+    };
+    let (encoding, body) =
+        match request.header("Accept-Encoding").contains("gzip") && request.path.starts_with("/metrics") {
+            true => ("Content-Encoding: gzip\r\n", gzip(body.as_bytes())?),
+            false => ("", body.into_bytes()),
+        };
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4\r\n{encoding}Content-Length: {}\r\n\r\n",
+        body.len()
+    );
+    socket.write_all(&[head.as_bytes(), &body].concat()).await?;
+    if request.header("Connection") != "close" {
+        socket.read_u8().await?;
+    }
+    Ok(())
+}
+
+async fn logs(node: &str, pod: &str, request: &Request, socket: DuplexStream) -> io::Result<()> {
+    let mut socket = BufWriter::new(socket);
+    socket.write_all(b"HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nTransfer-Encoding: chunked\r\n\r\n").await?;
+    let count = pod.strip_prefix("seq-").and_then(|count| count.parse::<u64>().ok());
+    let tail = request.parameters("tailLines").find_map(|lines| lines.parse().ok()).unwrap_or(u64::MAX);
+    for number in count.unwrap_or(1).saturating_sub(tail) + 1..=count.unwrap_or(1) {
+        let line = if count.is_some() { format!("{number}\n") } else { format!("hello from {node}\n") };
+        socket.write_all(format!("{:x}\r\n{line}\r\n", line.len()).as_bytes()).await?;
+    }
+    socket.flush().await?;
+    if request.flag("follow") {
+        socket.read_u8().await?;
+    }
+    if pod != "truncated" {
+        socket.write_all(b"0\r\n\r\n").await?;
+    }
+    socket.flush().await
+}
+
+fn metrics(node: &str) -> String {
+    (0..500).fold(String::new(), |mut text, series| {
+        writeln!(text, "container_cpu_usage_seconds_total{{node=\"{node}\",id=\"{series}\"}} 1").ok();
+        text
+    })
+}
+
+/// One stored block: valid, though no smaller.
+fn gzip(plain: &[u8]) -> anyhow::Result<Vec<u8>> {
+    let size = u16::try_from(plain.len())?;
+    let step = |crc: u32, _| (crc >> 1) ^ (0xedb8_8320 * (crc & 1));
+    let crc = !plain.iter().fold(!0, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), step));
+    let header = b"\x1f\x8b\x08\0\0\0\0\0\0\xff\x01";
+    Ok([
+        &header[..],
+        &size.to_le_bytes(),
+        &(!size).to_le_bytes(),
+        plain,
+        &crc.to_le_bytes(),
+        &u32::from(size).to_le_bytes(),
+    ]
+    .concat())
+}

@@ -1,0 +1,86 @@
+//! Log output, and keeping peers from flooding or forging it.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::config::{Log, LogFormat, LogLevel};
+
+pub fn init_logging(settings: Log) {
+    let level = match settings.level {
+        LogLevel::Error => LevelFilter::ERROR,
+        LogLevel::Warn => LevelFilter::WARN,
+        LogLevel::Info => LevelFilter::INFO,
+        LogLevel::Debug => LevelFilter::DEBUG,
+    };
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let lines = match settings.format {
+        LogFormat::Text => lines.boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    // Libraries stay silent at every level: the API client would log bodies, tokens included.
+    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    tracing_subscriber::registry().with(lines).with(ours).try_init().ok();
+}
+
+/// A peer's text, made safe for one log line or terminal.
+pub fn printable(text: &str) -> String {
+    const MOST: usize = 1024;
+    let mut line = String::new();
+    for character in text.chars().take(MOST) {
+        match character {
+            '"' | '\'' | '\\' => line.push(character),
+            _ => line.extend(character.escape_debug()),
+        }
+    }
+    line
+}
+
+pub fn timestamp(time: SystemTime) -> String {
+    let time = time.clamp(SystemTime::UNIX_EPOCH, SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799));
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+/// The largest unit only, as kubectl prints ages.
+pub fn rounded(duration: Duration) -> String {
+    match duration.as_secs() {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+/// Lets a burst of lines through, then one a second.
+#[derive(Default)]
+pub struct Throttle {
+    paid_until: Mutex<Option<Instant>>,
+}
+
+impl Throttle {
+    pub fn allow(&self) -> bool {
+        const COST: Duration = Duration::from_secs(1);
+        const BURST: u32 = 30;
+        let now = Instant::now();
+        let mut paid_until = self.paid_until.lock();
+        let start = paid_until.map_or(now, |until| until.max(now));
+        let allowed = start < now + COST * BURST;
+        if allowed {
+            *paid_until = Some(start + COST);
+        }
+        allowed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_cannot_start_a_line_or_drive_a_terminal() {
+        assert_eq!(printable("a \"b\"\n\u{1b}[2J\u{202e}"), r#"a "b"\n\u{1b}[2J\u{202e}"#);
+    }
+}

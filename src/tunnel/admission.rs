@@ -1,0 +1,57 @@
+//! Whether a certificate may hold a node's tunnel.
+
+use std::sync::Arc;
+
+use rustls::ServerConfig;
+use rustls::pki_types::CertificateDer;
+
+use crate::nodes::NodeName;
+use crate::telemetry::printable;
+
+/// Every node's common name before KubeEdge 1.16.
+const SHARED_NAME: &str = "kubeedge.io";
+
+/// The tunnel's TLS, which the wiring supplies.
+pub trait TunnelTls: Send + Sync {
+    /// It must prove that the client holds its certificate's key, but may leave the chain to
+    /// `verify`. That comes after the request, so that a refusal can name the node.
+    fn server_config(&self) -> Result<Arc<ServerConfig>, rustls::Error>;
+
+    /// Checks the chain against KubeEdge's CA. The error names the certificate, the cause and the fix.
+    fn verify(&self, chain: &[CertificateDer<'_>]) -> Result<VerifiedEdge, String>;
+}
+
+pub struct VerifiedEdge {
+    pub common_name: String,
+    pub key_digest: [u8; 32],
+    pub description: String,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Credential {
+    pub key_digest: [u8; 32],
+    /// Whether the certificate names no node in particular.
+    pub shared: bool,
+}
+
+pub fn admit(node: &NodeName, edge: &VerifiedEdge, allow_shared_identity: bool) -> Result<Credential, String> {
+    let VerifiedEdge { common_name, key_digest, description } = edge;
+    match common_name.strip_prefix("system:node:") {
+        Some(named) if named.eq_ignore_ascii_case(node.as_str()) => {
+            Ok(Credential { key_digest: *key_digest, shared: false })
+        }
+        Some(named) => Err(format!(
+            "its certificate {description} names another node, {}. Correct hostnameOverride on that machine, \
+             or delete its /etc/kubeedge/certs and join it again",
+            printable(named)
+        )),
+        None if common_name != SHARED_NAME => {
+            Err(format!("its certificate {description} names no node. Join the edge again"))
+        }
+        None if allow_shared_identity => Ok(Credential { key_digest: *key_digest, shared: true }),
+        None => Err(format!(
+            "its certificate {description} has the shared identity of KubeEdge before 1.16. Upgrade the edge and \
+             join it again, or set tunnel.allowSharedIdentity, which lets any such edge claim any name"
+        )),
+    }
+}

@@ -1,0 +1,199 @@
+//! What the edge has sent on one stream and the caller has not taken yet.
+//!
+//! The tunnel's reader must not wait for a caller, so the backlog goes to memory and then to
+//! the spool. The spool holds the older bytes.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::Instant;
+
+use super::spool::{Spool, SpoolSpace};
+
+/// Why a stream ended before the edge ended it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Cut {
+    #[error("the tunnel to the node ended: {0}")]
+    TunnelEnded(Arc<str>),
+    #[error("the caller read too slowly, and its backlog passed {0}")]
+    Overflow(&'static str),
+    #[error(
+        "the caller read slowly, and the gateway could not spool its backlog: {0}; check the disk of spoolDir and the limit on open files"
+    )]
+    Disk(Arc<str>),
+}
+
+impl From<io::Error> for Cut {
+    fn from(error: io::Error) -> Self {
+        Self::Disk(error.to_string().into())
+    }
+}
+
+pub struct Inbox {
+    state: Mutex<State>,
+    memory_limit: usize,
+    filled: Notify,
+    emptied: Notify,
+}
+
+struct State {
+    memory: Vec<u8>,
+    spool: Spool,
+    end: Option<Result<(), Cut>>,
+    last_heard: Instant,
+}
+
+/// A read from the spool that is under way. It outlives a cancelled `take`, so no byte is lost.
+pub type PendingRead = Option<JoinHandle<io::Result<Vec<u8>>>>;
+
+impl Inbox {
+    pub fn new(space: &Arc<SpoolSpace>) -> Arc<Self> {
+        let state =
+            State { memory: Vec::new(), spool: Spool::new(space.clone()), end: None, last_heard: Instant::now() };
+        Arc::new(Self {
+            state: Mutex::new(state),
+            memory_limit: space.in_memory,
+            filled: Notify::new(),
+            emptied: Notify::new(),
+        })
+    }
+
+    /// Returns whether the memory buffer is now full and needs a `spill`.
+    pub fn put(&self, data: Vec<u8>) -> bool {
+        let mut state = self.state.lock();
+        if state.end.is_some() {
+            return false;
+        }
+        match state.memory.is_empty() {
+            true => state.memory = data,
+            false => state.memory.extend_from_slice(&data),
+        }
+        state.last_heard = Instant::now();
+        self.filled.notify_one();
+        state.memory.len() >= self.memory_limit
+    }
+
+    /// After an overflow nothing is lost, and it can be tried again.
+    pub async fn spill(&self) -> Result<(), Cut> {
+        let write = {
+            let State { memory, spool, .. } = &mut *self.state.lock();
+            if memory.len() < self.memory_limit {
+                return Ok(());
+            }
+            spool.begin_write(memory).map_err(Cut::Overflow)?
+        };
+        let file = spawn_blocking(write).await.map_err(io::Error::other)??;
+        self.state.lock().spool.end_write(file);
+        self.filled.notify_one();
+        Ok(())
+    }
+
+    /// Resolves when the caller has taken something, or left.
+    pub async fn progress(&self) {
+        self.emptied.notified().await;
+    }
+
+    /// The caller gets the backlog first.
+    pub fn finish(&self, end: Result<(), Cut>) {
+        self.state.lock().end.get_or_insert(end);
+        self.filled.notify_one();
+    }
+
+    /// Frees the backlog at once.
+    pub fn discard(&self, end: Result<(), Cut>) {
+        let mut state = self.state.lock();
+        (state.memory, state.end) = (Vec::new(), Some(end));
+        if !state.spool.is_empty() {
+            state.spool.clear();
+        }
+        self.filled.notify_one();
+        self.emptied.notify_one();
+    }
+
+    /// `None` once the edge has ended the stream and everything is taken. Safe to cancel.
+    pub async fn take(&self, pending: &mut PendingRead) -> Result<Option<Bytes>, Cut> {
+        loop {
+            if let Some(read) = pending {
+                let read = read.await.map_err(io::Error::other).flatten();
+                *pending = None;
+                let data = read.map_err(Cut::from).inspect_err(|cut| self.discard(Err(cut.clone())))?;
+                self.state.lock().spool.end_read(data.len());
+                self.emptied.notify_one();
+                return Ok(Some(data.into()));
+            }
+            {
+                let mut state = self.state.lock();
+                if let Some(read) = state.spool.begin_read() {
+                    *pending = Some(spawn_blocking(read));
+                    continue;
+                }
+                if state.spool.is_empty() && !state.memory.is_empty() {
+                    self.emptied.notify_one();
+                    return Ok(Some(std::mem::take(&mut state.memory).into()));
+                }
+                if let Some(end) = state.end.clone().filter(|_| state.spool.is_empty()) {
+                    return end.map(|()| None);
+                }
+            }
+            self.filled.notified().await;
+        }
+    }
+
+    /// How long the edge has had nothing to say. With a backlog it may only be held up.
+    pub fn silence(&self) -> Duration {
+        let state = self.state.lock();
+        match state.memory.is_empty() && state.spool.is_empty() {
+            true => state.last_heard.elapsed(),
+            false => Duration::ZERO,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use prometheus_client::metrics::gauge::Gauge;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::config::{Limits, Size};
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        /// A step of `None` is a take that is cancelled unless it is ready at once.
+        #[test]
+        fn bytes_come_out_in_order_and_the_budget_returns(steps in vec(proptest::option::of(1..20_000usize), 0..60)) {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+            runtime.block_on(async {
+                let limits = Limits { stream_buffer: Size::kib(8), spool_per_stream: Size::kib(64), ..Limits::default() };
+                let used = Gauge::default();
+                let inbox = Inbox::new(&SpoolSpace::new(std::env::temp_dir(), &limits, used.clone()).unwrap());
+                let (mut sent, mut taken, mut pending) = (Vec::new(), Vec::new(), None);
+                for step in steps {
+                    let Some(size) = step else {
+                        taken.extend(inbox.take(&mut pending).now_or_never().and_then(Result::unwrap).unwrap_or_default());
+                        continue;
+                    };
+                    let data: Vec<u8> = (sent.len()..).take(size).map(|at| (at % 251) as u8).collect();
+                    sent.extend_from_slice(&data);
+                    if inbox.put(data) {
+                        assert!(matches!(inbox.spill().await, Ok(()) | Err(Cut::Overflow("limits.spoolPerStream"))));
+                    }
+                    assert!(used.get() <= 64 << 10);
+                }
+                inbox.finish(Ok(()));
+                while let Some(data) = inbox.take(&mut pending).await.unwrap() {
+                    taken.extend(data);
+                }
+                assert!(taken == sent && used.get() == 0);
+            });
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! KubeEdge's stream tunnel, with the flow control that the protocol lacks.
+
+mod admission;
+pub mod frame;
+mod inbox;
+mod link;
+pub mod message;
+mod mux;
+mod registry;
+mod server;
+mod session;
+mod spool;
+mod stream;
+
+pub use admission::{TunnelTls, VerifiedEdge};
+pub use inbox::Cut;
+pub use message::EdgeRequest;
+pub use registry::{Absence, Happening, Registry, TunnelEvent};
+pub use server::{CONNECT_PATH, NAME_HEADER, TunnelServer};
+pub use session::{Context, OpenError, Session};
+pub use spool::SpoolSpace;
+pub use stream::{Sender, Stream};

@@ -1,0 +1,201 @@
+//! The streams of one tunnel, as a state machine without I/O.
+//!
+//! A message that reaches a stream while the edge closes it can panic edgecore, and one that
+//! arrives before the stream is registered is dropped. So on each stream:
+//!
+//! - the id is never used again;
+//! - nothing follows the request until the edge has sent data;
+//! - at most one remove is sent, and nothing after it;
+//! - nothing is sent after the edge's remove;
+//! - a stream whose caller left gets time to end from the edge's side.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::message::{Kind, Message};
+
+/// A short response ends by itself in this time, and then needs no remove.
+const LINGER: Duration = Duration::from_secs(1);
+/// Streams kept without a caller, mostly ones that the edge never answered.
+const MAX_ABANDONED: usize = 1024;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("it answered on stream {0}, which was never opened")]
+pub struct NeverOpened(u64);
+
+pub struct Mux<Sink> {
+    next_id: u64,
+    streams: BTreeMap<u64, Entry<Sink>>,
+    attached: usize,
+    /// Streams with something to send, each once. They take turns, a message at a time.
+    turns: VecDeque<u64>,
+    lingering: VecDeque<(Instant, u64)>,
+}
+
+struct Entry<Sink> {
+    phase: Phase,
+    /// `None` once the caller has left.
+    sink: Option<Sink>,
+    outbox: VecDeque<Bytes>,
+    remove_due: bool,
+    has_turn: bool,
+}
+
+enum Phase {
+    Unsent(Bytes),
+    Unanswered,
+    Answered,
+}
+
+impl<Sink> Default for Mux<Sink> {
+    fn default() -> Self {
+        Self { next_id: 1, streams: BTreeMap::new(), attached: 0, turns: VecDeque::new(), lingering: VecDeque::new() }
+    }
+}
+
+impl<Sink> Mux<Sink> {
+    pub fn next_id(&self) -> u64 {
+        self.next_id
+    }
+
+    /// Opens the stream `next_id()`.
+    pub fn open(&mut self, request: Bytes, sink: Sink) -> u64 {
+        let id = self.next_id;
+        self.next_id += 1;
+        self.attached += 1;
+        let phase = Phase::Unsent(request);
+        self.streams
+            .insert(id, Entry { phase, sink: Some(sink), outbox: VecDeque::new(), remove_due: false, has_turn: false });
+        self.offer_turn(id);
+        id
+    }
+
+    /// Data for a stream that has ended is dropped.
+    pub fn send(&mut self, id: u64, data: Bytes) {
+        if let Some(entry) = self.streams.get_mut(&id).filter(|entry| entry.sink.is_some()) {
+            entry.outbox.push_back(data);
+            self.offer_turn(id);
+        }
+    }
+
+    /// The caller has left. What it already sent is still delivered.
+    pub fn abandon(&mut self, id: u64, now: Instant) {
+        let Some(entry) = self.streams.get_mut(&id).filter(|entry| entry.sink.is_some()) else { return };
+        entry.sink = None;
+        self.attached -= 1;
+        if matches!(entry.phase, Phase::Unsent(_)) {
+            self.streams.remove(&id);
+            self.turns.retain(|turn| *turn != id);
+            return;
+        }
+        self.lingering.push_back((now + LINGER, id));
+        if self.streams.len() - self.attached > MAX_ABANDONED {
+            self.forget_oldest_abandoned();
+        }
+    }
+
+    /// Forgetting a stream that the edge has answered leaves it running there, so those go last.
+    fn forget_oldest_abandoned(&mut self) {
+        let abandoned = self.streams.iter().filter(|(_, entry)| entry.sink.is_none());
+        if let Some((&id, _)) = abandoned.min_by_key(|(id, entry)| (matches!(entry.phase, Phase::Answered), **id)) {
+            self.streams.remove(&id);
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.lingering.front().map(|(deadline, _)| *deadline)
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        while let Some((_, id)) = self.lingering.pop_front_if(|(deadline, _)| *deadline <= now) {
+            if let Some(entry) = self.streams.get_mut(&id) {
+                entry.remove_due = true;
+                self.offer_turn(id);
+            }
+        }
+    }
+
+    /// Abandons every stream, with no lingering, and returns the sinks that were still attached.
+    pub fn abandon_all(&mut self) -> Vec<Sink> {
+        let sinks = self.streams.values_mut().filter_map(|entry| entry.sink.take()).collect();
+        self.attached = 0;
+        self.streams.retain(|_, entry| matches!(entry.phase, Phase::Answered));
+        for entry in self.streams.values_mut() {
+            entry.outbox.clear();
+            (entry.remove_due, entry.has_turn) = (true, true);
+        }
+        self.turns = self.streams.keys().copied().collect();
+        sinks
+    }
+
+    /// Where the edge's data on `id` goes, if anyone still wants it.
+    pub fn data_from_edge(&mut self, id: u64) -> Result<Option<&Sink>, NeverOpened> {
+        self.check_opened(id)?;
+        if let Some(entry) = self.streams.get_mut(&id).filter(|entry| matches!(entry.phase, Phase::Unanswered)) {
+            entry.phase = Phase::Answered;
+            self.offer_turn(id);
+        }
+        Ok(self.streams.get(&id).and_then(|entry| entry.sink.as_ref()))
+    }
+
+    pub fn remove_from_edge(&mut self, id: u64) -> Result<Option<Sink>, NeverOpened> {
+        self.check_opened(id)?;
+        let sink = self.streams.remove(&id).and_then(|entry| entry.sink);
+        self.attached -= usize::from(sink.is_some());
+        Ok(sink)
+    }
+
+    fn check_opened(&self, id: u64) -> Result<(), NeverOpened> {
+        let unsent = self.streams.get(&id).is_some_and(|entry| matches!(entry.phase, Phase::Unsent(_)));
+        match (1..self.next_id).contains(&id) && !unsent {
+            true => Ok(()),
+            false => Err(NeverOpened(id)),
+        }
+    }
+
+    /// Call it only when the message can be written at once: the edge's remove cancels the rest.
+    pub fn next_message(&mut self) -> Option<Message> {
+        while let Some(id) = self.turns.pop_front() {
+            let Some(entry) = self.streams.get_mut(&id) else { continue };
+            entry.has_turn = false;
+            let (kind, payload) = if let Phase::Unsent(request) = &mut entry.phase {
+                let request = std::mem::take(request);
+                entry.phase = Phase::Unanswered;
+                (Kind::Open, request)
+            } else if let Some(data) = entry.outbox.pop_front() {
+                (Kind::Data, data)
+            } else {
+                // With its stdin blocked the edge may never confirm, so nothing waits for that.
+                self.streams.remove(&id);
+                (Kind::Remove, Bytes::new())
+            };
+            self.offer_turn(id);
+            return Some(Message { id, kind, payload });
+        }
+        None
+    }
+
+    /// Streams that both ends still use.
+    pub fn attached(&self) -> usize {
+        self.attached
+    }
+
+    fn offer_turn(&mut self, id: u64) {
+        let Some(entry) = self.streams.get_mut(&id) else { return };
+        let has_message = match entry.phase {
+            Phase::Unsent(_) => true,
+            Phase::Unanswered => false,
+            Phase::Answered => entry.remove_due || !entry.outbox.is_empty(),
+        };
+        if has_message && !entry.has_turn {
+            entry.has_turn = true;
+            self.turns.push_back(id);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,155 @@
+//! Which session holds each node's tunnel, and what became of the last one.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use dashmap::DashMap;
+use tokio::sync::broadcast;
+use tracing::{info, warn};
+
+use super::Session;
+use crate::nodes::NodeName;
+use crate::telemetry::Metrics;
+
+/// A refused edge redials every 2 s; it is reported this often.
+const REFUSAL_REPEAT: Duration = Duration::from_mins(1);
+const EVENT_BACKLOG: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub struct TunnelEvent {
+    pub node: NodeName,
+    pub happening: Happening,
+}
+
+#[derive(Clone, Debug)]
+pub enum Happening {
+    Connected,
+    Lost(Arc<str>),
+    Refused(Arc<str>),
+}
+
+/// What is known of a node that has no tunnel here.
+#[derive(Clone, Debug, Default)]
+pub struct Absence {
+    pub lost: Option<(SystemTime, Arc<str>)>,
+    pub refused: Option<(SystemTime, Arc<str>)>,
+}
+
+#[derive(Default)]
+struct Entry {
+    session: Option<Arc<Session>>,
+    absence: Absence,
+}
+
+pub struct Registry {
+    entries: DashMap<NodeName, Entry>,
+    events: broadcast::Sender<TunnelEvent>,
+    metrics: Arc<Metrics>,
+}
+
+impl Registry {
+    pub fn new(metrics: Arc<Metrics>) -> Arc<Self> {
+        Arc::new(Self { entries: DashMap::new(), events: broadcast::Sender::new(EVENT_BACKLOG), metrics })
+    }
+
+    pub fn session(&self, node: &NodeName) -> Result<Arc<Session>, Absence> {
+        let entry = self.entries.get(node).ok_or_else(Absence::default)?;
+        entry.session.clone().ok_or_else(|| entry.absence.clone())
+    }
+
+    pub fn sessions(&self) -> Vec<Arc<Session>> {
+        self.entries.iter().filter_map(|entry| entry.session.clone()).collect()
+    }
+
+    pub fn events(&self) -> broadcast::Receiver<TunnelEvent> {
+        self.events.subscribe()
+    }
+
+    /// Makes `new` the node's session, unless the present one has the better right.
+    pub(super) async fn install(&self, new: &Arc<Session>) -> Result<(), String> {
+        let old = self.session(&new.node).ok();
+        if let Some(old) = &old {
+            contest(old, new).await?;
+        }
+        let mut entry = self.entries.entry(new.node.clone()).or_default();
+        if let Some(rival) = entry.session.as_ref().filter(|now| !old.as_ref().is_some_and(|old| Arc::ptr_eq(old, now)))
+        {
+            return Err(duplicate(rival));
+        }
+        entry.absence = Absence::default();
+        match entry.session.replace(new.clone()) {
+            Some(old) => drop(old.end("the edge connected again")),
+            None => drop(self.metrics.tunnels.inc()),
+        }
+        drop(entry);
+        info!(node = %new.node, peer = %new.peer, "tunnel connected");
+        self.announce(&new.node, Happening::Connected);
+        Ok(())
+    }
+
+    pub(super) fn retire(&self, session: &Arc<Session>, reason: Arc<str>) {
+        let Some(mut entry) = self.entries.get_mut(&session.node) else { return };
+        if entry.session.take_if(|current| Arc::ptr_eq(current, session)).is_none() {
+            return;
+        }
+        entry.absence.lost = Some((SystemTime::now(), reason.clone()));
+        drop(entry);
+        self.metrics.tunnels.dec();
+        info!(node = %session.node, peer = %session.peer, "tunnel lost: {reason}");
+        self.announce(&session.node, Happening::Lost(reason));
+    }
+
+    pub(super) fn record_refusal(&self, node: &NodeName, peer: std::net::IpAddr, reason: &str) {
+        let reason: Arc<str> = format!("a tunnel from {peer} was refused: {reason}").into();
+        let mut entry = self.entries.entry(node.clone()).or_default();
+        let repeats = entry.absence.refused.as_ref().is_some_and(|(when, last)| {
+            when.elapsed().is_ok_and(|age| age < if *last == reason { REFUSAL_REPEAT } else { Duration::from_secs(1) })
+        });
+        if repeats {
+            return;
+        }
+        entry.absence.refused = Some((SystemTime::now(), reason.clone()));
+        drop(entry);
+        warn!(%node, "{reason}");
+        self.announce(node, Happening::Refused(reason));
+    }
+
+    /// Ends the tunnels, and forgets the history, of nodes that no longer exist.
+    pub(super) fn prune(&self, exists: impl Fn(&NodeName) -> bool) {
+        self.entries.retain(|node, entry| {
+            exists(node)
+                || entry.session.as_ref().inspect(|session| drop(session.end("its Node was deleted"))).is_some()
+        });
+    }
+
+    fn announce(&self, node: &NodeName, happening: Happening) {
+        let event = match happening {
+            Happening::Connected => "connected",
+            Happening::Lost(_) => "lost",
+            Happening::Refused(_) => "refused",
+        };
+        self.metrics.tunnel_events.get_or_create(&[("event", event)]).inc();
+        self.events.send(TunnelEvent { node: node.clone(), happening }).ok();
+    }
+}
+
+/// cloudcore will sign one edge a certificate in another's name, and cloned disks share a key.
+/// So a session that answers gives way only to its own machine, or as a shared identity to a named one.
+async fn contest(old: &Session, new: &Session) -> Result<(), String> {
+    match (old.credential.shared, new.credential.shared) {
+        (false, true) => {
+            Err(format!("it has a shared identity, and {} holds the tunnel with this node's own", old.peer))
+        }
+        (true, false) => Ok(()),
+        _ if old.credential == new.credential && old.peer.ip() == new.peer.ip() => Ok(()),
+        _ if old.answers().await => Err(duplicate(old)),
+        _ => Ok(()),
+    }
+}
+
+fn duplicate(holder: &Session) -> String {
+    format!(
+        "{} holds this node's tunnel and still answers. If two machines share a hostname, give one another hostnameOverride",
+        holder.peer
+    )
+}

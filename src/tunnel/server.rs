@@ -1,0 +1,182 @@
+//! The listener that edges dial.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, bail, ensure};
+use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tokio_util::task::TaskTracker;
+use tracing::warn;
+
+use super::admission::{TunnelTls, admit};
+use super::link::Link;
+use super::{Context, Registry, Session, frame};
+use crate::net::{Listener, Lobby, Seat, detect_dead_peer};
+use crate::nodes::{Directory, NodeName};
+use crate::telemetry::Throttle;
+
+pub const CONNECT_PATH: &str = "/v1/kubeedge/connect";
+pub const NAME_HEADER: &str = "SessionHostNameOverride";
+
+const MAX_HEAD: usize = 8 << 10;
+/// An edge that is joining can dial before its Node reaches the directory.
+const REGISTRATION_WAIT: Duration = Duration::from_secs(5);
+const PRUNE_EVERY: Duration = Duration::from_secs(5);
+/// Keeps an upload from queueing in the kernel ahead of other streams' messages.
+const UNSENT_LIMIT: u32 = 32 << 10;
+
+pub struct TunnelServer {
+    pub tls: Arc<dyn TunnelTls>,
+    pub allow_shared_identity: bool,
+    pub directory: Arc<Directory>,
+    pub registry: Arc<Registry>,
+    pub context: Arc<Context>,
+    pub lobby: Arc<Lobby>,
+    pub tasks: TaskTracker,
+    pub complaints: Throttle,
+}
+
+impl TunnelServer {
+    pub async fn accept_from(self: Arc<Self>, listener: Listener) {
+        let accepting = async {
+            loop {
+                let (socket, peer) = listener.accept().await;
+                let seat = self.lobby.seat().await;
+                self.tasks.spawn(self.clone().serve(socket, peer, seat));
+            }
+        };
+        let pruning = async {
+            loop {
+                sleep(PRUNE_EVERY).await;
+                self.registry.prune(|node| self.directory.node(node.as_str()).is_some());
+            }
+        };
+        tokio::join!(accepting, pruning);
+    }
+
+    /// Ends idle tunnels, so that their edges redial another replica; with `all`, busy ones too.
+    pub fn shed(&self, all: bool) {
+        for session in self.registry.sessions().iter().filter(|session| all || session.open_streams() == 0) {
+            session.end("the gateway is shutting down");
+        }
+    }
+
+    async fn serve(self: Arc<Self>, socket: TcpStream, peer: SocketAddr, seat: Seat) {
+        // Boxed, so that the handshake's state does not weigh on the task for the tunnel's life.
+        let Some((mut link, session)) = Box::pin(self.establish(socket, peer, seat)).await else { return };
+        let reason = link.run().await;
+        self.registry.retire(&session, reason);
+    }
+
+    async fn establish(
+        &self,
+        socket: TcpStream,
+        peer: SocketAddr,
+        seat: Seat,
+    ) -> Option<(Box<Link<TlsStream<TcpStream>>>, Arc<Session>)> {
+        let admitted = tokio::select! {
+            admitted = self.admit(socket, peer) => admitted,
+            () = seat.evicted() => return None,
+        };
+        let (mut tls, greeting, session) = admitted
+            .inspect_err(|error| {
+                if self.complaints.allow() {
+                    warn!(%peer, "tunnel handshake failed: {error:#}");
+                }
+            })
+            .ok()?;
+        let installed = match session {
+            Ok(session) => {
+                drop(seat);
+                self.registry.install(&session).await.map(|()| session)
+            }
+            Err(reason) => Err(reason),
+        };
+        let response = match &installed {
+            Ok(_) => format!(
+                "HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Accept: {}\r\n\r\n",
+                greeting.accept_key
+            ),
+            Err(reason) => {
+                self.report_refusal(&greeting.node, peer, reason);
+                "HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: 0\r\n\r\n".into()
+            }
+        };
+        // This fits in the socket's buffer, and the link notices if it failed.
+        tls.write_all(response.as_bytes()).await.ok();
+        let session = installed.ok()?;
+        Some((Box::new(Link::new(tls, session.clone())), session))
+    }
+
+    async fn admit(
+        &self,
+        socket: TcpStream,
+        peer: SocketAddr,
+    ) -> anyhow::Result<(TlsStream<TcpStream>, Greeting, Result<Arc<Session>, String>)> {
+        let limits = &self.context.limits;
+        detect_dead_peer(&socket, limits.tunnel_silence * 2);
+        SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_LIMIT).ok();
+        let handshake = TlsAcceptor::from(self.tls.server_config()?).accept(socket);
+        let mut tls = timeout(limits.handshake, handshake).await.context("TLS took longer than limits.handshake")??;
+        let greeting = timeout(limits.request_head, read_greeting(&mut tls))
+            .await
+            .context("no request within limits.requestHead")??;
+        let session = self.vet(&greeting.node, peer, &tls).await;
+        Ok((tls, greeting, session))
+    }
+
+    async fn vet(&self, node: &NodeName, peer: SocketAddr, tls: &TlsStream<TcpStream>) -> Result<Arc<Session>, String> {
+        let edge = self.tls.verify(tls.get_ref().1.peer_certificates().unwrap_or_default())?;
+        let credential = admit(node, &edge, self.allow_shared_identity)?;
+        let deadline = Instant::now() + REGISTRATION_WAIT;
+        while self.directory.node(node.as_str()).is_none() {
+            if Instant::now() > deadline {
+                return Err("no edge node has that name. Check that its Node exists and has the label \
+                            node-role.kubernetes.io/edge, or that `nodes:` lists it"
+                    .into());
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+        Ok(Session::new(node.clone(), peer, credential, self.context.clone()))
+    }
+
+    fn report_refusal(&self, node: &NodeName, peer: SocketAddr, reason: &str) {
+        if self.directory.node(node.as_str()).is_some() {
+            self.registry.record_refusal(node, peer.ip(), reason);
+        } else if self.complaints.allow() {
+            warn!(%node, "a tunnel from {} was refused: {reason}", peer.ip());
+        }
+    }
+}
+
+struct Greeting {
+    node: NodeName,
+    accept_key: String,
+}
+
+async fn read_greeting(tls: &mut TlsStream<TcpStream>) -> anyhow::Result<Greeting> {
+    let mut head = Vec::with_capacity(512);
+    loop {
+        ensure!(head.len() < MAX_HEAD, "the request is longer than {MAX_HEAD} bytes");
+        ensure!(tls.read_buf(&mut head).await? > 0, "the peer closed before its request");
+        let mut headers = [httparse::EMPTY_HEADER; 32];
+        let mut request = httparse::Request::new(&mut headers);
+        let httparse::Status::Complete(size) = request.parse(&head)? else { continue };
+        let header = |name: &str| {
+            request.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name)).map(|header| header.value)
+        };
+        let (Some("GET"), Some(CONNECT_PATH), Some(key), Some(name)) =
+            (request.method, request.path, header("Sec-WebSocket-Key"), header(NAME_HEADER))
+        else {
+            bail!("the request is not edgecore's WebSocket upgrade of {CONNECT_PATH}");
+        };
+        ensure!(size == head.len(), "the peer sent data before the upgrade");
+        return Ok(Greeting { node: String::from_utf8_lossy(name).parse()?, accept_key: frame::accept_key(key) });
+    }
+}

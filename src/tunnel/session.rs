@@ -1,0 +1,145 @@
+//! One edge's tunnel, as the rest of the gateway sees it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore};
+use tokio::time::{Instant, timeout};
+
+use super::admission::Credential;
+use super::inbox::{Cut, Inbox};
+use super::message::EdgeRequest;
+use super::mux::Mux;
+use super::{SpoolSpace, Stream};
+use crate::config::{Limits, Size};
+use crate::nodes::NodeName;
+use crate::telemetry::{Held, Metrics};
+
+/// Several round trips on a satellite link.
+const PROBE_WAIT: Duration = Duration::from_secs(3);
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("it already has {0} open streams (limits.streamsPerNode); close some, or raise the limit")]
+    TooManyStreams(usize),
+    #[error("the request is longer than {0} (limits.requestHeadSize)")]
+    TooLong(Size),
+    #[error(transparent)]
+    Ended(Cut),
+}
+
+/// What every session shares.
+pub struct Context {
+    pub limits: Limits,
+    pub spool: Arc<SpoolSpace>,
+    pub metrics: Arc<Metrics>,
+}
+
+pub struct Session {
+    pub node: NodeName,
+    pub peer: SocketAddr,
+    pub since: SystemTime,
+    pub(super) credential: Credential,
+    pub(super) context: Arc<Context>,
+    pub(super) state: Mutex<State>,
+    /// Tells the link to look at `state` again.
+    pub(super) changed: Notify,
+    pub(super) answered: Notify,
+    streams: Arc<Semaphore>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub mux: Mux<Arc<Inbox>>,
+    pub ping_wanted: bool,
+    pub pushing_back: bool,
+    pub round_trip: Option<Duration>,
+    pub ended: Option<Arc<str>>,
+}
+
+impl Session {
+    pub(super) fn new(node: NodeName, peer: SocketAddr, credential: Credential, context: Arc<Context>) -> Arc<Self> {
+        Arc::new(Self {
+            node,
+            peer,
+            since: SystemTime::now(),
+            credential,
+            state: Mutex::default(),
+            changed: Notify::new(),
+            answered: Notify::new(),
+            streams: Arc::new(Semaphore::new(context.limits.streams_per_node)),
+            context,
+        })
+    }
+
+    pub fn open(self: &Arc<Self>, request: &EdgeRequest) -> Result<Stream, OpenError> {
+        let Context { limits, spool, metrics } = &*self.context;
+        let slot =
+            self.streams.clone().try_acquire_owned().map_err(|_| OpenError::TooManyStreams(limits.streams_per_node))?;
+        let inbox = Inbox::new(spool);
+        let id = self.update(|state| {
+            if let Some(reason) = &state.ended {
+                return Err(OpenError::Ended(Cut::TunnelEnded(reason.clone())));
+            }
+            let payload = request.payload(state.mux.next_id());
+            if payload.len() > limits.request_head_size.in_memory() {
+                return Err(OpenError::TooLong(limits.request_head_size));
+            }
+            Ok(state.mux.open(payload, inbox.clone()))
+        })?;
+        Ok(Stream { session: self.clone(), id, inbox, pending: None, _counted: (slot, Held::new(&metrics.streams)) })
+    }
+
+    pub(super) fn send(&self, id: u64, data: Bytes) {
+        self.update(|state| state.mux.send(id, data));
+    }
+
+    pub(super) fn abandon(&self, id: u64) {
+        self.update(|state| state.mux.abandon(id, Instant::now()));
+    }
+
+    /// Cuts every stream and has the link close. The first reason stands.
+    pub(super) fn end(&self, reason: &str) -> Arc<str> {
+        let (reason, inboxes) =
+            self.update(|state| (state.ended.get_or_insert_with(|| reason.into()).clone(), state.mux.abandon_all()));
+        for inbox in inboxes {
+            inbox.finish(Err(Cut::TunnelEnded(reason.clone())));
+        }
+        self.answered.notify_waiters();
+        reason
+    }
+
+    /// Whether the edge is still at the other end, right now.
+    pub async fn answers(&self) -> bool {
+        let answered = self.answered.notified();
+        let known = self.update(|state| {
+            state.ping_wanted = true;
+            (state.ended.is_some() || state.pushing_back).then_some(state.ended.is_none())
+        });
+        match known {
+            Some(alive) => alive,
+            None => timeout(PROBE_WAIT, answered).await.is_ok() && self.state.lock().ended.is_none(),
+        }
+    }
+
+    pub fn open_streams(&self) -> usize {
+        self.context.limits.streams_per_node - self.streams.available_permits()
+    }
+
+    pub fn round_trip(&self) -> Option<Duration> {
+        self.state.lock().round_trip
+    }
+
+    pub fn has_shared_identity(&self) -> bool {
+        self.credential.shared
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let result = change(&mut self.state.lock());
+        self.changed.notify_one();
+        result
+    }
+}

@@ -1,0 +1,139 @@
+//! Disk space for what a slow caller has not read yet.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use prometheus_client::metrics::gauge::Gauge;
+use rustix::fs::{FallocateFlags, fallocate};
+
+use crate::config::Limits;
+
+const READ_SIZE: u64 = 128 << 10;
+
+/// The budget that all spools share.
+pub struct SpoolSpace {
+    folder: PathBuf,
+    pub(super) in_memory: usize,
+    per_stream: u64,
+    total: u64,
+    used: Mutex<u64>,
+    gauge: Gauge,
+}
+
+impl SpoolSpace {
+    pub fn new(folder: PathBuf, limits: &Limits, gauge: Gauge) -> anyhow::Result<Arc<Self>> {
+        std::fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder)).with_context(|| {
+            format!("cannot write to {}; set spoolDir to a folder that this user may write", folder.display())
+        })?;
+        Ok(Arc::new(Self {
+            folder,
+            in_memory: limits.stream_buffer.in_memory(),
+            per_stream: limits.spool_per_stream.bytes(),
+            total: limits.spool_total.bytes(),
+            used: Mutex::new(0),
+            gauge,
+        }))
+    }
+
+    /// Sets the bytes in use to `change(used)`, unless that is past the total.
+    fn adjust(&self, change: impl FnOnce(u64) -> u64) -> bool {
+        let mut used = self.used.lock();
+        let wanted = change(*used);
+        if wanted <= self.total {
+            *used = wanted;
+            self.gauge.set(wanted.try_into().unwrap_or(i64::MAX));
+        }
+        wanted <= self.total
+    }
+}
+
+/// A queue of bytes in an unlinked file. Its methods only keep the books; the blocking work
+/// comes back as closures, to be run off the runtime and without a lock.
+pub struct Spool {
+    space: Arc<SpoolSpace>,
+    file: Option<Arc<File>>,
+    read: u64,
+    written: u64,
+    reserved: u64,
+}
+
+impl Spool {
+    pub fn new(space: Arc<SpoolSpace>) -> Self {
+        Self { space, file: None, read: 0, written: 0, reserved: 0 }
+    }
+
+    /// Whether nothing is in the file or on its way there.
+    pub fn is_empty(&self) -> bool {
+        self.read == self.reserved
+    }
+
+    /// Takes all of `data`, or returns the name of the limit that stands in the way.
+    pub fn begin_write(
+        &mut self,
+        data: &mut Vec<u8>,
+    ) -> Result<impl FnOnce() -> io::Result<Arc<File>> + use<>, &'static str> {
+        let size = data.len() as u64;
+        if self.reserved - self.read + size > self.space.per_stream {
+            return Err("limits.spoolPerStream");
+        }
+        if !self.space.adjust(|used| used + size) {
+            return Err("limits.spoolTotal");
+        }
+        let (data, offset, file, space) = (std::mem::take(data), self.reserved, self.file.clone(), self.space.clone());
+        self.reserved += size;
+        Ok(move || {
+            let file = file.map_or_else(|| tempfile::tempfile_in(&space.folder).map(Arc::new), Ok)?;
+            file.write_all_at(&data, offset)?;
+            Ok(file)
+        })
+    }
+
+    pub fn end_write(&mut self, file: Arc<File>) {
+        if !self.is_empty() {
+            (self.file, self.written) = (Some(file), self.reserved);
+        }
+    }
+
+    pub fn begin_read(&self) -> Option<impl FnOnce() -> io::Result<Vec<u8>> + use<>> {
+        let (file, offset, size) = (self.file.clone()?, self.read, (self.written - self.read).min(READ_SIZE));
+        let mut data = vec![0; usize::try_from(size).ok().filter(|size| *size > 0)?];
+        Some(move || {
+            file.read_exact_at(&mut data, offset)?;
+            // From further back, so that the blocks that straddle two reads are freed too.
+            let from = offset.saturating_sub(READ_SIZE);
+            fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, from, offset + size - from).ok();
+            Ok(data)
+        })
+    }
+
+    pub fn end_read(&mut self, size: usize) {
+        let size = (size as u64).min(self.written - self.read);
+        self.read += size;
+        self.space.adjust(|used| used - size);
+        if self.is_empty() {
+            self.clear();
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.space.adjust(|used| used - (self.reserved - self.read));
+        (self.read, self.written, self.reserved) = (0, 0, 0);
+        // Closing a large unlinked file frees its blocks, which can take a while.
+        if let (Some(file), Ok(runtime)) = (self.file.take(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn_blocking(|| drop(file));
+        }
+    }
+}
+
+impl Drop for Spool {
+    fn drop(&mut self) {
+        if !self.is_empty() {
+            self.clear();
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The caller's end of one stream.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::inbox::{Cut, Inbox, PendingRead};
+use super::session::Session;
+use crate::telemetry::Held;
+
+/// Messages of one stream that may wait for the tunnel's socket.
+const OUTBOX: usize = 4;
+
+/// Dropping it ends the stream on the edge, if the edge does not do so first.
+pub struct Stream {
+    pub(super) session: Arc<Session>,
+    pub(super) id: u64,
+    pub(super) inbox: Arc<Inbox>,
+    pub(super) pending: PendingRead,
+    pub(super) _counted: (OwnedSemaphorePermit, Held),
+}
+
+impl Stream {
+    /// The next bytes from edged, or `None` at their end. Safe to cancel.
+    pub async fn recv(&mut self) -> Result<Option<Bytes>, Cut> {
+        self.inbox.take(&mut self.pending).await
+    }
+
+    pub fn silence(&self) -> Duration {
+        self.inbox.silence()
+    }
+
+    /// Only for use after a 101: before one, edged would read the bytes as a new request.
+    pub fn sender(&self) -> Sender {
+        Sender { session: self.session.clone(), id: self.id, room: Arc::new(Semaphore::new(OUTBOX)) }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.session.abandon(self.id);
+        self.inbox.discard(Ok(()));
+    }
+}
+
+pub struct Sender {
+    session: Arc<Session>,
+    id: u64,
+    room: Arc<Semaphore>,
+}
+
+impl Sender {
+    /// Sends `data` as one message. If cancelled, nothing was sent.
+    pub async fn send(&self, data: Bytes) {
+        if let Ok(room) = self.room.clone().acquire_owned().await {
+            self.session.send(self.id, Bytes::from_owner(Queued { data, _room: room }));
+        }
+    }
+}
+
+struct Queued {
+    data: Bytes,
+    _room: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Queued {
+    fn as_ref(&self) -> &[u8] {
+        &self.data
+    }
+}
