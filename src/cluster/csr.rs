@@ -19,7 +19,7 @@ use super::approver::{condition, decide};
 use super::{ApiError, Cluster, call};
 use crate::config::{self, Approve};
 use crate::nodes::Directory;
-use crate::pki::{ApprovalPolicy, Epoch, Issued, Issuer, Live, Spec, USAGES, certificates, short_digest};
+use crate::pki::{ApprovalPolicy, Epoch, Issued, Issuer, Live, Spec, USAGES, certificates, new_key, short_digest};
 use crate::telemetry::{Throttle, printable};
 
 pub const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "edgegate");
@@ -70,7 +70,7 @@ impl CsrIssuer {
     }
 
     async fn request(&self, spec: &Spec) -> anyhow::Result<Issued> {
-        let (key, epoch) = (KeyPair::generate()?, self.epoch());
+        let (key, epoch) = (new_key()?, self.epoch());
         let created = self.create(spec, &key).await.context("cannot create a CertificateSigningRequest")?;
         let name = created.name_any();
         let signed = self.await_certificate(created, spec).await;

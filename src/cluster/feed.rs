@@ -39,18 +39,18 @@ pub async fn feed_directory(cluster: Cluster, directory: Arc<Directory>, ports: 
         Update::Gone(key) => put_service(&directory, key, Service::default()),
         Update::Listed => services_listed.cancel(),
     });
-    let api_servers = Config::default().labels("kubernetes.io/service-name=kubernetes");
-    let endpoints = follow(Api::<EndpointSlice>::namespaced(client(), "default"), api_servers, |update| match update {
-        Update::Put(key, slice) => {
-            directory.reserve(
-                Owner::ApiServer(key),
-                addresses(slice.endpoints.iter().flat_map(|endpoint| &endpoint.addresses)),
-            );
-        }
-        // An API server that is restarting withdraws its address, yet it is still no edge's.
-        Update::Gone(_) => {}
-        Update::Listed => endpoints_listed.cancel(),
-    });
+    let endpoints =
+        follow(Api::<EndpointSlice>::namespaced(client(), "default"), only("kubernetes"), |update| match update {
+            Update::Put(key, slice) => {
+                directory.reserve(
+                    Owner::ApiServer(key),
+                    addresses(slice.endpoints.iter().flat_map(|endpoint| &endpoint.addresses)),
+                );
+            }
+            // An API server that is restarting withdraws its address, yet it is still no edge's.
+            Update::Gone(_) => {}
+            Update::Listed => endpoints_listed.cancel(),
+        });
     let record = follow(Api::<ConfigMap>::namespaced(client(), &cluster.namespace), only(RECORD_NAME), |update| {
         let record = match update {
             Update::Put(_, map) => parse_record(&map),

@@ -77,7 +77,7 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
+        let key = super::new_key()?;
         let mut chain = vec![params.signed_by(&key, &self.signer)?.into()];
         chain.extend_from_slice(&self.intermediates);
         Ok(Issued { chain, key: key.into(), epoch: Some(self.epoch.clone()) })

@@ -26,6 +26,11 @@ pub use summary::Summary;
 pub use tls::{ClientCheck, certified_key, inspecting_client, provider, self_signed, server_config, serving_pair};
 pub use trust::{CallerTrust, Distrust, Trust};
 
+/// P-256, where rcgen's own default is P-384, which makes every handshake several times slower.
+pub fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
+    rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 pub fn sha256(bytes: &[u8]) -> [u8; 32] {
     let mut hash = [0; 32];
     hash.copy_from_slice(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes).as_ref());

@@ -55,8 +55,8 @@ pub fn serving_pair([certificate, key]: &[Vec<u8>; 2]) -> anyhow::Result<Certifi
 }
 
 pub fn self_signed(name: &str) -> anyhow::Result<CertifiedKey> {
-    let made = rcgen::generate_simple_self_signed([name.to_owned()])?;
-    certified_key(vec![made.cert.into()], made.signing_key.into())
+    let key = super::new_key()?;
+    certified_key(vec![rcgen::CertificateParams::new([name.to_owned()])?.self_signed(&key)?.into()], key.into())
 }
 
 /// Asks for a client certificate, and checks that the client holds its key.

@@ -8,7 +8,7 @@ use rcgen::{
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::pki::{Authority, certificates, private_key};
+use crate::pki::{Authority, certificates, new_key, private_key};
 
 const VALIDITY: Duration = Duration::from_hours(7 * 24);
 
@@ -39,7 +39,7 @@ impl TestCa {
         let mut params = params(name, &[])?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         alter(&mut params);
-        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
+        let issuer = CertifiedIssuer::self_signed(params, new_key()?)?;
         Ok(Self { identity: Identity { certificate: issuer.pem(), key: issuer.key().serialize_pem() }, issuer })
     }
 
@@ -67,7 +67,7 @@ impl TestCa {
     }
 
     fn sign(&self, params: &CertificateParams) -> anyhow::Result<Identity> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Identity { certificate: params.signed_by(&key, &self.issuer)?.pem(), key: key.serialize_pem() })
     }
 }

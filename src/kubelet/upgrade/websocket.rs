@@ -13,6 +13,8 @@ use crate::tunnel::frame::{FrameError, Header, Opcode, encode};
 const MAX_FRAME: usize = 32 << 20;
 /// With `MAX_FRAME`, this keeps a tunnel message under the 1 MiB at which the edge cuts it.
 pub(super) const MAX_PIECES: usize = 33;
+/// More than the runtime ever sends in one frame, so a cut leaves room to say why.
+const WHOLE_FOR_CALLER: usize = 64 << 10;
 const OUTCOME_CHANNEL: u8 = 3;
 const CLOSE_NORMAL: u16 = 1000;
 const CLOSE_ERROR: u16 = 1011;
@@ -39,7 +41,7 @@ impl Direction {
                 return Err(FrameError::Masking);
             }
             let size = header.frame_size(MAX_FRAME).ok_or(FrameError::TooLong(MAX_FRAME))?;
-            let piece = PIECE.max(size.div_ceil(MAX_PIECES));
+            let piece = size.div_ceil(MAX_PIECES).max(if masked { PIECE } else { WHOLE_FOR_CALLER });
             if input.len() < size.min(piece) {
                 return Ok(Next::Step(Step::NeedMore));
             }

@@ -1,1 +1,183 @@
+use http::HeaderMap;
+use proptest::collection::vec;
+use proptest::prelude::*;
 
+use super::*;
+use crate::kubelet::upgrade::{Protocol, spdy};
+use crate::testing::{cuts, seeded, split};
+use crate::tunnel::frame::{self, Opcode};
+
+const ERROR_STREAM: u32 = 1;
+
+#[derive(Debug, PartialEq)]
+enum Item {
+    Data(Vec<u8>),
+    Ping(Vec<u8>),
+    Outcome(String),
+}
+
+/// An end of the stream, speaking either protocol.
+struct Peer {
+    protocol: Protocol,
+    is_caller: bool,
+    input: BytesMut,
+    spdy: spdy::Decoder,
+    websocket: frame::Decoder,
+}
+
+impl Peer {
+    fn new(protocol: Protocol, is_caller: bool) -> Self {
+        Self {
+            protocol,
+            is_caller,
+            input: BytesMut::new(),
+            spdy: spdy::Decoder::default(),
+            websocket: frame::Decoder::new(!is_caller, 32 << 20),
+        }
+    }
+
+    fn encode(&self, item: &Item) -> BytesMut {
+        let (mut wire, masked) = (BytesMut::new(), self.is_caller);
+        match (self.protocol, item) {
+            (Protocol::Spdy, Item::Data(data)) => {
+                spdy::Frame::Data { stream: 3, flags: 0, body: data[..].into() }.encode(&mut wire)
+            }
+            (Protocol::Spdy, Item::Ping(id)) => {
+                spdy::Frame::Control { kind: spdy::PING, flags: 0, body: id[..].into() }.encode(&mut wire)
+            }
+            (Protocol::Spdy, Item::Outcome(text)) => {
+                spdy::Frame::Data { stream: ERROR_STREAM, flags: 0, body: text.as_str().into() }.encode(&mut wire)
+            }
+            (Protocol::WebSocket, Item::Data(data)) => frame::encode(&mut wire, Opcode::Binary, masked, &[&[1], data]),
+            (Protocol::WebSocket, Item::Ping(id)) => {
+                frame::encode(&mut wire, if masked { Opcode::Ping } else { Opcode::Pong }, masked, &[id])
+            }
+            (Protocol::WebSocket, Item::Outcome(text)) => {
+                frame::encode(&mut wire, Opcode::Binary, masked, &[&[3], text.as_bytes()])
+            }
+        }
+        wire
+    }
+
+    fn decode(&mut self, bytes: &[u8]) -> Vec<Item> {
+        self.input.extend_from_slice(bytes);
+        let outcome = |text: &[u8]| (!text.is_empty()).then(|| Item::Outcome(String::from_utf8(text.into()).unwrap()));
+        let next = || match self.protocol {
+            Protocol::Spdy => self.spdy.decode(&mut self.input).unwrap().map(|frame| match frame {
+                spdy::Frame::Data { stream: ERROR_STREAM, body, .. } => outcome(&body),
+                spdy::Frame::Data { body, .. } => Some(Item::Data(body.into())),
+                spdy::Frame::Control { kind, body, .. } => (kind == spdy::PING).then(|| Item::Ping(body.into())),
+            }),
+            Protocol::WebSocket => self.websocket.decode(&mut self.input).unwrap().map(|frame| match frame {
+                frame::Frame::Data(data) if data[0] == 3 => outcome(&data[1..]),
+                frame::Frame::Data(data) => Some(Item::Data(data[1..].into())),
+                frame::Frame::Ping(id) | frame::Frame::Pong(id) => Some(Item::Ping(id.into())),
+                frame::Frame::Close => None,
+            }),
+        };
+        std::iter::from_fn(next).flatten().collect()
+    }
+}
+
+/// A command whose caller has opened its error stream.
+fn splice(protocol: Protocol) -> Splice {
+    let accepted: HeaderMap = ["x-stream-protocol-version", "sec-websocket-protocol"]
+        .map(|name| (name.parse().unwrap(), "v4.channel.k8s.io".parse().unwrap()))
+        .into_iter()
+        .collect();
+    let mut splice = Splice::new(protocol.dialect(&accepted, true), BytesMut::new());
+    if protocol == Protocol::Spdy {
+        spdy::Frame::Control { kind: spdy::SYN_STREAM, flags: 0, body: ERROR_STREAM.to_be_bytes()[..].into() }
+            .encode(&mut splice.from_caller);
+        splice.next_for_edge().unwrap();
+    }
+    splice
+}
+
+fn protocol() -> impl Strategy<Value = Protocol> {
+    prop_oneof![Just(Protocol::Spdy), Just(Protocol::WebSocket)]
+}
+
+fn data(sizes: impl Strategy<Value = usize>) -> impl Strategy<Value = Vec<Vec<u8>>> {
+    vec((sizes, any::<u8>()).prop_map(|(size, byte)| vec![byte; size]), 1..40)
+}
+
+fn joined(items: &[Item]) -> Vec<u8> {
+    items
+        .iter()
+        .filter_map(|item| if let Item::Data(data) = item { Some(&data[..]) } else { None })
+        .collect::<Vec<_>>()
+        .concat()
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    /// The edge here reads nothing until the gateway stalls, which is the worst that it can do.
+    #[test]
+    fn an_upload_arrives_whole_and_never_fills_the_edges_queue(
+        protocol in protocol(),
+        frames in data(prop_oneof![20 => 1..200usize, 10 => 16_000..70_000usize, 1 => 600_000..2_000_000usize]),
+        cuts in cuts(),
+    ) {
+        let (caller, mut edge, mut splice) = (Peer::new(protocol, true), Peer::new(protocol, false), splice(protocol));
+        let callers_ping = || Item::Ping(vec![0, 0, 0, 1]);
+        let wire = frames.iter().flat_map(|data| [Item::Data(data.clone()), callers_ping()]).map(|item| caller.encode(&item));
+        let wire = wire.collect::<Vec<_>>().concat();
+        let (mut queue, mut arrived, mut to_caller) = (Vec::<Bytes>::new(), Vec::new(), BytesMut::new());
+        for piece in split(&wire, &cuts) {
+            splice.from_caller.extend_from_slice(piece);
+            loop {
+                queue.extend(std::iter::from_fn(|| splice.next_for_edge().unwrap()));
+                prop_assert!(queue.len() < 120 && queue.iter().all(|message| message.len() < 1 << 20));
+                if !splice.is_out_of_credit() {
+                    break;
+                }
+                let items = edge.decode(&std::mem::take(&mut queue).concat());
+                let last_ping = items.iter().rfind(|item| matches!(item, Item::Ping(_))).expect("no ping would bring credit back");
+                splice.take_from_edge(edge.encode(last_ping).freeze(), &mut to_caller).unwrap();
+                arrived.extend(items);
+            }
+        }
+        arrived.extend(edge.decode(&queue.concat()));
+        prop_assert!(joined(&arrived) == frames.concat() && !arrived.contains(&callers_ping()));
+        splice.take_answers(&mut to_caller);
+        prop_assert_eq!(Peer::new(protocol, true).decode(&to_caller), frames.iter().map(|_| callers_ping()).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn output_that_stops_anywhere_before_its_outcome_is_a_failure(
+        protocol in protocol(), frames in data(prop_oneof![9 => 1..40_000usize, 1 => 60_000..150_000usize]), cuts in cuts(), stop: Option<prop::sample::Index>,
+    ) {
+        let (mut caller, edge, mut splice) = (Peer::new(protocol, true), Peer::new(protocol, false), splice(protocol));
+        let items = frames.iter().cloned().map(Item::Data).chain([Item::Outcome("Success".into())]);
+        let wire = items.map(|item| edge.encode(&item)).collect::<Vec<_>>().concat();
+        let mut to_caller = BytesMut::new();
+        for piece in split(&wire[..stop.map_or(wire.len(), |stop| stop.index(wire.len()))], &cuts) {
+            splice.take_from_edge(Bytes::copy_from_slice(piece), &mut to_caller).unwrap();
+        }
+        prop_assert_eq!(splice.finish(None, &mut to_caller).is_some(), stop.is_some());
+        let arrived = caller.decode(&to_caller);
+        match (stop, arrived.last()) {
+            (None, last) => prop_assert!(joined(&arrived) == frames.concat() && last == Some(&Item::Outcome("Success".into()))),
+            (Some(_), Some(Item::Outcome(text))) => prop_assert!(text.contains("Failure") && frames.concat().starts_with(&joined(&arrived))),
+            (Some(_), _) => prop_assert!(protocol == Protocol::WebSocket && !caller.input.is_empty(), "it must stop in mid-frame"),
+        }
+    }
+}
+
+#[test]
+fn nothing_goes_to_the_edge_after_the_outcome_and_a_keepalive_needs_a_callers_ping() {
+    for protocol in [Protocol::Spdy, Protocol::WebSocket] {
+        let (caller, edge, mut splice) = (Peer::new(protocol, true), Peer::new(protocol, false), splice(protocol));
+        let ping = caller.encode(&Item::Ping(vec![0, 0, 0, 1]));
+        assert_eq!(splice.keepalive(), None);
+        splice.from_caller.extend_from_slice(&ping);
+        assert_eq!(splice.next_for_edge(), Ok(None));
+        assert!(splice.keepalive().is_some());
+
+        splice.take_from_edge(edge.encode(&Item::Outcome("Success".into())).freeze(), &mut BytesMut::new()).unwrap();
+        splice.from_caller.extend_from_slice(&[ping, caller.encode(&Item::Data(vec![1; 100]))].concat());
+        assert_eq!((splice.next_for_edge(), splice.keepalive()), (Ok(None), None));
+    }
+}

@@ -1,0 +1,70 @@
+# Every setting, at its default. docs/settings.md explains each.
+# With no file at all, edgegate uses exactly these, which suits cloudcore's pod.
+# Relative paths start from this file's folder.
+
+# kubeconfig: FILE              # default: the pod's service account
+# stateDir: /var/lib/edgegate
+# spoolDir: DIR                 # default: stateDir if that is set, else the temporary folder
+# sharedAddressPorts: 10400-10499
+
+cluster:
+  namespace: kubeedge
+  # kubeletPort: 10351          # default: this host's entry in the tunnelport record
+  # advertiseAddress: 10.0.0.3
+
+issuer:
+  kind: csr
+  signerName: kubernetes.io/kubelet-serving
+  approve: internal
+  # lifetime: 30d               # 24h with kind: ca
+
+certificates:
+  fleet: true
+  addressRanges: []
+
+clients: {}
+  # caFile: FILE                # default: the client CA that the cluster publishes
+
+tunnel:
+  allowSharedIdentity: false
+  # caFile: FILE                # default: the Secret casecret
+  # certFile: FILE              # default: the Secret cloudcoresecret
+  # keyFile: FILE
+
+edge:
+  # port: 10350
+  portByNode: {}
+  enableLogs: false
+  enableConfigz: false
+
+listen:
+  kubelet: "[::]:10003"
+  tunnel: "[::]:10004"
+  admin: 127.0.0.1:10005
+  health: "[::]:10006"
+
+log:
+  format: text
+  level: info
+
+audit:
+  enabled: true
+  execArguments: false
+  # file: FILE                  # default: standard output
+
+limits:
+  handshake: 10s
+  requestHead: 10s
+  requestHeadSize: 512KiB
+  firstByte: 30s
+  tunnelSilence: 25s
+  callerSilence: 10m
+  tunnelMessage: 1MiB
+  streamsPerNode: 256
+  streamBuffer: 256KiB
+  spoolPerStream: 1GiB
+  spoolTotal: 4GiB
+  fleetAddresses: 8000
+  unauthenticatedConnections: 1024
+  connections: 16384
+  drain: 25s

@@ -1,0 +1,4 @@
+# cloudcore runs as a service on this host, and the cluster signs the certificates.
+# The kubeconfig needs the rights in deploy/rbac.yaml.
+kubeconfig: /etc/edgegate/kubeconfig
+stateDir: /var/lib/edgegate

@@ -1,0 +1,14 @@
+# No cluster: the nodes and the callers are listed here, and nothing is written to Kubernetes.
+nodes:
+  - name: edge-a
+    addresses: [192.168.1.100]
+  - name: edge-b
+    addresses: [192.168.2.100, "fd00:2::100", edge-b.example.com]
+issuer: {kind: ca, certFile: server-ca.crt, keyFile: server-ca.key}
+clients:
+  caFile: client-ca.crt
+  # Common names. Each may do everything on every node.
+  allowedSubjects: [system:apiserver]
+tunnel:
+  # KubeEdge's CA: /etc/kubeedge/ca/rootCA.crt on any edge.
+  caFile: kubeedge-ca.crt

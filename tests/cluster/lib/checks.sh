@@ -1,0 +1,77 @@
+# shellcheck shell=bash
+# Assertions, and the count of them.
+
+passed=0 failed=0 skipped=0
+
+# check WHAT COMMAND...: the command's output is shown if it fails, and its `note`s either way
+check() {
+  if "${@:2}" >"$LAB/check.out" 2>&1; then
+    passed=$((passed + 1))
+    echo "ok    $1$(sed -n 's/^note: \(.*\)/ (\1)/p' "$LAB/check.out" | tr -d '\n')"
+  else
+    failed=$((failed + 1))
+    echo "FAIL  $1"
+    tail -n 20 "$LAB/check.out" | cut -c 1-700 | sed 's/^/      /'
+  fi
+}
+
+note() { echo "note: $*"; }
+
+skip() {
+  skipped=$((skipped + 1))
+  echo "skip  $1: $2"
+}
+
+# check_real WHAT COMMAND...: for what the simulated edge cannot do
+check_real() {
+  if [[ -n ${KUBEEDGE_BIN:-} ]]; then check "$@"; else skip "$1" "needs KUBEEDGE_BIN"; fi
+}
+
+# prints PATTERN COMMAND...: it succeeds, and its output matches. `.` matches newlines too.
+prints() { exits_printing 0 "$@"; }
+fails_with() { exits_printing 1 "$@"; }
+
+# exits_printing STATUS PATTERN COMMAND...
+exits_printing() {
+  local output status=0
+  output=$("${@:3}" 2>&1) || status=$?
+  ((status == $1)) && [[ $output =~ $2 ]] && return
+  echo "wanted status $1 and /$2/, got $status: $output"
+  return 1
+}
+
+# logged HOST NAME PATTERN
+logged() { await 20 grep -qE "$3" "$LAB/$1/$2.log" || { tail -n 5 "$LAB/$1/$2.log"; return 1; }; }
+
+# within SECONDS COMMAND...: like `await`, but the time counts to its success, and is noted
+within() {
+  local began took
+  began=$(now_ms)
+  await "$@" || return
+  took=$(($(now_ms) - began))
+  note "$took ms"
+  ((took <= $1 * 1000))
+}
+
+# at_most LIMIT UNIT VALUE
+at_most() { note "$3 $2"; (($3 <= $1)); }
+
+# protocol websocket|spdy COMMAND...: which of its two kubectl speaks
+protocol() {
+  local websockets=false
+  [[ $1 == spdy ]] || websockets=true
+  KUBECTL_REMOTE_COMMAND_WEBSOCKETS=$websockets KUBECTL_PORT_FORWARD_WEBSOCKETS=$websockets "${@:2}"
+}
+
+# fed TEXT COMMAND...
+fed() { "${@:2}" <<<"$1"; }
+
+# certificate_at HOST ADDRESS:PORT [S_CLIENT_FLAG...]: its subject and SANs, verified
+certificate_at() {
+  on "$1" timeout 10 openssl s_client -connect "$2" -CAfile "$PKI/server-ca.crt" -verify_return_error "${@:3}" </dev/null 2>/dev/null |
+    openssl x509 -noout -subject -nameopt RFC2253 -ext subjectAltName
+}
+
+# kubelet HOST URL [CURL_FLAG...]: a verified request with the API server's certificate
+kubelet() { anonymous "$@" --cert "$PKI/kubelet-client.crt" --key "$PKI/kubelet-client.key"; }
+anonymous() { on "$1" curl -sS --max-time 10 --path-as-is --cacert "$PKI/server-ca.crt" -w ' status %{http_code}' "${@:2}"; }

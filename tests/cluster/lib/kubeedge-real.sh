@@ -1,0 +1,129 @@
+# shellcheck shell=bash
+# KubeEdge's own programs, with containerd and real containers on each edge.
+
+kubeedge() {
+  k apply -R -f "${KUBEEDGE_CRDS:?set it to the build/crds folder of that KubeEdge release}" >/dev/null
+  leaf stream server-ca /CN=cloudcore-stream serverAuth IP:10.77.0.3,IP:192.168.1.100
+}
+
+# cloudcore HOST [true|false]: (re)starts it, with cloudStream on or off
+cloudcore() {
+  [[ -d $LAB/$1/root/etc/kubeedge ]] || private "$1" /etc/kubeedge /var/lib/kubeedge
+  stop "$1" cloudcore KILL
+  cat >"$LAB/$1/cloudcore.yaml" <<YAML
+apiVersion: cloudcore.config.kubeedge.io/v1alpha1
+kind: CloudCore
+kubeAPIConfig: {kubeConfig: $KUBECONFIG}
+modules:
+  cloudHub: {advertiseAddress: [10.77.0.3], unixsocket: {enable: false}}
+  iptablesManager: {enable: true, mode: external}
+  cloudStream:
+    enable: ${2:-false}
+    streamPort: 10003
+    tunnelPort: 10004
+    tlsStreamCAFile: $PKI/client-ca.crt
+    tlsStreamCertFile: $PKI/${STREAM_CERTIFICATE:-stream}.crt
+    tlsStreamPrivateKeyFile: $PKI/${STREAM_CERTIFICATE:-stream}.key
+YAML
+  start "$1" cloudcore cloudcore --config "$LAB/$1/cloudcore.yaml"
+  await 90 on "$1" sh -c 'ss -ltn | grep -q :10002'
+}
+
+# dnat HOST
+dnat() {
+  stop "$1" iptablesmanager KILL
+  start "$1" iptablesmanager iptablesmanager --kubeconfig "$KUBECONFIG"
+  await 30 on "$1" sh -c 'iptables -t nat -S TUNNEL-PORT | grep -q DNAT'
+}
+
+# An image of Debian's static busybox, which also serves as the sandbox image.
+busybox_image() {
+  local dir=$LAB/image applet
+  [[ ! -f $dir/image.tar ]] || return 0
+  mkdir -p "$dir"/fs/{bin,tmp,etc}
+  cp /bin/busybox "$dir/fs/bin/"
+  for applet in $(/bin/busybox --list | grep -vx busybox); do ln -s busybox "$dir/fs/bin/$applet"; done
+  tar -C "$dir/fs" -cf "$dir/layer.tar" .
+  jq -n --arg layer "sha256:$(sha256sum "$dir/layer.tar" | cut -d' ' -f1)" --arg arch "$(dpkg --print-architecture)" '{os: "linux",
+    architecture: $arch, config: {Env: ["PATH=/bin"], Cmd: ["sleep", "2147483647"]}, rootfs: {type: "layers", diff_ids: [$layer]}}' >"$dir/config.json"
+  echo '[{"Config":"config.json","RepoTags":["lab.invalid/busybox:1"],"Layers":["layer.tar"]}]' >"$dir/manifest.json"
+  tar -C "$dir" -cf "$dir/image.tar" manifest.json config.json layer.tar
+}
+
+container_runtime() {
+  local dir=$LAB/$1 setting
+  private "$1" /etc/kubeedge /var/lib/{kubeedge,kubelet,edged,containerd} /var/log/{pods,containers}
+  # A kubelet sets these machine-wide, so it gets stand-ins.
+  for setting in vm/{overcommit_memory,panic_on_oom} kernel/{panic,panic_on_oops,keys/root_maxkeys,keys/root_maxbytes}; do
+    cat "/proc/sys/$setting" >"$dir/sysctl-${setting##*/}"
+    on "$1" mount --bind "$dir/sysctl-${setting##*/}" "/proc/sys/$setting"
+  done
+  mkdir -p "$dir/cni"
+  echo '{"cniVersion":"0.4.0","name":"lab","plugins":[{"type":"ptp","ipam":{"type":"host-local","subnet":"10.79.0.0/24","dataDir":"/run/cni"}}]}' >"$dir/cni/lab.conflist"
+  cat >"$dir/containerd.toml" <<TOML
+version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "lab.invalid/busybox:1"
+restrict_oom_score_adj = true
+cni = { bin_dir = "/usr/lib/cni", conf_dir = "$dir/cni" }
+TOML
+  start "$1" containerd containerd --config "$dir/containerd.toml"
+  busybox_image
+  await 30 on "$1" ctr -n k8s.io images import "$LAB/image/image.tar"
+}
+
+# edge NAME N NODE_IP: the node IP is reachable from nowhere else
+edge() {
+  host "$1" "$2"
+  container_runtime "$1"
+  ip -n "egt-$1" addr add "$3" dev lo
+  echo "$3" >"$LAB/$1/node-ip"
+  await 60 k -n kubeedge get secret tokensecret
+  start_edge "$1"
+  await 90 k wait --for=condition=Ready "node/$1" --timeout=1s
+}
+
+# start_edge NAME [GATEWAY_HOST] [CERTIFICATE]: (re)starts edgecore. Its hub stays on `cloud`.
+start_edge() {
+  local tunnel_certificate=${3:+", tlsTunnelCertFile: $PKI/$3.crt, tlsTunnelPrivateKeyFile: $PKI/$3.key"} version=v1alpha2 edged
+  edged="tailoredKubeletConfig: {cgroupDriver: cgroupfs, cgroupsPerQOS: false, enforceNodeAllocatable: [none],
+      containerLogMaxSize: 2Gi, imageGCHighThresholdPercent: 100, evictionHard: {memory.available: 1Mi}}"
+  if has_old_edged; then
+    version=v1alpha1
+    edged="runtimeType: remote
+    remoteRuntimeEndpoint: unix:///run/containerd/containerd.sock
+    remoteImageEndpoint: unix:///run/containerd/containerd.sock
+    cgroupsPerQOS: false
+    imageGCHighThreshold: 100"
+  fi
+  cat >"$LAB/$1/edgecore.yaml" <<YAML
+apiVersion: edgecore.config.kubeedge.io/$version
+kind: EdgeCore
+modules:
+  edgeHub:
+    token: $(k -n kubeedge get secret tokensecret -o 'jsonpath={.data.tokendata}' | base64 -d)
+    httpServer: https://10.77.0.3:10002
+    websocket: {enable: true, server: "10.77.0.3:10000"}
+  edgeStream: {enable: ${EDGE_STREAM:-true}, server: "$(address_of "${2:-cloud}"):10004"$tunnel_certificate}
+  eventBus: {enable: false}
+  edged:
+    hostnameOverride: $1
+    nodeIP: "$(cat "$LAB/$1/node-ip")"
+    podSandboxImage: lab.invalid/busybox:1
+    $edged
+YAML
+  stop "$1" edge KILL
+  start "$1" edge env CHECK_EDGECORE_ENVIRONMENT=false edgecore --config "$LAB/$1/edgecore.yaml"
+}
+
+kubeedge_version() { edgecore --version | grep -o 'v1\.[0-9.]*'; }
+kubeedge_minor() { kubeedge_version | cut -d. -f2; }
+has_old_edged() { (($(kubeedge_minor) < 12)); }
+has_shared_identity() { (($(kubeedge_minor) < 16)); }
+describe_edge() { echo "real edgecore $(kubeedge_version)"; }
+
+# pod NAME NODE
+pod() {
+  pod_manifest "$@" | k apply -f - >/dev/null
+  PATIENCE=100 k wait --for=condition=Ready "pod/$1" --timeout=90s >/dev/null
+}

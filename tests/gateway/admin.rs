@@ -1,0 +1,63 @@
+//! Health, metrics, node status and the audit log.
+
+use edgegate::internals::Protocol;
+use serde_json::{Value, json};
+
+use crate::fixture::{A, Fleet, LOGS, assert_contains};
+use crate::support::{eventually, json_lines, plain_get};
+
+async fn audit(fleet: &Fleet, count: usize) -> Vec<Value> {
+    eventually("audit lines", async || Some(json_lines(&fleet.read("audit.log"))).filter(|lines| lines.len() == count))
+        .await
+}
+
+#[tokio::test]
+async fn health_answers_two_paths_and_admin_has_no_debug_route() {
+    let fleet = Fleet::new().await;
+    for (listener, path, status) in [
+        (fleet.health, "/healthz", "200"),
+        (fleet.health, "/readyz", "200"),
+        (fleet.health, "/metrics", "404"),
+        (fleet.health, "/nodes", "404"),
+        (fleet.admin, "/debug/pprof/", "404"),
+    ] {
+        assert_contains(&plain_get(listener, path).await, &[&format!("HTTP/1.1 {status}")]);
+    }
+}
+
+#[tokio::test]
+async fn no_metric_label_comes_from_a_peer() {
+    let fleet = Fleet::new().await;
+    fleet.get(LOGS).await;
+    fleet.get("/made-up").await;
+    fleet.metric_becomes("requests_total", |requests| requests == 2).await;
+    let page = plain_get(fleet.admin, "/metrics").await;
+    assert_contains(
+        &page,
+        &[r#"edgegate_requests_total{route="containerLogs",ending="complete"} 1"#, "edgegate_nodes 3"],
+    );
+    assert!(!page.contains("made-up") && !page.contains("edge-a"));
+}
+
+#[tokio::test]
+async fn each_request_and_refusal_is_one_audit_line_without_exec_arguments() {
+    let fleet = Fleet::new().await;
+    fleet.exec(Protocol::Spdy, &["echo", "s3cret"]).await.finish().await.unwrap();
+    audit(&fleet, 1).await;
+    fleet.setup.caller(fleet.kubelet, None).unwrap().get(A, LOGS).await.unwrap();
+    let lines = audit(&fleet, 2).await;
+    let fields =
+        |line: &Value| json!(["user", "node", "pod", "route", "decision", "status", "ending"].map(|key| &line[key]));
+    assert_eq!(fields(&lines[0]), json!(["system:apiserver", "edge-a", "web", "exec", "allow", 101, "complete"]));
+    assert_eq!(fields(&lines[1]), json!([null, null, "web", "containerLogs", "deny", 401, "refused"]));
+    assert!(lines[0]["bytesToCaller"].as_u64() > Some(0) && lines[0]["durationMs"].is_u64());
+    assert!(!fleet.read("audit.log").contains("s3cret"));
+}
+
+#[tokio::test]
+async fn exec_arguments_are_audited_on_request_and_stay_text() {
+    let fleet = Fleet::with(json!({ "audit": { "execArguments": true } })).await;
+    let command = ["echo", "\"}\n{\"user\":\"forged"];
+    fleet.exec(Protocol::WebSocket, &command).await.finish().await.unwrap();
+    assert_eq!(audit(&fleet, 1).await[0]["command"], json!(command));
+}

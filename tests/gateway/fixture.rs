@@ -1,0 +1,99 @@
+//! The fleet that most scenarios start from.
+
+use std::ops::Deref;
+use std::sync::atomic::Ordering::Relaxed;
+
+use edgegate::internals::{Dial, Edge, Exec, Outcome, Page, Protocol, Setup};
+use serde_json::Value;
+
+use crate::support::{Gateway, eventually};
+
+pub const A: Dial<'static> = Dial::Host("edge-a");
+pub const B: Dial<'static> = Dial::Host("edge-b");
+pub const LOGS: &str = "/containerLogs/default/web/main";
+pub const PROTOCOLS: [Protocol; 2] = [Protocol::Spdy, Protocol::WebSocket];
+
+/// `edge-b` and `edge-c` share an address. `changes` is merged into the settings, two levels deep.
+pub fn setup(changes: &Value) -> Setup {
+    let nodes: [(&str, &[&str]); 3] =
+        [("edge-a", &["192.168.1.100", "fd00::a"]), ("edge-b", &["192.168.2.100"]), ("edge-c", &["192.168.2.100"])];
+    let mut setup = Setup::new(&nodes).unwrap();
+    for (key, value) in changes.as_object().into_iter().flatten() {
+        match value.as_object() {
+            Some(section) => section.iter().for_each(|(inner, value)| setup.settings[key][inner] = value.clone()),
+            None => setup.settings[key] = value.clone(),
+        }
+    }
+    setup
+}
+
+/// A gateway with `edge-a` connected. Whatever would have harmed edgecore fails the test.
+pub struct Fleet {
+    pub gateway: Gateway,
+    pub edge: WatchedEdge,
+}
+
+pub struct WatchedEdge(pub Edge);
+
+impl Drop for WatchedEdge {
+    fn drop(&mut self) {
+        let violations = self.0.observed.violations.lock().clone();
+        assert!(violations.is_empty() || std::thread::panicking(), "{violations:?}");
+    }
+}
+
+impl Deref for Fleet {
+    type Target = Gateway;
+
+    fn deref(&self) -> &Gateway {
+        &self.gateway
+    }
+}
+
+impl Fleet {
+    pub async fn new() -> Self {
+        Self::with(Value::Null).await
+    }
+
+    pub async fn with(changes: Value) -> Self {
+        Self::around(Gateway::start(setup(&changes)).await).await
+    }
+
+    pub async fn around(gateway: Gateway) -> Self {
+        Self { edge: WatchedEdge(gateway.edge("edge-a").await), gateway }
+    }
+
+    pub async fn get(&self, path: &str) -> Page {
+        self.caller().get(A, path).await.unwrap()
+    }
+
+    pub async fn exec(&self, protocol: Protocol, command: &[&str]) -> Exec {
+        self.caller().connect(A).await.unwrap().exec(protocol, "web", command).await.unwrap()
+    }
+
+    pub async fn assert_exec_works(&self) {
+        let outcome = self.exec(Protocol::Spdy, &["echo", "alive"]).await.finish().await.unwrap();
+        assert_eq!(outcome, Outcome { stdout: b"alive\n".into(), exit: Ok(0) });
+    }
+
+    pub fn requests_at_edge(&self) -> u64 {
+        self.edge.0.observed.requests.load(Relaxed)
+    }
+
+    /// On the gateway and on the edge.
+    pub async fn streams_return_to_zero(&self) {
+        self.metric_becomes("streams ", |open| open == 0).await;
+        self.metric_becomes("spool_bytes ", |bytes| bytes == 0).await;
+        self.streams_at_edge_fall_to(0).await;
+    }
+
+    pub async fn streams_at_edge_fall_to(&self, count: u64) {
+        let open = &self.edge.0.observed.open_streams;
+        eventually("the edge's streams to end", async || (open.load(Relaxed) == count).then_some(())).await;
+    }
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| text.contains(part)), "{parts:?} are not all in: {text}");
+}

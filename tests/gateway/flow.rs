@@ -1,0 +1,175 @@
+//! No stream can stall, cut or crash another.
+
+use std::time::Duration;
+
+use edgegate::internals::{Exec, Outcome, Page, Protocol, Received, sequence, sha256};
+use futures::StreamExt;
+use serde_json::json;
+
+use crate::fixture::{A, B, Fleet, PROTOCOLS, assert_contains, setup};
+use crate::support::{Gateway, eventually};
+
+/// About 15 MB, which is more than the sockets on the way hold.
+const MANY: u64 = 2_000_000;
+const MANY_LINES: [&str; 2] = ["seq", "2000000"];
+
+fn assert_whole(outcome: &Outcome) {
+    assert_eq!(outcome.exit, Ok(0));
+    assert!(outcome.stdout == sequence(1..=MANY).as_bytes(), "{} bytes arrived", outcome.stdout.len());
+}
+
+#[track_caller]
+fn assert_visibly_cut(outcome: &Outcome, parts: &[&str]) {
+    assert_contains(outcome.exit.as_ref().unwrap_err(), parts);
+    assert!(sequence(1..=MANY).as_bytes().starts_with(&outcome.stdout), "a wrong byte arrived");
+}
+
+/// Writes stdin until the gateway has taken none for a second.
+async fn stuff(exec: &mut Exec) {
+    for _ in 0..6400 {
+        if tokio::time::timeout(Duration::from_secs(1), exec.input.write(&[b'x'; 32 << 10])).await.is_err() {
+            return;
+        }
+    }
+    panic!("200 MB of unread stdin was accepted");
+}
+
+#[tokio::test]
+async fn a_reader_that_stops_holds_up_nobody_and_loses_nothing() {
+    let fleet = Fleet::new().await;
+    for protocol in PROTOCOLS {
+        let stopped = fleet.exec(protocol, &MANY_LINES).await;
+        fleet.metric_becomes("spool_bytes ", |bytes| bytes > 1 << 20).await;
+        fleet.assert_exec_works().await;
+        assert_whole(&stopped.finish().await.unwrap());
+        fleet.streams_return_to_zero().await;
+    }
+}
+
+#[tokio::test]
+async fn a_slow_log_reader_loses_nothing() {
+    let fleet = Fleet::new().await;
+    let mut connection = fleet.caller().connect(A).await.unwrap();
+    let stopped = connection.send("GET", "/containerLogs/default/seq-1500000/main", &[]).await.unwrap();
+    fleet.metric_becomes("spool_bytes ", |bytes| bytes > 0).await;
+    assert!(Page::read(stopped).await.unwrap().text == sequence(1..=1_500_000));
+}
+
+#[tokio::test]
+async fn unread_stdin_blocks_only_its_own_stream() {
+    let fleet = Fleet::new().await;
+    for protocol in PROTOCOLS {
+        let mut deaf = fleet.exec(protocol, &["sleep", "600"]).await;
+        stuff(&mut deaf).await;
+        fleet.assert_exec_works().await;
+        // Its close waits behind the stdin that nobody reads, and must be noticed all the same.
+        drop(deaf);
+        fleet.metric_becomes("streams ", |open| open == 0).await;
+        fleet.assert_exec_works().await;
+    }
+}
+
+#[tokio::test]
+async fn an_upload_arrives_whole_in_frames_of_any_size() {
+    let fleet = Fleet::new().await;
+    let upload = sequence(1..=MANY).into_bytes();
+    let sum: Vec<_> = sha256(&upload).iter().map(|byte| format!("{byte:02x}")).collect();
+    for protocol in PROTOCOLS {
+        for frame_size in [3000, 32 << 10, upload.len()] {
+            let mut exec = fleet.exec(protocol, &["sha256sum"]).await;
+            for frame in upload.chunks(frame_size) {
+                exec.input.write(frame).await.unwrap();
+            }
+            exec.input.close().await.unwrap();
+            assert_eq!(exec.finish().await.unwrap().stdout, format!("{}  -\n", sum.concat()).as_bytes());
+        }
+    }
+}
+
+#[tokio::test]
+async fn commands_that_end_while_stdin_flows_never_harm_the_edge_or_fake_a_success() {
+    let fleet = Fleet::new().await;
+    let run = async |protocol| {
+        let Exec { mut input, mut output } = fleet.exec(protocol, &["head", "-c", "5000"]).await;
+        let outcome = tokio::select! {
+            outcome = output.finish() => outcome.unwrap(),
+            () = async { loop { input.write(&[b'x'; 4096]).await.unwrap(); } } => unreachable!(),
+        };
+        assert!(outcome.exit.is_err() || outcome.stdout.len() == 5000);
+    };
+    futures::stream::iter(PROTOCOLS.repeat(100)).for_each_concurrent(4, run).await;
+    fleet.streams_return_to_zero().await;
+}
+
+#[tokio::test]
+async fn pings_during_the_tail_of_the_output_do_not_cut_it() {
+    let fleet = Fleet::new().await;
+    for protocol in PROTOCOLS {
+        let Exec { mut input, mut output } = fleet.exec(protocol, &MANY_LINES).await;
+        let pinging = async {
+            while input.ping().await.is_ok() {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        };
+        tokio::select! { outcome = output.finish() => assert_whole(&outcome.unwrap()), () = pinging => panic!("closed early") }
+    }
+}
+
+#[tokio::test]
+async fn a_dropped_tunnel_is_a_failure_and_never_a_short_success() {
+    let fleet = Fleet::new().await;
+    for protocol in PROTOCOLS {
+        let edge = fleet.gateway.edge("edge-b").await;
+        let connection = fleet.caller().connect(B).await.unwrap();
+        let mut exec = connection.exec(protocol, "web", &["seq", "999999999999"]).await.unwrap();
+        assert!(matches!(exec.output.next().await.unwrap(), Received::Stdout(_)));
+        drop(edge);
+        assert_contains(&exec.finish().await.unwrap().exit.unwrap_err(), &["the stream was cut", "tunnel"]);
+    }
+}
+
+#[tokio::test]
+async fn a_lone_stream_past_the_spools_bound_pushes_back_and_stays_whole() {
+    let fleet = Fleet::with(json!({ "limits": { "spoolPerStream": "1MiB", "tunnelSilence": "3s" } })).await;
+    let stopped = fleet.exec(Protocol::Spdy, &MANY_LINES).await;
+    fleet.metric_becomes("spool_bytes ", |bytes| bytes > 512 << 10).await;
+    // Longer than the tunnel may be silent.
+    tokio::time::sleep(Duration::from_secs(5)).await;
+    assert!(fleet.metric("spool_bytes ").await <= 1 << 20);
+    assert_whole(&stopped.finish().await.unwrap());
+}
+
+#[tokio::test]
+async fn beside_another_stream_only_the_one_past_the_bound_ends() {
+    for (protocol, limit) in PROTOCOLS.into_iter().zip(["spoolPerStream", "spoolTotal"]) {
+        let fleet = Fleet::with(json!({ "limits": { limit: "1MiB" } })).await;
+        let mut shell = fleet.exec(protocol, &["head", "-c", "2"]).await;
+        let stopped = fleet.exec(protocol, &MANY_LINES).await;
+        fleet.streams_at_edge_fall_to(1).await;
+        assert_visibly_cut(&stopped.finish().await.unwrap(), &["read too slowly", limit]);
+        shell.input.write(b"hi").await.unwrap();
+        assert_eq!(shell.finish().await.unwrap().stdout, b"hi");
+        fleet.streams_return_to_zero().await;
+    }
+}
+
+#[tokio::test]
+async fn a_failing_spool_disk_ends_only_the_stream_that_needs_it() {
+    // A limit on file size fails writes as a full disk does.
+    let fleet = Fleet::around(Gateway::start_after(setup(&json!({})), "trap '' XFSZ && ulimit -f 1024").await).await;
+    let stopped = fleet.exec(Protocol::Spdy, &MANY_LINES).await;
+    fleet.streams_at_edge_fall_to(0).await;
+    assert_visibly_cut(&stopped.finish().await.unwrap(), &["could not spool", "spoolDir"]);
+    fleet.assert_exec_works().await;
+    fleet.streams_return_to_zero().await;
+}
+
+#[tokio::test]
+async fn a_caller_that_never_reads_again_is_dropped_with_its_spool() {
+    let fleet = Fleet::with(json!({ "limits": { "callerSilence": "3s" } })).await;
+    let idle = fleet.descriptors();
+    let _vanished = fleet.exec(Protocol::Spdy, &["seq", "999999999999"]).await;
+    fleet.metric_becomes("spool_bytes ", |bytes| bytes > 0).await;
+    fleet.streams_return_to_zero().await;
+    eventually("its descriptors to close", async || (fleet.descriptors() <= idle).then_some(())).await;
+}

@@ -1,0 +1,67 @@
+//! Stopping, restarting and running short.
+
+use edgegate::internals::{Protocol, Received};
+use futures::future::join_all;
+use rustix::process::Signal;
+use serde_json::json;
+use tokio::net::TcpStream;
+
+use crate::fixture::{A, Fleet, assert_contains, setup};
+use crate::support::{Gateway, eventually, plain_get};
+
+#[tokio::test]
+async fn sigterm_lets_open_streams_finish_and_then_exits_zero() {
+    let mut fleet = Fleet::with(json!({ "limits": { "drain": "1h" } })).await;
+    let _idle = fleet.gateway.edge("edge-b").await;
+    let mut shell = fleet.exec(Protocol::Spdy, &["head", "-c", "2"]).await;
+    fleet.signal(Signal::TERM);
+
+    fleet.logs(&["tunnel lost", "edge-b", "shutting down"]).await;
+    assert!(fleet.caller().handshake(A).await.is_err());
+    assert_contains(&plain_get(fleet.health, "/readyz").await, &["503", "shutting down"]);
+    shell.input.write(b"hi").await.unwrap();
+    assert_eq!(shell.finish().await.unwrap().stdout, b"hi");
+    assert!(fleet.gateway.exited().await.success());
+}
+
+#[tokio::test]
+async fn a_stream_that_outlasts_the_drain_is_cut_visibly() {
+    let mut fleet = Fleet::with(json!({ "limits": { "drain": "2s" } })).await;
+    let shell = fleet.exec(Protocol::Spdy, &["cat"]).await;
+    fleet.signal(Signal::TERM);
+    assert_contains(&shell.finish().await.unwrap().exit.unwrap_err(), &["shutting down"]);
+    assert!(fleet.gateway.exited().await.success());
+    assert_contains(&fleet.read("audit.log"), &[r#""ending":"cut""#]);
+}
+
+#[tokio::test]
+async fn after_sigkill_and_a_restart_edges_return_by_themselves() {
+    let Fleet { gateway, edge } = Fleet::new().await;
+    let fleet = Fleet { gateway: gateway.restart().await, edge };
+    fleet.metric_becomes("tunnels ", |tunnels| tunnels == 1).await;
+    fleet.assert_exec_works().await;
+}
+
+#[tokio::test]
+async fn when_descriptors_run_out_open_streams_go_on_and_service_returns() {
+    let fleet = Fleet::around(Gateway::start_after(setup(&json!({})), "ulimit -n 48").await).await;
+    let mut shell = fleet.exec(Protocol::Spdy, &["cat"]).await;
+    let caller = fleet.caller();
+    let hogs = join_all((0..60).map(async |_| {
+        let _held = caller.connect(A).await.unwrap().exec(Protocol::Spdy, "web", &["cat"]).await;
+        std::future::pending::<()>().await;
+    }));
+    let while_exhausted = async {
+        fleet.logs(&["cannot accept", "limit on open files"]).await;
+        shell.input.write(b"hi").await.unwrap();
+        assert_eq!(shell.output.next().await.unwrap(), Received::Stdout("hi".into()));
+    };
+    tokio::select! { _ = hogs => unreachable!(), () = while_exhausted => {} }
+    eventually("a new request to succeed", async || caller.get(A, "/healthz").await.ok()).await;
+}
+
+#[tokio::test]
+async fn the_wildcard_address_serves_ipv4_too() {
+    let fleet = Fleet::with(json!({ "listen": { "health": "[::]:0" } })).await;
+    TcpStream::connect(("127.0.0.1", fleet.health.port())).await.unwrap();
+}

@@ -1,0 +1,17 @@
+//! The real binary against simulated edges, one scenario a test.
+
+#![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a test fails by panicking")]
+
+mod admin;
+mod callers;
+mod certificates;
+mod commands;
+mod fixture;
+mod flow;
+mod lifecycle;
+mod pki;
+mod rotation;
+mod streams;
+#[path = "../support/mod.rs"]
+mod support;
+mod tunnels;

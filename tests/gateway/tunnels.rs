@@ -1,0 +1,172 @@
+//! Which edges are admitted, and what callers learn when one is not there.
+
+use std::time::{Duration, SystemTime};
+
+use bytes::BytesMut;
+use edgegate::internals::frame::{Opcode, encode};
+use edgegate::internals::{Dialler, Identity, Protocol, TestCa};
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::fixture::{B, Fleet, LOGS, assert_contains};
+
+async fn dial_as(fleet: &Fleet, name: &str, identity: &Identity) -> anyhow::Result<impl Sized + use<>> {
+    Dialler::new(fleet.tunnel, name, identity)?.dial().await
+}
+
+#[tokio::test]
+async fn an_offline_node_gives_an_error_that_kubectl_prints() {
+    let fleet = Fleet::new().await;
+    let page = fleet.caller().get(B, LOGS).await.unwrap();
+    assert_eq!(page.status, 502);
+    assert_contains(&page.text, &["node edge-b has no tunnel", "none was seen", "edgeStream.enable"]);
+
+    drop(fleet.gateway.edge("edge-b").await);
+    fleet.logs(&["tunnel lost", "edge-b"]).await;
+    let refusal = fleet.caller().connect(B).await.unwrap().exec(Protocol::Spdy, "web", &["id"]).await.err().unwrap();
+    assert_contains(&refusal.to_string(), &["502", r#""kind":"Status""#, "edge-b", "last seen"]);
+}
+
+#[tokio::test]
+async fn a_bad_certificate_is_refused_and_the_log_names_node_certificate_and_fix() {
+    let fleet = Fleet::new().await;
+    let ca = &fleet.setup.edge_ca;
+    let expired = ca.client_with("system:node:edge-b", |params| {
+        params.not_after = (SystemTime::now() - Duration::from_secs(60)).into()
+    });
+    for (identity, parts) in [
+        (ca.client("system:node:edge-a"), ["CN=system:node:edge-a", "names another node", "hostnameOverride"]),
+        (expired, ["CN=system:node:edge-b", "has expired", "Restart edgecore"]),
+        (
+            TestCa::new("KubeEdge").unwrap().client("system:node:edge-b"),
+            ["issuer CN=KubeEdge", "no trusted CA", "join it again"],
+        ),
+        (fleet.setup.client_ca.client("system:node:edge-b"), ["issuer CN=client-ca", "no trusted CA", "join it again"]),
+        (ca.client("kubeedge.io"), ["CN=kubeedge.io", "shared identity", "tunnel.allowSharedIdentity"]),
+    ] {
+        let identity = identity.unwrap();
+        assert!(dial_as(&fleet, "edge-b", &identity).await.is_err());
+        let _redialling = Dialler::new(fleet.tunnel, "edge-b", &identity).unwrap().start();
+        fleet.logs(&[&parts[..], &[r#""node":"edge-b""#]].concat()).await;
+        assert_contains(&fleet.caller().get(B, LOGS).await.unwrap().text, &parts);
+    }
+}
+
+#[tokio::test]
+async fn a_name_outside_the_directory_is_refused_and_letter_case_is_not() {
+    let fleet = Fleet::new().await;
+    let _shouting = fleet.gateway.edge("EDGE-B").await;
+    assert_eq!(fleet.caller().get(B, "/healthz").await.unwrap().text, "ok");
+    assert!(fleet.setup.dialler(fleet.tunnel, "made-up").unwrap().dial().await.is_err());
+    fleet.logs(&["made-up", "no edge node has that name"]).await;
+}
+
+#[tokio::test]
+async fn a_shared_identity_is_admitted_on_request_but_never_in_place_of_a_named_one() {
+    let fleet = Fleet::with(json!({ "tunnel": { "allowSharedIdentity": true } })).await;
+    let shared = fleet.setup.edge_ca.client("kubeedge.io").unwrap();
+    assert!(dial_as(&fleet, "edge-a", &shared).await.is_err());
+    fleet.assert_exec_works().await;
+
+    let old = Dialler::new(fleet.tunnel, "edge-b", &shared).unwrap().start();
+    old.connected().await.unwrap();
+    assert_eq!(fleet.caller().get(B, "/healthz").await.unwrap().text, "ok");
+    fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.unwrap();
+}
+
+#[tokio::test]
+async fn of_two_machines_with_one_hostname_the_live_one_stays() {
+    let fleet = Fleet::new().await;
+    assert!(fleet.setup.dialler(fleet.tunnel, "edge-a").unwrap().dial().await.is_err());
+    fleet.logs(&["a tunnel from 127.0.0.1 was refused: 127.0.0.1:", "still answers", "share a hostname"]).await;
+    fleet.assert_exec_works().await;
+}
+
+#[tokio::test]
+async fn a_session_that_no_longer_answers_gives_way() {
+    let fleet = Fleet::with(json!({ "limits": { "tunnelSilence": "1h" } })).await;
+    let _frozen = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.unwrap();
+    let _successor = fleet.gateway.edge("edge-b").await;
+    assert_eq!(fleet.caller().get(B, "/healthz").await.unwrap().text, "ok");
+    assert_eq!(fleet.metric("tunnels ").await, 2);
+}
+
+#[tokio::test]
+async fn a_tunnel_that_only_pings_is_dead_and_an_idle_one_is_not() {
+    let fleet = Fleet::with(json!({ "limits": { "tunnelSilence": "3s" } })).await;
+    let mut wedged = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.unwrap();
+    let mut ping = BytesMut::new();
+    encode(&mut ping, Opcode::Ping, true, &[b"ping you"]);
+    let pinging = async {
+        loop {
+            wedged.write_all(&ping).await.ok();
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    };
+    let caller = fleet.caller();
+    let page = tokio::select! { page = caller.get(B, LOGS) => page.unwrap(), () = pinging => unreachable!() };
+    assert!(page.status == 502 && page.text.contains("did not answer for 3s"), "{page:?}");
+    assert_eq!(fleet.metric("tunnel_events_total{event=\"lost\"}").await, 1);
+}
+
+#[tokio::test]
+async fn a_kubelet_on_another_port_needs_a_setting_and_the_error_names_it() {
+    let fleet = Fleet::with(
+        json!({ "edge": { "portByNode": { "edge-a": 10250, "edge-b": 10250 } }, "limits": { "firstByte": "2s" } }),
+    )
+    .await;
+    let page = fleet.get(LOGS).await;
+    assert!(page.status == 502 && page.text.contains("127.0.0.1:10250") && page.text.contains("edge.port"), "{page:?}");
+
+    let mut dialler = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap();
+    dialler.edged_port = 10250;
+    let edge = dialler.start();
+    edge.connected().await.unwrap();
+    assert_eq!(fleet.caller().get(B, LOGS).await.unwrap().text, "hello from edge-b\n");
+}
+
+#[tokio::test]
+async fn a_misbehaving_edge_loses_only_its_own_tunnel() {
+    let fleet = Fleet::new().await;
+    let mut shell = fleet.exec(Protocol::WebSocket, &["head", "-c", "2"]).await;
+    let message = |masked, bytes: &[u8]| {
+        let mut wire = BytesMut::new();
+        encode(&mut wire, Opcode::Text, masked, &[bytes]);
+        wire
+    };
+    for (wire, logged) in [
+        (message(true, &vec![3; 2 << 20]), "longer than"),
+        (message(true, b"\x80"), "truncated"),
+        (message(true, b"\x01\x09"), "unexpected type 9"),
+        (message(true, b"\x07\x03data"), "never opened"),
+        (message(false, b"\x01\x03"), "masked"),
+        (message(true, b"\x00\x05bye\nforged line"), r"bye\\nforged line"),
+    ] {
+        let mut tunnel = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.unwrap();
+        tunnel.write_all(&wire).await.ok();
+        tunnel.read_to_end(&mut Vec::new()).await.ok();
+        fleet.logs(&["tunnel lost", "edge-b", logged]).await;
+    }
+    shell.input.write(b"hi").await.unwrap();
+    assert_eq!(shell.finish().await.unwrap().stdout, b"hi");
+}
+
+#[tokio::test]
+async fn a_flooding_edge_holds_up_nobody_else() {
+    let fleet = Fleet::new().await;
+    let mut tunnel = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.unwrap();
+    let mut flood = BytesMut::new();
+    (0..5000).for_each(|_| encode(&mut flood, Opcode::Ping, true, &[&[0; 100]]));
+    let flooding = async {
+        for _ in 0..200 {
+            tunnel.write_all(&flood).await.unwrap();
+        }
+        std::future::pending::<()>().await;
+    };
+    let working = async {
+        for _ in 0..10 {
+            fleet.assert_exec_works().await;
+        }
+    };
+    tokio::select! { () = working => {}, () = flooding => {} }
+}
