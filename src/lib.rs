@@ -11,10 +11,12 @@ mod auth;
 mod cli;
 mod cluster;
 mod config;
+mod doctor;
 mod kubelet;
 mod net;
 mod nodes;
 mod pki;
+mod relay;
 mod sim;
 mod telemetry;
 #[cfg(test)]

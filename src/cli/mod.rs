@@ -3,6 +3,9 @@
 mod approve;
 mod check;
 mod demo;
+mod doctor;
+mod nodes;
+mod relay;
 mod serve;
 
 use std::io::Write;
@@ -23,6 +26,7 @@ struct Arguments {
 const EXAMPLES: &str = "\
 Examples:
   edgegate demo                           see it work, with no cluster
+  edgegate doctor edge-a                  find out why a node is unreachable
   edgegate serve --config edgegate.yaml   run the gateway";
 
 #[derive(Subcommand)]
@@ -30,12 +34,22 @@ enum Command {
     Serve(serve::Arguments),
     Check(check::Arguments),
     Demo(demo::Arguments),
+    Doctor(doctor::Arguments),
+    Nodes(nodes::Arguments),
     Approve(approve::Arguments),
+    Relay(relay::Arguments),
     /// Print shell completions
     #[command(after_help = "Example:\n  edgegate completions bash >/etc/bash_completion.d/edgegate")]
     Completions {
         shell: clap_complete::Shell,
     },
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum Output {
+    #[default]
+    Text,
+    Json,
 }
 
 /// Runs the `edgegate` command on the process's arguments.
@@ -59,6 +73,9 @@ impl Command {
             Self::Serve(arguments) => arguments.run().await?,
             Self::Check(arguments) => arguments.run().await?,
             Self::Demo(arguments) => arguments.run().await?,
+            Self::Doctor(arguments) => return arguments.run().await,
+            Self::Nodes(arguments) => arguments.run().await?,
+            Self::Relay(arguments) => arguments.run().await?,
             Self::Approve(arguments) => arguments.run().await?,
             Self::Completions { shell } => {
                 let mut script = Vec::new();

@@ -17,8 +17,8 @@ use crate::nodes::NodeName;
 use crate::telemetry::Throttle;
 use crate::tunnel::{Happening, Registry, TunnelEvent};
 
-pub const LOST: &str = "TunnelLost";
-pub const REFUSED: &str = "TunnelRefused";
+const LOST: &str = "TunnelLost";
+const REFUSED: &str = "TunnelRefused";
 /// For each node and reason. A throttle across the fleet applies besides.
 const REPEAT: Duration = Duration::from_mins(5);
 const MAX_MESSAGE: usize = 1024;

@@ -1,4 +1,7 @@
-//! Writes this gateway's kubelet port on the Nodes whose tunnels it holds, and on no others.
+//! Writes this gateway's kubelet port on the Nodes whose tunnels it holds.
+//!
+//! A Node without a tunnel is touched only while its port leads to no gateway at all. Left so,
+//! kubectl would time out on it instead of hearing why it is unreachable.
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
@@ -34,6 +37,9 @@ const ECHO_WAIT: Duration = Duration::from_secs(10);
 /// Two replicas with a live tunnel each take a Node from one another no more often than this.
 const CONTEST_SPACING: Duration = Duration::from_mins(1);
 
+/// Time for the replica with the tunnel, if there is one, to write first.
+const ADOPTION_DELAY: Duration = Duration::from_secs(3);
+
 /// Where the DNAT, or a relay, finds this gateway.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Place {
@@ -43,9 +49,9 @@ struct Place {
 
 struct Write {
     node: Arc<Node>,
-    session: Arc<Session>,
     port: u16,
-    holder: Holder,
+    /// `None` for a Node without a tunnel here.
+    claim: Option<(Arc<Session>, Holder)>,
 }
 
 pub struct Publisher {
@@ -93,15 +99,15 @@ impl Publisher {
             (self.directory.changes(), self.tunnels.events(), self.record.clone());
         record.mark_changed();
         let (mut busy, mut tasks) = (HashSet::new(), JoinSet::new());
-        let every_session = || self.tunnels.sessions().iter().map(|session| session.node.clone()).collect::<Vec<_>>();
+        let every_node = || self.directory.names();
         loop {
             let suspects = tokio::select! {
                 Ok(()) = record.changed() => {
                     self.find_place();
-                    every_session()
+                    every_node()
                 }
-                change = changes.recv() => change.map_or_else(|_| every_session(), |change| self.with_clashing(change.0)),
-                event = events.recv() => event.map_or_else(|_| every_session(), |event| vec![event.node]),
+                change = changes.recv() => change.map_or_else(|_| every_node(), |change| self.with_clashing(change.0)),
+                event = events.recv() => event.map_or_else(|_| every_node(), |event| vec![event.node]),
                 Some(Ok(name)) = tasks.join_next() => {
                     busy.remove(&name);
                     vec![name]
@@ -149,12 +155,28 @@ impl Publisher {
     }
 
     fn due(&self, name: &NodeName) -> Option<Write> {
-        let place = (*self.place.lock())?;
-        let (session, node) = (self.tunnels.session(name).ok()?, self.directory.node(name.as_str())?);
+        let (place, node) = ((*self.place.lock())?, self.directory.node(name.as_str())?);
+        let Ok(session) = self.tunnels.session(name) else {
+            return self.leads_nowhere(&node, place).then_some(Write { node, port: place.port, claim: None });
+        };
         let holder = Holder::new(place.address, self.port_among_neighbours(&node));
         let port = holder.shared_port.unwrap_or(place.port);
         let is_current = node.kubelet_port == Some(port) && Holder::of(&node).as_ref() == Some(&holder);
-        (!is_current).then_some(Write { node, session, port, holder })
+        (!is_current).then_some(Write { node, port, claim: Some((session, holder)) })
+    }
+
+    /// edged's own port, or that of a gateway that is gone. Any other may be someone's choice.
+    fn leads_nowhere(&self, node: &Node, place: Place) -> bool {
+        let port = node.kubelet_port.unwrap_or_default();
+        let record = self.record.borrow();
+        let is_gone = |holder: Holder| {
+            self.settings.kubelet_port.is_none()
+                && holder.shared_port != Some(port)
+                && holder.address.is_some_and(|address| record.get(&address) != Some(&port))
+        };
+        port != place.port
+            && !record.values().any(|recorded| *recorded == port)
+            && ([0, config::EDGED_PORT].contains(&port) || Holder::of(node).is_some_and(is_gone))
     }
 
     fn port_among_neighbours(&self, node: &Node) -> Option<u16> {
@@ -169,9 +191,14 @@ impl Publisher {
 
     async fn reconcile(self: Arc<Self>, name: NodeName) -> NodeName {
         let mut pause = WRITE_SPACING;
+        let adoptable_at = Instant::now() + ADOPTION_DELAY;
         while let Some(write) = self.due(&name) {
-            if self.may_take(&write).await {
-                pause = match Box::pin(self.write(&name)).await {
+            let may_write = match &write.claim {
+                Some((session, holder)) => self.may_take(&write.node, session, holder).await,
+                None => Instant::now() >= adoptable_at,
+            };
+            if may_write {
+                pause = match Box::pin(self.write(&name, write.claim.is_some())).await {
                     true => WRITE_SPACING,
                     false => (pause * 2).min(MAX_BACKOFF),
                 };
@@ -183,17 +210,15 @@ impl Publisher {
 
     /// When an edge moves to another replica, its old session lingers here until it times out.
     /// So a Node is taken from another replica only for a session that answers.
-    async fn may_take(&self, write: &Write) -> bool {
-        let rival = Holder::of(&write.node)
-            .and_then(|holder| holder.address)
-            .filter(|other| Some(*other) != write.holder.address);
+    async fn may_take(&self, node: &Node, session: &Session, ours: &Holder) -> bool {
+        let rival = Holder::of(node).and_then(|holder| holder.address).filter(|other| Some(*other) != ours.address);
         let Some(rival) = rival else { return true };
-        if !write.session.answers().await {
+        if !session.answers().await {
             return false;
         }
         let mut contests = self.contests.lock();
         contests.retain(|_, when| when.elapsed() < CONTEST_SPACING);
-        let key = (write.node.name.clone(), write.session.since);
+        let key = (node.name.clone(), session.since);
         if !self.record.borrow().contains_key(&rival) {
             return true;
         }
@@ -201,16 +226,22 @@ impl Publisher {
             return contests.insert(key, Instant::now()).is_none();
         }
         if self.complaints.allow() {
-            warn!(node = %write.node.name, "the gateway at {rival} claims this node too; do two machines share its hostname?");
+            warn!(node = %node.name, "the gateway at {rival} claims this node too; do two machines share its hostname?");
         }
         false
     }
 
-    async fn write(&self, name: &NodeName) -> bool {
+    /// Looks again once it has its turn, since the wait can be long.
+    async fn write(&self, name: &NodeName, has_tunnel: bool) -> bool {
         let turn = self.turns.acquire().await;
-        let Some(Write { node, port, holder, .. }) = self.due(name) else { return true };
+        let Some(Write { node, port, claim }) = self.due(name).filter(|write| write.claim.is_some() == has_tunnel)
+        else {
+            return true;
+        };
+        let annotations: HashMap<_, _> =
+            claim.map(|(_, holder)| (HOLDER_ANNOTATION, holder.encode())).into_iter().collect();
         let patch = json!({
-            "metadata": { "annotations": { HOLDER_ANNOTATION: holder.encode() } },
+            "metadata": { "annotations": annotations },
             "status": { "daemonEndpoints": { "kubeletEndpoint": { "Port": port } } },
         });
         let written =

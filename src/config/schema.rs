@@ -14,6 +14,7 @@ use crate::nodes::NodeName;
 
 pub const KUBELET_PORT: u16 = 10003;
 pub const TUNNEL_PORT: u16 = 10004;
+pub const EDGED_PORT: u16 = 10350;
 pub const KUBEEDGE_NAMESPACE: &str = "kubeedge";
 pub const KUBELET_SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 
@@ -139,7 +140,7 @@ pub struct Edge {
 impl Edge {
     /// Where edged listens on the node's own loopback.
     pub fn port_of(&self, node: &NodeName) -> u16 {
-        self.port_by_node.get(node).copied().or(self.port).map_or(10350, NonZeroU16::get)
+        self.port_by_node.get(node).copied().or(self.port).map_or(EDGED_PORT, NonZeroU16::get)
     }
 }
 

@@ -25,7 +25,7 @@ use tokio_util::task::TaskTracker;
 use tracing::{debug, warn};
 
 use super::caller::ClientCertificate;
-use super::socket::{Breaker, CallerSocket};
+use super::socket::{Breaker, CallerSocket, linger};
 use super::{Body, Caller};
 use crate::auth::Gatekeeper;
 use crate::config::Limits;
@@ -162,10 +162,14 @@ impl HttpsServer {
                 .context("the issuer gave no certificate within limits.handshake")??;
 
         let check = ClientCheck::against(self.trust.clone());
-        let finishing = timeout_at(deadline, start.into_stream(server_config(key.clone(), check.clone())?));
+        let finishing =
+            timeout_at(deadline, start.into_stream(server_config(key.clone(), check.clone())?).into_fallible());
         let failure = match finishing.await {
             Ok(Ok(tls)) => return Ok(Some(Handshake { tls, origin, claims })),
-            Ok(Err(error)) => check.rejection().unwrap_or_else(|| error.to_string()),
+            Ok(Err((error, socket))) => {
+                linger(socket).await;
+                check.rejection().unwrap_or_else(|| error.to_string())
+            }
             Err(_) => "it did not finish within limits.handshake".into(),
         };
         let shown = key.cert.first().map(|leaf| Summary::describe(leaf)).unwrap_or_default();

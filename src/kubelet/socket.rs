@@ -7,13 +7,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Sleep, sleep, timeout};
 use tokio_rustls::server::TlsStream;
 
 /// Closing with unread input sends a reset, which would discard the answer on its way.
 const LINGER: Duration = Duration::from_secs(2);
+
+/// After a failed handshake, so that the peer reads the alert and not a reset.
+pub async fn linger(mut socket: TcpStream) {
+    socket.shutdown().await.ok();
+    timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await.ok();
+}
 
 /// Breaks the connection once everything written so far has gone out, so that a cut response
 /// delivers all it has and still does not look complete.

@@ -1,9 +1,11 @@
-//! Listening sockets, and what a connection reveals before TLS.
+//! Sockets: listening, what a connection reveals before TLS, and one-off requests.
 
 mod destination;
+mod fetch;
 mod listener;
 mod lobby;
 
 pub use destination::{Origin, original_destination, proxy_header, read_origin};
+pub use fetch::{fetch, read_text};
 pub use listener::{Listener, detect_dead_peer, is_local_address, raise_descriptor_limit};
 pub use lobby::{Lobby, Seat};

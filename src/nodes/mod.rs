@@ -6,6 +6,6 @@ mod policy;
 mod search;
 
 pub use address::{Address, NodeName};
-pub use directory::{Change, Directory, Listing, Node, Owner};
+pub use directory::{Directory, Listing, Node, Owner};
 pub use policy::{LeftOut, NamePolicy};
-pub use search::{Candidates, Claim, Mismatch};
+pub use search::{Candidates, Claim};

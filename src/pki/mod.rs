@@ -15,7 +15,7 @@ mod trust;
 
 pub use approval::{ApprovalPolicy, SigningRequest, USAGES, Verdict};
 pub use authority::Authority;
-pub use cache::{CertificateCache, Unavailable};
+pub use cache::CertificateCache;
 pub use choice::{Choice, choose};
 pub use issuer::{Epoch, Issued, Issuer, Serving};
 pub use live::{FileWatch, Live};

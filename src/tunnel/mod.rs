@@ -13,10 +13,9 @@ mod spool;
 mod stream;
 
 pub use admission::{TunnelTls, VerifiedEdge};
-pub use inbox::Cut;
 pub use message::EdgeRequest;
 pub use registry::{Absence, Happening, Registry, TunnelEvent};
 pub use server::{CONNECT_PATH, NAME_HEADER, TunnelServer};
 pub use session::{Context, OpenError, Session};
 pub use spool::SpoolSpace;
-pub use stream::{Sender, Stream};
+pub use stream::Stream;

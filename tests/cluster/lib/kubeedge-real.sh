@@ -116,11 +116,9 @@ YAML
   start "$1" edge env CHECK_EDGECORE_ENVIRONMENT=false edgecore --config "$LAB/$1/edgecore.yaml"
 }
 
-kubeedge_version() { edgecore --version | grep -o 'v1\.[0-9.]*'; }
-kubeedge_minor() { kubeedge_version | cut -d. -f2; }
-has_old_edged() { (($(kubeedge_minor) < 12)); }
-has_shared_identity() { (($(kubeedge_minor) < 16)); }
-describe_edge() { echo "real edgecore $(kubeedge_version)"; }
+has_old_edged() { [[ $(edgecore --minconfig 2>/dev/null) == */v1alpha1* ]]; }
+has_shared_identity() { [[ ${SHARED_IDENTITY:-} == true ]]; }
+describe_edge() { echo "real edgecore from $KUBEEDGE_BIN"; }
 
 # pod NAME NODE
 pod() {

@@ -31,9 +31,9 @@ done
 debugs() {
   k debug web --image lab.invalid/busybox:1 --image-pull-policy Never --profile general -c "debugger-$$" -i --attach=false -- sh || return
   await 30 k exec web -c "debugger-$$" -- true
-  { sleep 1; echo 'echo in-$((6 * 7)); exit'; } | k attach -i web -c "debugger-$$"
+  { sleep 1; echo "expr 6 '*' 7"; sleep 1; } | k attach -i web -c "debugger-$$"
 }
-check_real "kubectl debug with an ephemeral container" prints in-42 debugs
+check_real "kubectl debug with an ephemeral container" prints '42' debugs
 
 account scraper
 k create clusterrole scraper --verb get --resource nodes/metrics --dry-run=client -o json | k apply -f - >/dev/null

@@ -49,7 +49,13 @@ bare_edge greedy 10.77.0.2 10.78.0.54 10.77.0.50 192.168.9.9
 check "addresses that others hold are never minted" await 5 prints 'Name: +.    IP Address:192.168.9.9, DNS:greedy$' \
   certificate_at cp 10.77.0.3:10003 -servername greedy
 check "and the log says why" logged cloud gateway '10.77.0.2 is never minted for this node: it belongs to the API server'
-check "a node without a tunnel keeps its port" prints '^10350$' port_of greedy
+bare_edge streamless 192.168.9.10
+pod_manifest stranded streamless | k apply -f - >/dev/null
+check "a node that never had a tunnel says why" await 15 eval "PATIENCE=1 fails_with 'none was seen.*edgeStream.enable' k logs stranded"
+set_port streamless 10250 >/dev/null
+sleep 4
+check "but a port that someone chose stays" prints '^10250$' port_of streamless
+k delete pod/stranded node/streamless --force &>/dev/null
 k delete node/greedy node/cloud-1 service/db >/dev/null
 check "a deleted node loses its certificate" await 5 prints 'edgegate:fleet' certificate_at cp 10.77.0.3:10003 -servername greedy
 

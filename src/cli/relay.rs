@@ -1,0 +1,73 @@
+//! `edgegate relay`
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+
+use crate::cluster::Cluster;
+use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_PORT, Log, PortRange};
+use crate::nodes::NamePolicy;
+use crate::relay::{Backend, Policy, Relay};
+use crate::telemetry::init_logging;
+
+/// Send this host's connections to edge nodes to the right gateway, with their original destination
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  edgegate relay --kubeconfig relay.kubeconfig\n  edgegate relay --capture-10250   for prometheus-operator"
+)]
+pub struct Arguments {
+    /// Default: the pod's service account
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// KubeEdge's namespace
+    #[arg(long, default_value = KUBEEDGE_NAMESPACE)]
+    namespace: String,
+    /// The rule program
+    #[arg(long, value_enum, default_value_t = Backend::Auto)]
+    backend: Backend,
+    /// The local port that captured connections are redirected to
+    #[arg(long, default_value_t = 10007)]
+    port: u16,
+    /// This host's addresses, for pods whose interface on the host has none
+    #[arg(long, value_name = "IP", value_delimiter = ',')]
+    host_address: Vec<IpAddr>,
+    /// Kubelet ports that may be captured, besides those in the tunnelport record
+    #[arg(long, value_name = "FIRST-LAST", default_value = "10350-19999")]
+    ports: PortRange,
+    /// Also capture edge addresses on port 10250, where prometheus-operator scrapes
+    #[arg(long)]
+    capture_10250: bool,
+    /// Capture only addresses in these ranges; repeatable
+    #[arg(long, value_name = "CIDR")]
+    address_range: Vec<IpNet>,
+    /// A gateway that the tunnelport record does not list; repeatable
+    #[arg(long, value_name = "IP:PORT")]
+    gateway: Vec<SocketAddr>,
+    /// The kubelet port of the gateways in the record
+    #[arg(long, value_name = "PORT", default_value_t = KUBELET_PORT)]
+    gateway_port: u16,
+    #[command(flatten)]
+    log: Log,
+}
+
+impl Arguments {
+    pub async fn run(self) -> anyhow::Result<()> {
+        init_logging(self.log);
+        let termination = super::termination()?;
+        let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace).await?;
+        let relay = Relay {
+            backend: self.backend,
+            port: self.port,
+            host_addresses: self.host_address,
+            names: NamePolicy { address_ranges: self.address_range },
+            policy: Policy {
+                ports: self.ports.0,
+                capture_10250: self.capture_10250,
+                gateway_port: self.gateway_port,
+                extra_gateways: self.gateway,
+            },
+        };
+        relay.run_until(cluster, termination).await
+    }
+}

@@ -1,0 +1,199 @@
+//! Everything that `doctor` looks at. What it may not read is `None`.
+
+use std::net::SocketAddr;
+use std::time::{Duration, SystemTime};
+
+use http::Request;
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Csr;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{self as core, ConfigMap, Pod, ServiceAccount};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+use tokio::time::timeout;
+
+use super::local::{Rules, api_server_arguments};
+use super::probe::Probe;
+use super::symptom::Symptom;
+use super::{Doctor, rights};
+use crate::cluster::{Cluster, Holder, MANAGED_BY, RECORD_NAME, TunnelPorts, call, condition, edge_node, parse_record};
+use crate::net::{is_local_address, read_text};
+use crate::nodes::{Address, Node};
+use crate::telemetry::printable;
+
+/// Longer than the API server waits for a handshake.
+const ATTEMPT: Duration = Duration::from_secs(12);
+/// A request this old is not merely on its way.
+const PENDING_AFTER_SECONDS: i64 = 3;
+
+pub struct ClusterFacts {
+    pub record: Option<TunnelPorts>,
+    /// How far this host's clock is ahead of the API server's, in seconds.
+    pub clock_ahead: Option<i64>,
+    pub is_on_api_host: bool,
+    pub api_server_arguments: Option<Vec<String>>,
+    pub rules: Option<Rules>,
+    pub gateway_user: String,
+    pub missing_rights: Option<Vec<String>>,
+    /// The name of one of our requests that has no certificate, and whether it is approved.
+    pub pending_request: Option<(String, bool)>,
+}
+
+impl ClusterFacts {
+    pub async fn gather(doctor: &Doctor) -> Self {
+        let cluster = &doctor.cluster;
+        let client = || cluster.client.clone();
+        let record = call(Api::<ConfigMap>::namespaced(client(), &cluster.namespace).get_opt(RECORD_NAME)).await.ok();
+        let endpoints = call(Api::<EndpointSlice>::namespaced(client(), "default").get("kubernetes")).await;
+        let mut api_addresses =
+            endpoints.iter().flat_map(|slice| &slice.endpoints).flat_map(|endpoint| &endpoint.addresses);
+        let is_on_api_host = api_addresses.any(|address| address.parse().is_ok_and(is_local_address));
+        let gateway_user = doctor.gateway_user.clone().unwrap_or_else(|| cluster.cloudcore_account());
+        let account = Api::<ServiceAccount>::namespaced(client(), &cluster.namespace);
+        let user_exists = doctor.gateway_user.is_some() || call(account.get("cloudcore")).await.is_ok();
+        let clock_ahead = clock_ahead(cluster).await;
+        Self {
+            record: record.map(|map| map.and_then(|map| parse_record(&map).ok()).unwrap_or_default()),
+            api_server_arguments: static_pod_arguments(cluster)
+                .await
+                .or_else(|| is_on_api_host.then(api_server_arguments).flatten()),
+            rules: if is_on_api_host { Rules::read().await } else { None },
+            missing_rights: if user_exists { rights::missing(cluster, &gateway_user).await.ok() } else { None },
+            pending_request: pending_request(cluster, clock_ahead.unwrap_or(0)).await,
+            clock_ahead,
+            is_on_api_host,
+            gateway_user,
+        }
+    }
+
+    /// The value of one of the API server's flags: `None` if they cannot be seen.
+    pub fn flag(&self, name: &str) -> Option<&str> {
+        let mut arguments = self.api_server_arguments.as_ref()?.iter().rev();
+        Some(arguments.find_map(|argument| argument.strip_prefix(name)?.strip_prefix('=')).unwrap_or_default())
+    }
+}
+
+async fn clock_ahead(cluster: &Cluster) -> Option<i64> {
+    let response =
+        call(cluster.client.send(Request::get("/version").body(kube::client::Body::empty()).ok()?)).await.ok()?;
+    let theirs = k8s_openapi::jiff::fmt::rfc2822::DateTimeParser::new()
+        .parse_timestamp(response.headers().get("date")?.as_bytes())
+        .ok()?;
+    Some(Timestamp::now().as_second() - theirs.as_second())
+}
+
+async fn static_pod_arguments(cluster: &Cluster) -> Option<Vec<String>> {
+    let pods = Api::<Pod>::namespaced(cluster.client.clone(), "kube-system");
+    let pod =
+        call(pods.list(&ListParams::default().labels("component=kube-apiserver").limit(1))).await.ok()?.items.pop()?;
+    let container = pod.spec?.containers.into_iter().next()?;
+    Some(container.command.into_iter().chain(container.args).flatten().collect())
+}
+
+async fn pending_request(cluster: &Cluster, clock_ahead: i64) -> Option<(String, bool)> {
+    let ours = ListParams::default().labels(&format!("{}={}", MANAGED_BY.0, MANAGED_BY.1)).limit(100);
+    let cutoff = Timestamp::now().as_second() - clock_ahead - PENDING_AFTER_SECONDS;
+    let request =
+        call(Api::<Csr>::all(cluster.client.clone()).list(&ours)).await.ok()?.into_iter().find(|request| {
+            request.status.as_ref().is_none_or(|status| status.certificate.is_none())
+                && request.creation_timestamp().is_some_and(|created| created.0.as_second() <= cutoff)
+        })?;
+    Some((request.name_any(), condition(&request, "Approved").is_some()))
+}
+
+pub struct NodeFacts {
+    pub node: Node,
+    pub is_ready: bool,
+    /// How far the node's clock is ahead of this host's, going by its Lease.
+    pub clock_ahead: Option<Duration>,
+    /// The address that the API server is expected to dial.
+    pub address: Option<Address>,
+    pub symptom: Symptom,
+    /// What the API server answered.
+    pub answer: String,
+    /// Where the node's port leads, and what answers there when asked for this node by name.
+    pub gateway: Option<(SocketAddr, Probe)>,
+    /// What answers a dial like the API server's.
+    pub as_dialled: Option<Probe>,
+}
+
+impl NodeFacts {
+    /// `None` for a node that is no edge.
+    pub async fn gather(doctor: &Doctor, cluster: &ClusterFacts, object: &core::Node) -> Option<Self> {
+        let node = edge_node(object)?;
+        let (client, name) = (&doctor.cluster.client, node.name.as_str());
+        let address = dialled_address(object, cluster);
+        let gateway = gateway_of(&node, cluster, doctor.gateway_port);
+        let by_name = async { Some((gateway?, Probe::of(gateway?, Some(&node.name)).await)) };
+        let as_dialled = async {
+            Some(match address.as_ref()? {
+                Address::Ip(ip) if cluster.is_on_api_host => {
+                    Probe::of(SocketAddr::new(*ip, node.kubelet_port?), None).await
+                }
+                Address::Ip(_) => Probe::of(gateway?, None).await,
+                Address::Dns(name) => Probe::of(gateway?, Some(name)).await,
+            })
+        };
+        let ((symptom, answer), gateway, as_dialled) =
+            tokio::join!(attempt(&doctor.cluster, name), by_name, as_dialled);
+        // With a connection that works, no answer in time is edged's silence and not the network's.
+        let symptom = symptom.unwrap_or(match &as_dialled {
+            Some(Probe::Answered { .. }) if cluster.is_on_api_host => Symptom::EdgedFailed,
+            _ => Symptom::NoConnection,
+        });
+        let lease = call(Api::<Lease>::namespaced(client.clone(), "kube-node-lease").get(name)).await.ok();
+        let renewed = lease.and_then(|lease| lease.spec?.renew_time).map(|time| SystemTime::from(time.0));
+        let mut conditions = object.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        Some(Self {
+            is_ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+            clock_ahead: renewed.and_then(|renewed| renewed.duration_since(SystemTime::now()).ok()),
+            node,
+            address,
+            symptom,
+            answer,
+            gateway,
+            as_dialled,
+        })
+    }
+}
+
+/// No symptom means no answer.
+async fn attempt(cluster: &Cluster, node: &str) -> (Option<Symptom>, String) {
+    let asking = async {
+        let request = Request::get(format!("/api/v1/nodes/{node}/proxy/healthz")).body(kube::client::Body::empty())?;
+        read_text(cluster.client.send(request).await?).await
+    };
+    match timeout(ATTEMPT, asking).await {
+        Ok(Ok((status, body))) => {
+            let message = serde_json::from_str::<kube::core::Status>(&body).map_or(body, |status| status.message);
+            (Some(Symptom::of(status, &message)), printable(message.trim()))
+        }
+        Ok(Err(error)) => (Some(Symptom::NotTried), format!("{error:#}")),
+        Err(_) => (None, format!("no answer in {ATTEMPT:?}")),
+    }
+}
+
+fn dialled_address(node: &core::Node, cluster: &ClusterFacts) -> Option<Address> {
+    let preference = match cluster.flag("--kubelet-preferred-address-types") {
+        Some("") => "Hostname,InternalDNS,InternalIP,ExternalDNS,ExternalIP",
+        Some(types) => types,
+        // What kubeadm and k3s choose.
+        None => "InternalIP,ExternalIP,Hostname",
+    };
+    let addresses = node.status.as_ref()?.addresses.as_ref()?;
+    preference.split(',').find_map(|kind| addresses.iter().find(|address| address.type_ == kind))?.address.parse().ok()
+}
+
+/// Only an address from this host's rules or from the record: the annotation is the edge's to write.
+fn gateway_of(node: &Node, cluster: &ClusterFacts, gateway_port: u16) -> Option<SocketAddr> {
+    let by_rule =
+        cluster.rules.as_ref().filter(|rules| !rules.has_relay).and_then(|rules| rules.dnat_target(node.kubelet_port?));
+    let holder = Holder::of(node).and_then(|holder| holder.address);
+    let likeliest = cluster
+        .record
+        .iter()
+        .flatten()
+        .max_by_key(|(ip, port)| (Some(**port) == node.kubelet_port, Some(**ip) == holder, **port));
+    by_rule.or(likeliest.map(|(ip, _)| SocketAddr::new(*ip, gateway_port)))
+}

@@ -1,0 +1,71 @@
+//! One captured connection: a PROXY header, then bytes. TLS runs through untouched.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use tokio::io::{AsyncWriteExt, copy_bidirectional_with_sizes};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
+use tracing::{debug, warn};
+
+use super::routes::Routes;
+use crate::net::{Listener, detect_dead_peer, original_destination, proxy_header};
+
+/// The gateway ends idle and unauthenticated connections, which frees their places here.
+const MAX_CONNECTIONS: usize = 16_384;
+const BUFFER: usize = 16 << 10;
+// Together these stay inside the API server's 10 s for a handshake.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_ATTEMPTS: usize = 3;
+/// As long as the gateway's default for a caller that stops reading.
+const PEER_SILENCE: Duration = Duration::from_mins(10);
+
+pub async fn accept_from(listener: Listener, routes: Arc<Routes>, connections: TaskTracker) {
+    loop {
+        let (caller, peer) = listener.accept().await;
+        // Dialled directly, the relay's port leads nowhere.
+        let Some(destination) = original_destination(&caller) else { continue };
+        if connections.len() >= MAX_CONNECTIONS {
+            if routes.complaints.allow() {
+                warn!(%peer, %destination, "refused: {MAX_CONNECTIONS} connections are open");
+            }
+            continue;
+        }
+        let routes = routes.clone();
+        connections.spawn(async move {
+            match dial(&routes, peer, destination).await {
+                Ok(gateway) => copy(caller, gateway).await,
+                Err(error) if routes.complaints.allow() => warn!(%peer, %destination, "{error:#}"),
+                Err(_) => {}
+            }
+        });
+    }
+}
+
+async fn dial(routes: &Routes, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<TcpStream> {
+    let header = proxy_header(peer, destination)?;
+    let mut failure = anyhow!("no gateway is known for it; start cloudcore, or give --gateway");
+    for address in routes.gateways_for(destination).into_iter().take(MAX_ATTEMPTS) {
+        let attempt = async {
+            let mut gateway = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
+            gateway.set_nodelay(true)?;
+            gateway.write_all(&header).await.map(|()| gateway)
+        };
+        match attempt.await.with_context(|| format!("cannot reach the gateway at {address}")) {
+            Ok(gateway) => return Ok(gateway),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}
+
+async fn copy(mut caller: TcpStream, mut gateway: TcpStream) {
+    detect_dead_peer(&caller, PEER_SILENCE);
+    detect_dead_peer(&gateway, PEER_SILENCE);
+    if let Err(error) = copy_bidirectional_with_sizes(&mut caller, &mut gateway, BUFFER, BUFFER).await {
+        debug!("a connection ended: {error}");
+    }
+}
