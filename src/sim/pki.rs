@@ -20,6 +20,12 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// From `STEM.crt` and `STEM.key`.
+    pub fn read(stem: &std::path::Path) -> std::io::Result<Self> {
+        let read = |extension| std::fs::read_to_string(stem.with_extension(extension));
+        Ok(Self { certificate: read("crt")?, key: read("key")? })
+    }
+
     pub fn parse(&self) -> anyhow::Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
         Ok((certificates(self.certificate.as_bytes())?, private_key(self.key.as_bytes())?))
     }

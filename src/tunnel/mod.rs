@@ -9,6 +9,7 @@ mod mux;
 mod registry;
 mod server;
 mod session;
+mod socket;
 mod spool;
 mod stream;
 

@@ -16,6 +16,7 @@ use tracing::warn;
 
 use super::admission::{TunnelTls, admit};
 use super::link::Link;
+use super::socket::EdgeSocket;
 use super::{Context, Registry, Session, frame};
 use crate::net::{Listener, Lobby, Seat, detect_dead_peer};
 use crate::nodes::{Directory, NodeName};
@@ -79,7 +80,7 @@ impl TunnelServer {
         socket: TcpStream,
         peer: SocketAddr,
         seat: Seat,
-    ) -> Option<(Box<Link<TlsStream<TcpStream>>>, Arc<Session>)> {
+    ) -> Option<(Box<Link<TlsStream<EdgeSocket>>>, Arc<Session>)> {
         let admitted = tokio::select! {
             admitted = self.admit(socket, peer) => admitted,
             () = seat.evicted() => return None,
@@ -118,11 +119,11 @@ impl TunnelServer {
         &self,
         socket: TcpStream,
         peer: SocketAddr,
-    ) -> anyhow::Result<(TlsStream<TcpStream>, Greeting, Result<Arc<Session>, String>)> {
+    ) -> anyhow::Result<(TlsStream<EdgeSocket>, Greeting, Result<Arc<Session>, String>)> {
         let limits = &self.context.limits;
         detect_dead_peer(&socket, limits.tunnel_silence * 2);
         SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_LIMIT).ok();
-        let handshake = TlsAcceptor::from(self.tls.server_config()?).accept(socket);
+        let handshake = TlsAcceptor::from(self.tls.server_config()?).accept(EdgeSocket::new(socket));
         let mut tls = timeout(limits.handshake, handshake).await.context("TLS took longer than limits.handshake")??;
         let greeting = timeout(limits.request_head, read_greeting(&mut tls))
             .await
@@ -131,7 +132,12 @@ impl TunnelServer {
         Ok((tls, greeting, session))
     }
 
-    async fn vet(&self, node: &NodeName, peer: SocketAddr, tls: &TlsStream<TcpStream>) -> Result<Arc<Session>, String> {
+    async fn vet(
+        &self,
+        node: &NodeName,
+        peer: SocketAddr,
+        tls: &TlsStream<EdgeSocket>,
+    ) -> Result<Arc<Session>, String> {
         let edge = self.tls.verify(tls.get_ref().1.peer_certificates().unwrap_or_default())?;
         let credential = admit(node, &edge, self.allow_shared_identity)?;
         let deadline = Instant::now() + REGISTRATION_WAIT;
@@ -160,7 +166,7 @@ struct Greeting {
     accept_key: String,
 }
 
-async fn read_greeting(tls: &mut TlsStream<TcpStream>) -> anyhow::Result<Greeting> {
+async fn read_greeting(tls: &mut TlsStream<EdgeSocket>) -> anyhow::Result<Greeting> {
     let mut head = Vec::with_capacity(512);
     loop {
         ensure!(head.len() < MAX_HEAD, "the request is longer than {MAX_HEAD} bytes");

@@ -11,15 +11,14 @@ use edgegate::internals::{Dialler, Identity};
 struct Arguments {
     name: String,
     gateway: SocketAddr,
-    certificate: PathBuf,
-    key: PathBuf,
+    /// Without `.crt` and `.key`
+    identity: PathBuf,
 }
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let Arguments { name, gateway, certificate, key } = Arguments::parse();
-    let identity = Identity { certificate: std::fs::read_to_string(certificate)?, key: std::fs::read_to_string(key)? };
-    let edge = Dialler::new(gateway, &name, &identity)?.start();
+    let Arguments { name, gateway, identity } = Arguments::parse();
+    let edge = Dialler::new(gateway, &name, &Identity::read(&identity)?)?.start();
     loop {
         tokio::time::sleep(Duration::from_millis(100)).await;
         if let Some(violation) = edge.observed.violations.lock().first() {

@@ -29,11 +29,13 @@ for each in websocket spdy; do
   check_real "$each: kubectl cp, both ways" protocol "$each" copies
 done
 debugs() {
-  k debug web --image lab.invalid/busybox:1 --image-pull-policy Never --profile general -c "debugger-$$" -i --attach=false -- sh || return
-  await 30 k exec web -c "debugger-$$" -- true
-  { sleep 1; echo "expr 6 '*' 7"; sleep 1; } | k attach -i web -c "debugger-$$"
+  pod patient edge-a
+  k debug patient --image lab.invalid/busybox:1 --image-pull-policy Never --profile general -c debugger -i --attach=false -- sh
+  await 30 k exec patient -c debugger -- true
+  { sleep 1; echo "expr 6 '*' 7"; sleep 1; } | k attach -i patient -c debugger
+  k delete pod patient --force
 }
-check_real "kubectl debug with an ephemeral container" prints '42' debugs
+check_real "kubectl debug with an ephemeral container" prints $'\n42\n' debugs
 
 account scraper
 k create clusterrole scraper --verb get --resource nodes/metrics --dry-run=client -o json | k apply -f - >/dev/null

@@ -14,9 +14,11 @@ edge_is_up() { running edge-a edge || { grep -m1 ^panic "$LAB/edge-a/edge.log"; 
 
 # A row starts from a working node, whatever the last one did to it.
 fresh() {
-  exec_works 5 &>/dev/null && return
-  start_edge edge-a
-  await 90 exec_works 5
+  for _ in 1 2 3; do
+    ! await 15 exec_works 5 2>/dev/null || return 0
+    start_edge edge-a
+  done
+  return 1
 }
 
 # in_background NAME SCRIPT: on the API server's host; `finished NAME` then gives what it printed
@@ -171,13 +173,13 @@ row() {
   for each in ${3:-websocket spdy}; do
     fresh
     check "$each: $2" protocol "$each" "$4"
+    edge_is_up || true
   done
 }
 
 stop cloud gateway
 [[ $SERVER == gateway ]] || restart_server
 [[ $SERVER == cloudcore ]] || { cloudcore cloud false; gateway cloud; }
-await 60 exec_works 2 || true
 row reader "a reader of 100 MB stops for a minute" "" slow_reader
 row stdin "200 MB of stdin that is never read" "" unread_stdin
 row upload "1 GiB through kubectl cp, each way" "" gibibyte_copy

@@ -1,0 +1,178 @@
+//! N tunnels, M live streams, then every edge redials at once.
+
+use std::cell::Cell;
+use std::net::Ipv4Addr;
+use std::time::{Duration, Instant};
+
+use anyhow::{bail, ensure};
+use edgegate::internals::{Caller, Dial, Dialler, Edge, Exec, Protocol, Received, Setup};
+use futures::future::join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::{Value, json};
+
+use crate::measure::{Latencies, Process, progress, round};
+use crate::support::Gateway;
+
+const ECHO_SIZE: usize = 1024;
+const ECHO_EVERY: Duration = Duration::from_millis(500);
+const REQUESTS: usize = 5000;
+
+#[derive(clap::Args)]
+pub struct Fleet {
+    #[arg(long, default_value_t = 10_000)]
+    pub nodes: usize,
+    /// Each echoes 1 KiB of random bytes twice a second, which is compared
+    #[arg(long, default_value_t = 1000)]
+    pub streams: usize,
+    #[arg(long, default_value_t = 10)]
+    pub seconds: u64,
+}
+
+pub fn name(index: usize) -> String {
+    format!("edge-{index}")
+}
+
+pub fn setup(nodes: usize) -> anyhow::Result<Setup> {
+    let mut setup = Setup::new(&[])?;
+    let node = |(index, address): (usize, u32)| json!({ "name": name(index), "addresses": [Ipv4Addr::from(address)] });
+    setup.settings["nodes"] = (0..nodes).zip(0x0a00_0001..).map(node).collect();
+    Ok(setup)
+}
+
+/// Sends `size` random bytes to `cat`, and checks that exactly they come back.
+pub async fn echo(exec: &mut Exec, size: usize) -> anyhow::Result<()> {
+    let (mut sent, mut received) = (vec![0; size], Vec::new());
+    fastrand::fill(&mut sent);
+    exec.input.write(&sent).await?;
+    while received.len() < size {
+        match exec.output.next().await? {
+            Received::Stdout(bytes) => received.extend_from_slice(&bytes),
+            Received::Pong => {}
+            Received::Ended(exit) => bail!("ended early: {exit:?}"),
+        }
+    }
+    assert!(received == sent, "a wrong byte");
+    Ok(())
+}
+
+impl Fleet {
+    pub async fn run(self) -> anyhow::Result<Value> {
+        ensure!(self.nodes >= 10, "give at least 10 nodes");
+        let (setup, began) = (setup(self.nodes)?, Instant::now());
+        let gateway = Gateway::start(setup).await;
+        let (start_up, process, caller) = (began.elapsed(), Process(gateway.pid()), gateway.caller());
+        let diallers: Vec<_> = (0..self.nodes)
+            .map(|index| gateway.setup.dialler(gateway.tunnel, &name(index)))
+            .collect::<Result<_, _>>()?;
+
+        let (bare, mut edges, mut memory_curve) = (process.memory_kib(), Vec::new(), Vec::new());
+        let bar = progress("Connecting the edges", self.nodes);
+        for step in diallers.chunks(self.nodes / 10) {
+            memory_curve.push(json!([edges.len(), process.memory_kib() / 1024]));
+            edges.extend(
+                stream::iter(step).map(connect).buffered(100).inspect(|_| bar.inc(1)).try_collect::<Vec<_>>().await?,
+            );
+        }
+        let idle = process.memory_kib();
+        memory_curve.push(json!([edges.len(), idle / 1024]));
+        let idle_cpu = cpu_share(process, tokio::time::sleep(Duration::from_secs(5))).await.1;
+
+        let request_cpu = self.request_cost(&caller, process).await?;
+        let live = self.live_streams(&caller, process).await?;
+        let storm = reconnect_storm(&gateway, edges, &diallers).await?;
+        Ok(json!({
+            "nodes": self.nodes,
+            "startUpMs": start_up.as_millis(),
+            "memoryBeforeTunnelsMiB": bare / 1024,
+            "memoryIdleMiB": idle / 1024,
+            "memoryPerIdleTunnelKiB": round((idle - bare) as f64 / self.nodes as f64),
+            "idleCpuPercent": idle_cpu,
+            "cpuPerRequestMicros": request_cpu.as_micros(),
+            "liveStreams": live,
+            "reconnectStorm": storm,
+            "peakMemoryMiB": process.peak_memory_kib() / 1024,
+            "memoryCurve": memory_curve,
+        }))
+    }
+
+    /// One pooled connection, each request to another node.
+    async fn request_cost(&self, caller: &Caller, process: Process) -> anyhow::Result<Duration> {
+        let mut connection = caller.connect(Dial::Host("10.0.0.1")).await?;
+        let (bar, before) = (progress("Timing requests", REQUESTS), process.cpu());
+        for _ in bar.wrap_iter(0..REQUESTS) {
+            let node = name(fastrand::usize(..self.nodes));
+            let page = connection
+                .get("/healthz", &[("X-Forwarded-Uri", &format!("/api/v1/nodes/{node}/proxy/healthz"))])
+                .await?;
+            ensure!(page.text == "ok", "{page:?}");
+        }
+        Ok(process.cpu().saturating_sub(before) / u32::try_from(REQUESTS)?)
+    }
+
+    async fn live_streams(&self, caller: &Caller, process: Process) -> anyhow::Result<Value> {
+        let bar = progress("Running live streams", self.streams);
+        let open = async |index: usize| {
+            let protocol = [Protocol::Spdy, Protocol::WebSocket][index % 2];
+            caller.connect(Dial::Host(&name(index % self.nodes))).await?.exec(protocol, "web", &["cat"]).await
+        };
+        let shells: Vec<_> =
+            stream::iter(0..self.streams).map(open).buffer_unordered(50).inspect(|_| bar.inc(1)).try_collect().await?;
+        let end = Instant::now() + Duration::from_secs(self.seconds);
+        let memory = Cell::new(0);
+        let echoing = shells.into_iter().map(async |mut shell| {
+            let latencies =
+                Latencies::on_schedule(ECHO_EVERY, || Instant::now() < end, async || echo(&mut shell, ECHO_SIZE).await)
+                    .await;
+            if memory.get() == 0 {
+                memory.set(process.memory_kib());
+            }
+            latencies
+        });
+        let (latencies, cpu) = cpu_share(process, join_all(echoing)).await;
+        Ok(
+            json!({ "streams": self.streams, "memoryMiB": memory.get() / 1024, "cpuPercent": cpu, "echo": Latencies::merge(latencies).report() }),
+        )
+    }
+}
+
+async fn connect(dialler: &Dialler) -> anyhow::Result<Edge> {
+    let edge = dialler.clone().start();
+    edge.connected().await.map(|()| edge)
+}
+
+/// In percent of one core.
+async fn cpu_share<T>(process: Process, work: impl Future<Output = T>) -> (T, f64) {
+    let (began, before) = (Instant::now(), process.cpu());
+    (work.await, round(100.0 * process.cpu().saturating_sub(before).div_duration_f64(began.elapsed())))
+}
+
+/// The first edge stays, and serves execs meanwhile.
+async fn reconnect_storm(gateway: &Gateway, mut edges: Vec<Edge>, diallers: &[Dialler]) -> anyhow::Result<Value> {
+    edges.truncate(1);
+    gateway.metric_becomes("tunnels ", |tunnels| tunnels == 1).await;
+    let (bar, began, took) = (progress("Redialling all at once", diallers.len()), Instant::now(), Cell::new(None));
+    let caller = gateway.caller();
+    let execs = Latencies::on_schedule(
+        Duration::from_millis(100),
+        || took.get().is_none(),
+        async || {
+            let outcome = caller
+                .connect(Dial::Host(&name(0)))
+                .await?
+                .exec(Protocol::Spdy, "web", &["echo"])
+                .await?
+                .finish()
+                .await?;
+            outcome.exit.map(drop).map_err(anyhow::Error::msg)
+        },
+    );
+    let redialling = async {
+        edges.extend(diallers[1..].iter().cloned().map(Dialler::start));
+        let all_back = stream::iter(&edges).then(Edge::connected).inspect(|_| bar.inc(1)).try_collect::<()>().await;
+        took.set(Some(began.elapsed()));
+        all_back
+    };
+    let (execs, all_back) = tokio::join!(execs, redialling);
+    all_back?;
+    Ok(json!({ "allBackSeconds": took.get().map(|took| round(took.as_secs_f64())), "execMeanwhile": execs.report() }))
+}

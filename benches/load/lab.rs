@@ -1,0 +1,147 @@
+//! Tools for the scripts in `benches/lab`, which bring their own servers. Each prints one figure.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use bytes::BytesMut;
+use edgegate::internals::frame::{Decoder, Frame, accept_key};
+use edgegate::internals::message::{Kind, Message};
+use edgegate::internals::{
+    Caller, ClientCheck, Dial, Dialler, EdgeRequest, Identity, Protocol, TestCa, certified_key, server_config,
+};
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
+
+use crate::fleet::{echo, name};
+use crate::measure::Latencies;
+
+#[derive(clap::Subcommand)]
+pub enum Tool {
+    /// For the lab: keystroke round trips to `cat` in the pod `web`, in microseconds
+    Keystrokes(Target),
+    /// For the lab: the times to connect and shake hands, in microseconds
+    Connects(Target),
+    /// For the lab: hold idle tunnels for a minute
+    IdleTunnels { gateway: SocketAddr, identity: PathBuf, count: usize },
+    /// For the lab: take one edge's tunnel, discard the answer to a request, and print the milliseconds
+    Sink { listen: SocketAddr, path: String, query: String },
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    address: SocketAddr,
+    /// The lab's folder of certificates
+    pki: PathBuf,
+    count: usize,
+}
+
+impl Target {
+    fn caller(&self) -> anyhow::Result<Caller> {
+        let ca = Identity::read(&self.pki.join("server-ca"))?.certificate;
+        Caller::new(self.address, &ca, Some(&Identity::read(&self.pki.join("kubelet-client"))?))
+    }
+}
+
+impl Tool {
+    pub async fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Keystrokes(target) => {
+                let connection = target.caller()?.connect(Dial::Host(&target.address.ip().to_string())).await?;
+                let mut shell = connection.exec(Protocol::Spdy, "web", &["cat"]).await?;
+                echo(&mut shell, 1).await?;
+                let (period, began) = (Duration::from_millis(50), Instant::now());
+                let typing = || began.elapsed().div_duration_f64(period) < target.count as f64;
+                let latencies = Latencies::on_schedule(period, typing, async || echo(&mut shell, 1).await).await;
+                ensure!(latencies.errors == 0, "{} keystrokes were lost", latencies.errors);
+                latencies.samples.iter().for_each(|sample| println!("{}", sample.as_micros()));
+            }
+            Self::Connects(target) => {
+                let caller = target.caller()?;
+                for _ in 0..target.count {
+                    let began = Instant::now();
+                    caller.handshake(Dial::Host("edge-a")).await?;
+                    println!("{}", began.elapsed().as_micros());
+                }
+            }
+            Self::IdleTunnels { gateway, identity, count } => {
+                let identity = Identity::read(&identity)?;
+                let connect = async |index| {
+                    let edge = Dialler::new(gateway, &name(index), &identity)?.start();
+                    edge.connected().await.map(|()| edge)
+                };
+                let _edges: Vec<_> = stream::iter(0..count).map(connect).buffer_unordered(20).try_collect().await?;
+                println!("connected");
+                tokio::time::sleep(Duration::from_secs(60)).await;
+            }
+            Self::Sink { listen, path, query } => println!("{}", sink(listen, path, query).await?.as_millis()),
+        }
+        Ok(())
+    }
+}
+
+/// The least that any cloud end could do, and so the ceiling that the edge's own CPU sets.
+async fn sink(listen: SocketAddr, path: String, query: String) -> anyhow::Result<Duration> {
+    let (chain, key) = TestCa::new("sink")?.server("sink", &[])?.parse()?;
+    let acceptor =
+        tokio_rustls::TlsAcceptor::from(server_config(certified_key(chain, key)?.into(), ClientCheck::deferred())?);
+    let socket = TcpListener::bind(listen).await?.accept().await?.0;
+    let mut tls = acceptor.accept(socket).await?;
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") {
+        head.push(tls.read_u8().await?);
+    }
+    let key = std::str::from_utf8(&head)?
+        .lines()
+        .find_map(|line| line.strip_prefix("Sec-WebSocket-Key: "))
+        .context("no key")?;
+    let accepted = format!(
+        "HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Accept: {}\r\n\r\n",
+        accept_key(key.as_bytes())
+    );
+
+    let headers: &[_] = match path.starts_with("/exec") {
+        true => &[
+            ("Connection", "Upgrade"),
+            ("Upgrade", "websocket"),
+            ("Sec-Websocket-Version", "13"),
+            ("Sec-Websocket-Key", key),
+        ],
+        false => &[("Connection", "close")],
+    };
+    let headers = headers.iter().map(|(name, value)| (*name, vec![(*value).to_owned()])).collect();
+    let mut wire = BytesMut::from(accepted.as_str());
+    Message {
+        id: 1,
+        kind: Kind::Open,
+        payload: EdgeRequest { method: "GET", port: 10350, path, query, headers }.payload(1),
+    }
+    .encode(&mut wire, false);
+    tls.write_all(&wire).await?;
+
+    // Read on a timer and off the poller: being woken per message would take CPU from the edge.
+    let (socket, mut session) = tls.into_inner();
+    let (began, mut socket) = (Instant::now(), socket.into_std()?);
+    let (mut decoder, mut input, mut bytes, mut plain) =
+        (Decoder::new(true, 1 << 20), BytesMut::new(), 0, vec![0; 64 << 10]);
+    while began.elapsed() < Duration::from_secs(60) {
+        match std::io::Read::read(&mut rustls::Stream::new(&mut session, &mut socket), &mut plain) {
+            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
+                tokio::time::sleep(Duration::from_millis(4)).await
+            }
+            read => input.extend_from_slice(&plain[..read?]),
+        }
+        while let Some(frame) = decoder.decode(&mut input)? {
+            let Frame::Data(data) = frame else { continue };
+            let message = Message::decode(data.freeze())?;
+            bytes += message.payload.len();
+            if message.kind == Kind::Remove {
+                ensure!(bytes > 1 << 20, "the edge sent only {bytes} bytes");
+                return Ok(began.elapsed());
+            }
+        }
+    }
+    anyhow::bail!("the answer did not end")
+}
