@@ -17,7 +17,7 @@ done
 ten_pages() {
   start cp forward kubectl port-forward web 18080:8080
   await 10 grep -q Forwarding "$LAB/cp/forward.log"
-  on cp sh -c 'for _ in $(seq 10); do curl -sS --max-time 10 http://127.0.0.1:18080/ & done; wait' | sort | uniq -c
+  on cp bash -c 'for _ in {1..10}; do curl -sS --max-time 10 http://127.0.0.1:18080/ & done; wait' | sort | uniq -c
   stop cp forward
 }
 copies() {
@@ -58,7 +58,7 @@ check "get nodes/proxy runs no command over WebSocket" prints 'may not create.*s
 # Every tenth caller hangs up after the first byte.
 thousand_scrapes() {
   local url=$NODE/metrics/cadvisor flags=(-sS --max-time 60 --cacert "$PKI/server-ca.crt" -H "Authorization: Bearer $(cat "$LAB/scraper.token")")
-  on cp bash -c 'for _ in $(seq 100); do curl "$@" 2>/dev/null | head -c 1 >/dev/null; done' - "${flags[@]}" "$url" &
+  on cp bash -c 'for _ in {1..100}; do curl "$@" 2>/dev/null | head -c 1 >/dev/null; done' - "${flags[@]}" "$url" &
   on cp curl "${flags[@]}" --parallel --parallel-max 9 -o /dev/null -w '%{http_code} %{exitcode}\n' "$url?n=[1-900]" 2>/dev/null | sort | uniq -c
   wait
 }

@@ -1,0 +1,13 @@
+# docker buildx build --platform linux/amd64,linux/arm64 -f docker/Dockerfile -t IMAGE --push .
+FROM rust:1.95-bookworm AS build
+RUN apt-get update && apt-get install -y --no-install-recommends nftables iptables ipset netbase
+WORKDIR /src
+COPY . .
+RUN cargo build --release --locked && docker/assemble target/release/edgegate /rootfs
+
+FROM scratch
+COPY --from=build /rootfs /
+ENV PATH=/usr/bin:/usr/sbin
+USER 65532:65532
+ENTRYPOINT ["/usr/bin/edgegate"]
+CMD ["serve"]

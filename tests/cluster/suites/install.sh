@@ -1,0 +1,96 @@
+# shellcheck shell=bash
+# The manifests, the monitoring files and the image.
+#   KUBEEDGE_CHART=DIR   KubeEdge's manifests/charts/cloudcore, which also needs helm on PATH
+
+IMAGE=example.com/edgegate:test
+cloud() { k -n kubeedge "$@"; }
+
+# chart [HELM_FLAG...]: the real chart's output, or the two objects of it that the install touches
+chart() {
+  if [[ -n ${KUBEEDGE_CHART:-} ]]; then
+    helm template cloudcore "$KUBEEDGE_CHART" --namespace kubeedge --set 'cloudCore.modules.cloudHub.advertiseAddress={10.77.0.3}' \
+      --show-only templates/deployment_cloudcore.yaml --show-only templates/configmap_cloudcore.yaml "$@"
+    return
+  fi
+  cloud create deployment cloudcore --image cloudcore --dry-run=client -o json | jq '.spec.template.spec.hostNetwork = true'
+  echo ---
+  cloud create configmap cloudcore --dry-run=client -o json \
+    --from-literal $'cloudcore.yaml=modules:\n  cloudHub:\n    enable: true\n  cloudStream:\n    enable: true\n  router:\n    enable: true\n'
+}
+[[ -n ${KUBEEDGE_CHART:-} ]] || skip "the patch on top of the real chart" "needs KUBEEDGE_CHART; a stand-in is used"
+
+containers() { cloud get deployment cloudcore -o json | jq -r '[.spec.template.spec.containers[] | "\(.name)=\(.image)"] | sort | join(" ")'; }
+settings() { cloud get configmap cloudcore -o 'jsonpath={.data.cloudcore\.yaml}'; }
+# Nothing runs Deployments here, so the wait for the rollout is what ends it.
+install() { fails_with 'cloudcore has not come back' on cp env TIMEOUT=1s "$REPO/deploy/install" "$@"; }
+
+chart | cloud apply -f - >/dev/null
+before=$(containers)$(settings)
+check "deploy/install adds the sidecar" eval "install $IMAGE && prints '^cloudcore=[^ ]* edgegate=$IMAGE\$' containers"
+check "and turns cloudStream off, and nothing else" prints $'^[0-9c]+\n< +enable: true\n---\n> +enable: false$' \
+  eval "diff <(chart | cloud create --dry-run=client -f - -o json | jq -r '.data[\"cloudcore.yaml\"] // empty' | grep .) <(settings | grep .) || true"
+check "twice is the same as once" eval "install $IMAGE && prints '^cloudcore=[^ ]* edgegate=$IMAGE\$' containers"
+install --undo
+check "--undo is the way back" test "$(containers)$(settings)" == "$before"
+
+cloud delete deployment/cloudcore configmap/cloudcore >/dev/null
+chart --values "$REPO/deploy/values.yaml" | on cp "$REPO/deploy/post-render" "$IMAGE" | cloud apply -f - >/dev/null
+check "the post-renderer adds the sidecar" prints "edgegate=$IMAGE" containers
+check "and its rights" prints yes k auth can-i create subjectaccessreviews --as system:serviceaccount:kubeedge:cloudcore
+cloud delete deployment/cloudcore configmap/cloudcore >/dev/null
+for manifest in relay approver; do
+  check "deploy/$manifest.yaml applies" k apply --validate=strict -f "$REPO/deploy/$manifest.yaml"
+done
+gateway cloud
+check "the gateway works with those rights and no file" await 40 reachable
+
+MONITORING=$REPO/deploy/monitoring
+check "promtool accepts the alert rules" promtool check rules "$MONITORING/alerts.yaml"
+check "and they fire when they should" promtool test rules "$REPO/tests/cluster/alerts-test.yaml"
+jq '{groups: [{name: "dashboard", rules: [.panels[].targets[] | {record: "panel", expr: (.expr | sub("[$]__rate_interval"; "1m"))}]}]}' \
+  "$MONITORING/dashboard.json" >"$LAB/panels.yaml"
+check "the dashboard's queries parse" promtool check rules --lint=none "$LAB/panels.yaml"
+metric_names() { grep -ohE 'edgegate_[a-z_]+' "$@" | sort -u; }
+on cloud curl -fsS http://127.0.0.1:10005/metrics >"$LAB/metrics"
+check "both use only metrics that exist" prints '^$' comm -23 <(metric_names "$MONITORING"/*) <(metric_names "$LAB/metrics")
+
+# contained [CTR_FLAG...] IMAGE NAME [COMMAND...]: on the host `cloud`, with a read-only root
+contained() { on cloud ctr -n k8s.io run --rm --read-only --net-host --mount type=tmpfs,src=tmpfs,dst=/tmp "$@"; }
+image_serves() {
+  local account=$LAB/cloud/account
+  mkdir -p "$account"
+  cp "$LAB/cloudcore.token" "$account/token"
+  cp "$PKI/server-ca.crt" "$account/ca.crt"
+  echo kubeedge >"$account/namespace"
+  stop cloud gateway
+  contained --env KUBERNETES_SERVICE_HOST=10.77.0.2 --env KUBERNETES_SERVICE_PORT=6443 --mount type=tmpfs,src=tmpfs,dst=/var/lib/edgegate,options=mode=1777 \
+    --mount "type=bind,src=$account,dst=/var/run/secrets/kubernetes.io/serviceaccount,options=rbind:ro" "$IMAGE" gateway &
+  await 40 reachable && on cloud sh -c 'ps -o uid= -C edgegate' | grep -q 65532
+  local status=$?
+  on cloud ctr -n k8s.io task kill gateway
+  wait
+  return $status
+}
+image_relays() {
+  contained --privileged --user 0:0 --mount "type=bind,src=$LAB,dst=$LAB,options=rbind:ro" --mount type=tmpfs,src=tmpfs,dst=/run "$IMAGE" relay \
+    edgegate relay --kubeconfig "$KUBECONFIG" --backend "$1" &
+  await 20 prints 'CN=system:node:edge-a' certificate_at cloud 192.168.1.100:10351
+  local status=$?
+  on cloud ctr -n k8s.io task kill relay
+  wait
+  return $status
+}
+if [[ -n ${KUBEEDGE_BIN:-} ]] && command -v buildah >/dev/null; then
+  running cloud containerd || container_runtime cloud
+  check "the image builds" "$REPO/docker/build-archive" "$BUILD/edgegate" "$LAB/edgegate.tar" "$IMAGE"
+  on cloud ctr -n k8s.io images import "$LAB/edgegate.tar" >/dev/null
+  check "it runs the demo" prints 'hello from edge-a' contained "$IMAGE" demo edgegate demo
+  check "it serves a real edge, as non-root with a read-only root" image_serves
+  gateway cloud
+  for backend in nftables iptables iptables-legacy; do
+    check "it relays with $backend" image_relays "$backend"
+  done
+  await 40 reachable
+else
+  skip "the image" "needs KUBEEDGE_BIN, containerd and buildah"
+fi
