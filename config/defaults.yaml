@@ -22,7 +22,7 @@ certificates:
   fleet: true
   addressRanges: []
 
-clients: {}
+clients:
   # caFile: FILE                # default: the client CA that the cluster publishes
 
 tunnel:

@@ -74,7 +74,7 @@ impl Tool {
                 };
                 let _edges: Vec<_> = stream::iter(0..count).map(connect).buffer_unordered(20).try_collect().await?;
                 println!("connected");
-                tokio::time::sleep(Duration::from_secs(60)).await;
+                tokio::time::sleep(Duration::from_mins(1)).await;
             }
             Self::Sink { listen, path, query } => println!("{}", sink(listen, path, query).await?.as_millis()),
         }
@@ -126,7 +126,7 @@ async fn sink(listen: SocketAddr, path: String, query: String) -> anyhow::Result
     let (began, mut socket) = (Instant::now(), socket.into_std()?);
     let (mut decoder, mut input, mut bytes, mut plain) =
         (Decoder::new(true, 1 << 20), BytesMut::new(), 0, vec![0; 64 << 10]);
-    while began.elapsed() < Duration::from_secs(60) {
+    while began.elapsed() < Duration::from_mins(1) {
         match std::io::Read::read(&mut rustls::Stream::new(&mut session, &mut socket), &mut plain) {
             Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
                 tokio::time::sleep(Duration::from_millis(4)).await

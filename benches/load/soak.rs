@@ -45,7 +45,7 @@ impl Soak {
             for number in (worker..self.streams).step_by(WORKERS as usize) {
                 sleep_until(began + duration * number / self.streams).await;
                 let (node, started) = (fastrand::usize(..EDGES), Instant::now());
-                match timeout(Duration::from_secs(60), one_stream(&caller, node)).await {
+                match timeout(Duration::from_mins(1), one_stream(&caller, node)).await {
                     Ok(Ok(())) => {}
                     Ok(Err(_)) if unplugged.borrow()[node].is_some_and(|back| back > started) => {
                         interrupted.set(interrupted.get() + 1)

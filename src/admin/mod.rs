@@ -68,7 +68,8 @@ impl Admin {
             }
         });
         loop {
-            server.spawn(listener.accept().await.0).await;
+            let (socket, peer) = listener.accept().await;
+            server.spawn(socket, peer).await;
         }
     }
 
@@ -81,7 +82,7 @@ impl Admin {
         loop {
             let (socket, peer) = listener.accept().await;
             match peer.ip().is_loopback() {
-                true => local.spawn(socket).await,
+                true => local.spawn(socket, peer).await,
                 false => self.server.spawn(socket, peer, self.clone()).await,
             }
         }

@@ -1,6 +1,7 @@
 //! Plain HTTP for probes and for loopback: one request a connection, within a deadline.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,8 +29,8 @@ impl<Respond: Fn(&Request<Incoming>) -> Response<Body> + Send + Sync + 'static> 
         Self { respond: Arc::new(respond), deadline, lobby: Lobby::new(CONNECTIONS) }
     }
 
-    pub async fn spawn(&self, socket: TcpStream) {
-        let (seat, respond, deadline) = (self.lobby.seat().await, self.respond.clone(), self.deadline);
+    pub async fn spawn(&self, socket: TcpStream, peer: SocketAddr) {
+        let (seat, respond, deadline) = (self.lobby.seat(peer.ip()).await, self.respond.clone(), self.deadline);
         let service = service_fn(move |request| std::future::ready(Ok::<_, Infallible>(respond(&request))));
         let connection = http1::Builder::new()
             .keep_alive(false)

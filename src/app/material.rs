@@ -47,8 +47,8 @@ impl Files {
                 .transpose()?,
         };
         ensure!(
-            !loaded(&files.client_ca)
-                .zip(loaded(&files.tunnel_ca))
+            !loaded(files.client_ca.as_ref())
+                .zip(loaded(files.tunnel_ca.as_ref()))
                 .is_some_and(|(clients, edges)| clients.overlaps(&edges)),
             "clients.caFile and tunnel.caFile share a CA. KubeEdge's CA signs any subject for any edge, so give callers another"
         );
@@ -58,12 +58,12 @@ impl Files {
     /// What each file holds, for `edgegate check`.
     pub fn describe(&self) -> [(&'static str, Option<String>); 4] {
         [
-            ("issuer", loaded(&self.authority).map(|authority| authority.summary.to_string())),
-            ("client CA", loaded(&self.client_ca).map(|trust| trust.describe())),
-            ("tunnel CA", loaded(&self.tunnel_ca).map(|trust| trust.describe())),
+            ("issuer", loaded(self.authority.as_ref()).map(|authority| authority.summary.to_string())),
+            ("client CA", loaded(self.client_ca.as_ref()).map(|trust| trust.describe())),
+            ("tunnel CA", loaded(self.tunnel_ca.as_ref()).map(|trust| trust.describe())),
             (
                 "tunnel certificate",
-                loaded(&self.tunnel_certificate).and_then(|key| Some(Summary::describe(key.cert.first()?))),
+                loaded(self.tunnel_certificate.as_ref()).and_then(|key| Some(Summary::describe(key.cert.first()?))),
             ),
         ]
     }
@@ -82,8 +82,8 @@ impl Files {
     }
 }
 
-fn loaded<T, const FILES: usize>(file: &Option<FileWatch<T, FILES>>) -> Option<Arc<T>> {
-    file.as_ref()?.live.get()
+fn loaded<T, const FILES: usize>(file: Option<&FileWatch<T, FILES>>) -> Option<Arc<T>> {
+    file?.live.get()
 }
 
 struct Sources<'a> {

@@ -32,7 +32,7 @@ use crate::telemetry::{AuditLog, Metrics, Throttle};
 use crate::tunnel::{self, Happening, Registry, SpoolSpace, TunnelServer};
 
 /// The end of the drain, kept for telling the remaining callers that they were cut.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const LAST_WORDS: Duration = Duration::from_secs(3);
 const SHED_EVERY: Duration = Duration::from_millis(100);
 
 pub struct App {
@@ -118,7 +118,7 @@ impl App {
         self.accepting.shutdown().await;
         draining.cancel();
         tasks.close();
-        let cut_at = Instant::now() + limits.drain.saturating_sub(LAST_WORDS);
+        let cut_at = Instant::now() + limits.drain.saturating_sub(LAST_WORDS).max(limits.drain / 2);
         let shedding = async {
             while !tasks.is_empty() {
                 self.edges.shed(Instant::now() >= cut_at);
@@ -230,7 +230,12 @@ impl Parts {
             allow_shared_identity: self.config.tunnel.allow_shared_identity,
             directory: self.directory.clone(),
             registry: self.tunnels.clone(),
-            context: Arc::new(tunnel::Context { limits, spool, metrics: self.metrics.clone() }),
+            context: Arc::new(tunnel::Context {
+                limits,
+                spool,
+                metrics: self.metrics.clone(),
+                out_of_time: false.into(),
+            }),
             lobby: Lobby::new(self.lobby_size),
             tasks: self.tasks.clone(),
             complaints: Throttle::default(),

@@ -76,7 +76,7 @@ impl Command {
             Self::Doctor(arguments) => return arguments.run().await,
             Self::Nodes(arguments) => arguments.run().await?,
             Self::Relay(arguments) => arguments.run().await?,
-            Self::Approve(arguments) => arguments.run().await?,
+            Self::Approve(arguments) => Box::pin(arguments.run()).await?,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Arguments::command(), "edgegate", &mut script);

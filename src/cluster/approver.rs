@@ -88,9 +88,8 @@ pub(super) async fn decide(
         "status": { "conditions": [{ "type": kind, "status": "True", "reason": "EdgegatePolicy", "message": message }] },
     });
     call(api.patch_approval(&name, &PatchParams::default(), &Patch::Merge(patch))).await?;
-    match kind {
-        "Denied" => warn!("denied {name}: {message}"),
-        _ => debug!("approved {name}"),
+    if kind == "Denied" {
+        warn!("denied {name}: {message}");
     }
     Ok(None)
 }

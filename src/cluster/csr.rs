@@ -128,6 +128,10 @@ impl CsrIssuer {
             if let Some(certificate) = request.status.as_mut().and_then(|status| status.certificate.take()) {
                 return Ok(certificate.0);
             }
+            // No approver would decide it, and the next request is waiting behind it.
+            if let Some(gone) = spec.addresses.iter().find(|address| self.directory.nodes_at(address).is_empty()) {
+                bail!("{gone} is no longer an edge node's");
+            }
             let obstacle = self.advance(&request).await?;
             if started.elapsed() > REQUEST_LIFETIME {
                 bail!("it waited {REQUEST_LIFETIME:?}: {obstacle}");

@@ -3,6 +3,7 @@
 //! A Node without a tunnel is touched only while its port leads to no gateway at all. Left so,
 //! kubectl would time out on it instead of hearing why it is unreachable.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::num::NonZeroU16;
@@ -106,7 +107,7 @@ impl Publisher {
                     self.find_place();
                     every_node()
                 }
-                change = changes.recv() => change.map_or_else(|_| every_node(), |change| self.with_clashing(change.0)),
+                change = changes.recv() => change.map_or_else(|_| every_node(), |change| self.with_clashing(&change.0)),
                 event = events.recv() => event.map_or_else(|_| every_node(), |event| vec![event.node]),
                 Some(Ok(name)) = tasks.join_next() => {
                     busy.remove(&name);
@@ -144,7 +145,7 @@ impl Publisher {
     }
 
     /// The node, and any neighbour that has the same shared port.
-    fn with_clashing(&self, name: NodeName) -> Vec<NodeName> {
+    fn with_clashing(&self, name: &NodeName) -> Vec<NodeName> {
         let is_shared = |node: &Arc<Node>| {
             self.shared_ports.as_ref().zip(node.kubelet_port).is_some_and(|(range, port)| range.contains(&port))
         };
@@ -222,8 +223,9 @@ impl Publisher {
         if !self.record.borrow().contains_key(&rival) {
             return true;
         }
-        if !contests.contains_key(&key) {
-            return contests.insert(key, Instant::now()).is_none();
+        if let Entry::Vacant(first) = contests.entry(key) {
+            first.insert(Instant::now());
+            return true;
         }
         if self.complaints.allow() {
             warn!(node = %node.name, "the gateway at {rival} claims this node too; do two machines share its hostname?");

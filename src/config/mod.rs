@@ -17,8 +17,8 @@ pub use units::{PortRange, Size};
 use crate::nodes::NamePolicy;
 
 /// The API server refuses to sign for less.
-const MIN_CSR_LIFETIME: Duration = Duration::from_secs(600);
-const MAX_LIFETIME: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+const MIN_CSR_LIFETIME: Duration = Duration::from_mins(10);
+const MAX_LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
 
 impl Config {
     /// With no file, every setting has its default, which suits cloudcore's pod.
@@ -32,9 +32,11 @@ impl Config {
     }
 
     pub fn parse(yaml: &[u8]) -> anyhow::Result<Self> {
+        ensure!(!yaml.is_empty(), "the file is empty; for the defaults, leave out --config");
         // A snippet would quote the file, which may be a key given by mistake.
         let options = serde_saphyr::options! { with_snippet: false };
-        let config: Option<Self> = serde_saphyr::from_reader_with_options(yaml, options).map_err(explain)?;
+        let config: Option<Self> =
+            serde_saphyr::from_reader_with_options(yaml, options).map_err(|error| explain(&error))?;
         let config = config.unwrap_or_default();
         config.validate()?;
         Ok(config)
@@ -142,9 +144,9 @@ impl Issuer {
     }
 }
 
-fn explain(error: serde_saphyr::Error) -> anyhow::Error {
+fn explain(error: &serde_saphyr::Error) -> anyhow::Error {
     let serde_saphyr::Error::SerdeUnknownField { field, expected, location } = error.original_error() else {
-        return anyhow!("{error}");
+        return anyhow!("{error}. Check that line, also for a tab or a non-breaking space in place of a space");
     };
     let likeness = |key: &str| strsim::jaro_winkler(&key.to_lowercase(), &field.to_lowercase());
     let nearest = expected.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(&"");
@@ -174,6 +176,7 @@ mod tests {
     #[test]
     fn contradictions_name_their_fix() {
         for (yaml, fix) in [
+            ("", "--config"),
             ("issuer: {kind: ca}", "issuer.certFile"),
             ("issuer: {certFile: a, keyFile: b}", "kind: ca"),
             ("issuer: {lifetime: 1m}", "10m"),
@@ -199,5 +202,6 @@ mod tests {
             assert_eq!((config.state_dir(), config.limits.stream_buffer.bytes()), ("/state".into(), 1 << 20));
         }
         assert!(Config::parse(b"# nothing but a comment\n").unwrap().certificates.fleet);
+        assert!(Config::parse(b"certificates:\n  # fleet: false\n").unwrap().certificates.fleet);
     }
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::{Limits, PortRange, units};
 use crate::nodes::NodeName;
@@ -23,19 +23,34 @@ pub const KUBELET_SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 pub struct Config {
     pub kubeconfig: Option<PathBuf>,
     pub nodes: Option<Vec<StaticNode>>,
+    #[serde(deserialize_with = "section")]
     pub cluster: Cluster,
+    #[serde(deserialize_with = "section")]
     pub issuer: Issuer,
+    #[serde(deserialize_with = "section")]
     pub certificates: Certificates,
+    #[serde(deserialize_with = "section")]
     pub clients: Clients,
+    #[serde(deserialize_with = "section")]
     pub tunnel: Tunnel,
+    #[serde(deserialize_with = "section")]
     pub edge: Edge,
     pub state_dir: Option<PathBuf>,
     pub spool_dir: Option<PathBuf>,
     pub shared_address_ports: Option<PortRange>,
+    #[serde(deserialize_with = "section")]
     pub listen: Listen,
+    #[serde(deserialize_with = "section")]
     pub log: Log,
+    #[serde(deserialize_with = "section")]
     pub audit: Audit,
+    #[serde(deserialize_with = "section")]
     pub limits: Limits,
+}
+
+/// A section whose keys are all commented out is null in YAML.
+fn section<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -19,6 +19,9 @@ use crate::nodes::Claim;
 use crate::pki::Summary;
 use crate::telemetry::Held;
 
+/// An OIDC token with hundreds of groups fits.
+const MAX_TOKEN: usize = 32 << 10;
+
 pub struct Caller {
     pub peer: SocketAddr,
     pub claimed_source: Option<SocketAddr>,
@@ -96,5 +99,5 @@ impl Caller {
 
 fn bearer_token(headers: &HeaderMap) -> Option<&str> {
     let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    Some(token.trim()).filter(|token| scheme.eq_ignore_ascii_case("bearer") && !token.is_empty())
+    Some(token.trim()).filter(|token| scheme.eq_ignore_ascii_case("bearer") && (1..=MAX_TOKEN).contains(&token.len()))
 }

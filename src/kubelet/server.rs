@@ -34,6 +34,9 @@ use crate::nodes::Claim;
 use crate::pki::{CallerTrust, ClientCheck, Summary, server_config};
 use crate::telemetry::{AuditLog, AuditRecord, Ending, Metrics, Throttle, timestamp};
 
+/// A full lobby can each hold this much before anyone has authenticated.
+const HEAD_WITHOUT_CERTIFICATE: usize = 96 << 10;
+
 /// What is served behind TLS.
 pub trait Handler: Send + Sync + 'static {
     fn certificate(
@@ -79,7 +82,7 @@ impl HttpsServer {
     }
 
     pub async fn spawn(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr, handler: Arc<impl Handler>) {
-        let (server, seat) = (self.clone(), Arc::new(self.lobby.seat().await));
+        let (server, seat) = (self.clone(), Arc::new(self.lobby.seat(peer.ip()).await));
         self.tasks.spawn(async move {
             tokio::select! {
                 () = server.serve(socket, peer, seat.clone(), handler) => {}
@@ -116,6 +119,7 @@ impl HttpsServer {
                 .and_then(|chain| ClientCertificate::new(chain, generation)),
             admitted: Mutex::default(),
         });
+        let head_limit = if caller.certificate.is_some() { usize::MAX } else { HEAD_WITHOUT_CERTIFICATE };
         let service = service_fn(|request| {
             let (handler, caller) = (handler.clone(), caller.clone());
             Box::pin(async move { Ok::<_, Infallible>(handler.handle(request, caller).await) })
@@ -124,7 +128,7 @@ impl HttpsServer {
             http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(self.limits.request_head)
-                .max_buf_size(self.limits.request_head_size.in_memory())
+                .max_buf_size(self.limits.request_head_size.in_memory().min(head_limit))
                 .serve_connection(TokioIo::new(CallerSocket::new(tls, breaker)), service)
                 .with_upgrades()
         );

@@ -137,16 +137,16 @@ impl Directory {
     /// Replaces what `owner` holds. No edge may be known by those addresses.
     pub fn reserve(&self, owner: Owner, addresses: Vec<Address>) {
         let mut index = self.index.write();
-        let old = match addresses.is_empty() {
-            true => index.holdings.remove(&owner),
-            false => index.holdings.insert(owner.clone(), addresses.clone()),
-        }
-        .unwrap_or_default();
+        let old = index.holdings.get(&owner).cloned().unwrap_or_default();
         if old == addresses {
             return;
         }
         reindex(&mut index.owners, &owner, &old, &addresses);
         let affected = index.claimants_of(old.iter().chain(&addresses));
+        match addresses.is_empty() {
+            true => index.holdings.remove(&owner),
+            false => index.holdings.insert(owner, addresses),
+        };
         drop(index);
         affected.iter().for_each(|name| self.log_left_out(name));
         self.announce(affected, true);

@@ -97,21 +97,21 @@ mod tests {
         Claim::Dialled(address.parse().unwrap(), Some(port))
     }
 
-    fn among(names: &[&str]) -> Result<Candidates, Mismatch> {
-        Ok(Candidates::Among(names.iter().map(|name| name.parse().unwrap()).collect()))
+    fn among(names: &[&str]) -> Candidates {
+        Candidates::Among(names.iter().map(|name| name.parse().unwrap()).collect())
     }
 
     #[test]
     fn only_a_port_from_the_shared_range_tells_two_nodes_apart() {
-        assert_eq!(search(&[dialled("10.0.0.1", 10400)]), among(&["a"]));
-        assert_eq!(search(&[dialled("10.0.0.1", 10351)]), among(&["a", "b"]));
+        assert_eq!(search(&[dialled("10.0.0.1", 10400)]), Ok(among(&["a"])));
+        assert_eq!(search(&[dialled("10.0.0.1", 10351)]), Ok(among(&["a", "b"])));
     }
 
     #[test]
     fn claims_intersect() {
         let named = |name: &str| Claim::Named(name.parse().unwrap());
         assert_eq!(search(&[dialled("10.9.9.9", 1)]), Ok(Candidates::Any));
-        assert_eq!(search(&[dialled("10.0.0.1", 1), named("B")]), among(&["b"]));
+        assert_eq!(search(&[dialled("10.0.0.1", 1), named("B")]), Ok(among(&["b"])));
         assert_eq!(search(&[dialled("10.0.0.1", 1), named("c")]), Err(Mismatch::Contradiction(named("c"))));
         assert!(matches!(search(&[named("z")]), Err(Mismatch::NotAnEdgeNode(_))));
     }

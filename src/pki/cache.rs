@@ -107,6 +107,8 @@ impl CertificateCache {
 
     /// With nothing usable cached this waits for the issuer, so the caller sets the deadline.
     pub async fn get(self: &Arc<Self>, subject: &Subject) -> Result<Arc<Serving>, Unavailable> {
+        // Under churn every new certificate is already outdated, so patience is not renewed.
+        let mut first_deadline = None;
         loop {
             let slot = self.slot_wanting(self.spec(subject)?);
             let settled = slot.settled.notified();
@@ -128,7 +130,7 @@ impl CertificateCache {
                 settled.await;
                 continue;
             };
-            if timeout_at(deadline, settled).await.is_err() {
+            if timeout_at(*first_deadline.get_or_insert(deadline), settled).await.is_err() {
                 return Ok(last_good);
             }
         }

@@ -7,7 +7,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 /// Every certificate in the file, in order; never none.
 pub fn certificates(bytes: &[u8]) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let text = with_markers_at_line_start(bytes);
-    let found: Vec<_> = CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<_, _>>().map_err(damaged)?;
+    let found: Vec<_> =
+        CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<_, _>>().map_err(|error| damaged(&error))?;
     ensure!(
         !found.is_empty(),
         "it has no PEM block \"BEGIN CERTIFICATE\"; give a PEM certificate saved as UTF-8 \
@@ -31,7 +32,7 @@ pub fn private_key(bytes: &[u8]) -> anyhow::Result<PrivateKeyDer<'static>> {
             "it has no PEM block \"BEGIN PRIVATE KEY\" (or RSA or EC PRIVATE KEY); give a PEM key saved as UTF-8 \
              (`openssl pkey -inform der -in FILE` converts a binary one)"
         ),
-        error => damaged(error),
+        error => damaged(&error),
     })
 }
 
@@ -45,7 +46,7 @@ fn with_markers_at_line_start(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).replace("-----BEGIN ", "\n-----BEGIN ").replace("-----END ", "\n-----END ")
 }
 
-fn damaged(error: Error) -> anyhow::Error {
+fn damaged(error: &Error) -> anyhow::Error {
     match error {
         Error::MissingSectionEnd { .. } => {
             anyhow!("a PEM block has no END line; the file is cut short, so copy it again")

@@ -1,12 +1,14 @@
 //! One captured connection: a PROXY header, then bytes. TLS runs through untouched.
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use tokio::io::{AsyncWriteExt, copy_bidirectional_with_sizes};
+use tokio::io::{self, AsyncWriteExt, BufReader, copy_buf};
 use tokio::net::TcpStream;
+use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use tracing::{debug, warn};
@@ -16,6 +18,7 @@ use crate::net::{Listener, detect_dead_peer, original_destination, proxy_header}
 
 /// The gateway ends idle and unauthenticated connections, which frees their places here.
 const MAX_CONNECTIONS: usize = 16_384;
+const LINGER: Duration = Duration::from_secs(5);
 const BUFFER: usize = 16 << 10;
 // Together these stay inside the API server's 10 s for a handshake.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -65,7 +68,43 @@ async fn dial(routes: &Routes, peer: SocketAddr, destination: SocketAddr) -> any
 async fn copy(mut caller: TcpStream, mut gateway: TcpStream) {
     detect_dead_peer(&caller, PEER_SILENCE);
     detect_dead_peer(&gateway, PEER_SILENCE);
-    if let Err(error) = copy_bidirectional_with_sizes(&mut caller, &mut gateway, BUFFER, BUFFER).await {
+    let ((from_caller, to_caller), (from_gateway, to_gateway)) = (caller.split(), gateway.split());
+    let (mut answers, mut requests) =
+        (pin!(copy_to_end(from_gateway, to_caller)), pin!(copy_to_end(from_caller, to_gateway)));
+    let copied = tokio::select! {
+        // A caller that never closes would keep its place for ever.
+        answered = &mut answers => answered.and(timeout(LINGER, requests).await.unwrap_or(Ok(()))),
+        requested = &mut requests => requested.and(answers.await),
+    };
+    if let Err(error) = copied {
         debug!("a connection ended: {error}");
+    }
+}
+
+async fn copy_to_end(from: ReadHalf<'_>, mut to: WriteHalf<'_>) -> io::Result<()> {
+    let copied = copy_buf(&mut BufReader::with_capacity(BUFFER, from), &mut to).await;
+    to.shutdown().await.and(copied.map(drop))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_caller_that_never_closes_gets_the_whole_answer_and_loses_its_place() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let pair = async || {
+            (TcpStream::connect(listener.local_addr().unwrap()).await.unwrap(), listener.accept().await.unwrap().0)
+        };
+        let ((mut caller, near), (far, mut gateway)) = (pair().await, pair().await);
+        gateway.write_all(b"answer").await.unwrap();
+        drop(gateway);
+        copy(near, far).await;
+        let mut answer = String::new();
+        caller.read_to_string(&mut answer).await.unwrap();
+        assert_eq!(answer, "answer");
     }
 }

@@ -99,11 +99,11 @@ pub fn encode(out: &mut BytesMut, opcode: Opcode, masked: bool, payload: &[&[u8]
     match (u8::try_from(size), u16::try_from(size)) {
         (Ok(size @ ..126), _) => out.put_u8(mask_bit | size),
         (_, Ok(size)) => {
-            out.put_u8(mask_bit | 126);
+            out.put_u8(mask_bit + 126);
             out.put_u16(size);
         }
         _ => {
-            out.put_u8(mask_bit | 127);
+            out.put_u8(mask_bit + 127);
             out.put_u64(size as u64);
         }
     }
@@ -235,7 +235,7 @@ mod tests {
         fn messages_survive_any_split(
             sizes in vec(prop_oneof![0..300usize, 65_530..65_540usize], 0..6), masked: bool, cuts in cuts(),
         ) {
-            let payloads: Vec<BytesMut> = sizes.iter().map(|size| (0..*size).map(|at| (at % 251) as u8).collect()).collect();
+            let payloads: Vec<BytesMut> = sizes.iter().map(|size| (0..251u8).cycle().take(*size).collect()).collect();
             let mut wire = BytesMut::new();
             payloads.iter().for_each(|payload| encode(&mut wire, Opcode::Text, masked, &[payload]));
             prop_assert_eq!(decode_all(masked, split(&wire, &cuts)), Ok(payloads.into_iter().map(Frame::Data).collect()));

@@ -181,7 +181,7 @@ mod tests {
                         taken.extend(inbox.take(&mut pending).now_or_never().and_then(Result::unwrap).unwrap_or_default());
                         continue;
                     };
-                    let data: Vec<u8> = (sent.len()..).take(size).map(|at| (at % 251) as u8).collect();
+                    let data: Vec<u8> = (0..251).cycle().skip(sent.len() % 251).take(size).collect();
                     sent.extend_from_slice(&data);
                     if inbox.put(data) {
                         assert!(matches!(inbox.spill().await, Ok(()) | Err(Cut::Overflow("limits.spoolPerStream"))));

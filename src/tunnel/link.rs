@@ -10,12 +10,14 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncBufRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep_until, timeout};
+use tokio_rustls::server::TlsStream;
 
 use super::frame::{self, Decoder, Frame, FrameError, Opcode};
 use super::inbox::{Cut, Inbox};
 use super::message::{Kind, MAX_PREFIX, Message, MessageError};
 use super::mux::NeverOpened;
 use super::session::Session;
+use super::socket::EdgeSocket;
 use crate::telemetry::printable;
 
 const READ_BATCH: usize = 128 << 10;
@@ -51,8 +53,8 @@ impl From<io::Error> for LinkError {
     }
 }
 
-pub struct Link<Io> {
-    io: Io,
+pub struct Link {
+    io: TlsStream<EdgeSocket>,
     session: Arc<Session>,
     decoder: Decoder,
     // Both buffers are freed when empty: most tunnels are idle.
@@ -66,8 +68,8 @@ pub struct Link<Io> {
     full: Option<(u64, Arc<Inbox>)>,
 }
 
-impl<Io: AsyncBufRead + AsyncWrite + Unpin> Link<Io> {
-    pub fn new(io: Io, session: Arc<Session>) -> Self {
+impl Link {
+    pub fn new(io: TlsStream<EdgeSocket>, session: Arc<Session>) -> Self {
         let max_message = session.context.limits.tunnel_message.in_memory() + MAX_PREFIX;
         Self {
             io,
@@ -121,7 +123,7 @@ impl<Io: AsyncBufRead + AsyncWrite + Unpin> Link<Io> {
                 read = poll_fn(|cx| self.poll_exchange(cx)) => read?,
                 () = session.changed.notified() => {}
                 () = &mut alarm => {}
-                Some(()) = async { Some(full?.progress().await) } => {}
+                Some(()) = async { full?.progress().await; Some(()) } => {}
             }
         }
     }
@@ -132,6 +134,8 @@ impl<Io: AsyncBufRead + AsyncWrite + Unpin> Link<Io> {
         let mut state = self.session.state.lock();
         state.pushing_back = self.full.is_some();
         if state.pushing_back {
+            // Nothing is read or written meanwhile, so only TCP's own probes can find the edge gone.
+            self.io.get_ref().0.check()?;
             self.last_heard = now;
         } else if now >= self.last_heard + silence {
             return Err(LinkError::Silent(silence));

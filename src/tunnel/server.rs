@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
@@ -16,6 +17,7 @@ use tracing::warn;
 
 use super::admission::{TunnelTls, admit};
 use super::link::Link;
+use super::session::SHUTTING_DOWN;
 use super::socket::EdgeSocket;
 use super::{Context, Registry, Session, frame};
 use crate::net::{Listener, Lobby, Seat, detect_dead_peer};
@@ -48,7 +50,7 @@ impl TunnelServer {
         let accepting = async {
             loop {
                 let (socket, peer) = listener.accept().await;
-                let seat = self.lobby.seat().await;
+                let seat = self.lobby.seat(peer.ip()).await;
                 self.tasks.spawn(self.clone().serve(socket, peer, seat));
             }
         };
@@ -63,8 +65,9 @@ impl TunnelServer {
 
     /// Ends idle tunnels, so that their edges redial another replica; with `all`, busy ones too.
     pub fn shed(&self, all: bool) {
+        self.context.out_of_time.store(all, Ordering::Relaxed);
         for session in self.registry.sessions().iter().filter(|session| all || session.open_streams() == 0) {
-            session.end("the gateway is shutting down");
+            session.end(SHUTTING_DOWN);
         }
     }
 
@@ -75,12 +78,7 @@ impl TunnelServer {
         self.registry.retire(&session, reason);
     }
 
-    async fn establish(
-        &self,
-        socket: TcpStream,
-        peer: SocketAddr,
-        seat: Seat,
-    ) -> Option<(Box<Link<TlsStream<EdgeSocket>>>, Arc<Session>)> {
+    async fn establish(&self, socket: TcpStream, peer: SocketAddr, seat: Seat) -> Option<(Box<Link>, Arc<Session>)> {
         let admitted = tokio::select! {
             admitted = self.admit(socket, peer) => admitted,
             () = seat.evicted() => return None,

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -18,6 +19,7 @@ use crate::config::{Limits, Size};
 use crate::nodes::NodeName;
 use crate::telemetry::{Held, Metrics};
 
+pub(super) const SHUTTING_DOWN: &str = "the gateway is shutting down";
 /// Several round trips on a satellite link.
 const PROBE_WAIT: Duration = Duration::from_secs(3);
 
@@ -36,6 +38,8 @@ pub struct Context {
     pub limits: Limits,
     pub spool: Arc<SpoolSpace>,
     pub metrics: Arc<Metrics>,
+    /// Set when the drain is over. No backlog is delivered then: the caller must learn of the cut.
+    pub out_of_time: AtomicBool,
 }
 
 pub struct Session {
@@ -76,7 +80,7 @@ impl Session {
     }
 
     pub fn open(self: &Arc<Self>, request: &EdgeRequest) -> Result<Stream, OpenError> {
-        let Context { limits, spool, metrics } = &*self.context;
+        let Context { limits, spool, metrics, .. } = &*self.context;
         let slot =
             self.streams.clone().try_acquire_owned().map_err(|_| OpenError::TooManyStreams(limits.streams_per_node))?;
         let inbox = Inbox::new(spool);

@@ -48,6 +48,16 @@ impl EdgeSocket {
         }
     }
 
+    /// The error that the next read or write would meet.
+    pub fn check(&self) -> io::Result<()> {
+        let pending = match &self.mode {
+            Mode::Alert(socket) => socket.take_error()?,
+            Mode::Napping(socket, _) => socket.take_error()?,
+            Mode::Broken => Some(io::ErrorKind::NotConnected.into()),
+        };
+        pending.map_or(Ok(()), Err)
+    }
+
     fn alert(&mut self) -> io::Result<Pin<&mut TcpStream>> {
         if !matches!(self.mode, Mode::Alert(_))
             && let Mode::Napping(socket, _) = std::mem::replace(&mut self.mode, Mode::Broken)
@@ -93,7 +103,7 @@ impl EdgeSocket {
                 }
             }
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Poll::Ready(Err(error)),
-            _ => drop(self.alert()?),
+            _ => _ = self.alert()?,
         }
         Poll::Ready(Ok(()))
     }

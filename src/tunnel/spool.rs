@@ -40,15 +40,26 @@ impl SpoolSpace {
         }))
     }
 
-    /// Sets the bytes in use to `change(used)`, unless that is past the total.
-    fn adjust(&self, change: impl FnOnce(u64) -> u64) -> bool {
+    /// Takes `size` for a stream whose backlog then is `backlog`, or names the limit in the way.
+    fn take(&self, size: u64, backlog: u64) -> Result<(), &'static str> {
+        // The last eighth is for short backlogs, so that a few stalled callers cannot get every
+        // stream cut that lags for a moment.
+        let ceiling = if backlog <= self.total / 256 { self.total } else { self.total - self.total / 8 };
         let mut used = self.used.lock();
-        let wanted = change(*used);
-        if wanted <= self.total {
-            *used = wanted;
-            self.gauge.set(wanted.try_into().unwrap_or(i64::MAX));
+        if backlog > self.per_stream {
+            return Err("limits.spoolPerStream");
         }
-        wanted <= self.total
+        if *used + size > ceiling {
+            return Err("limits.spoolTotal");
+        }
+        *used += size;
+        self.gauge.inc_by(size.cast_signed());
+        Ok(())
+    }
+
+    fn give_back(&self, size: u64) {
+        *self.used.lock() -= size;
+        self.gauge.dec_by(size.cast_signed());
     }
 }
 
@@ -78,12 +89,7 @@ impl Spool {
         data: &mut Vec<u8>,
     ) -> Result<impl FnOnce() -> io::Result<Arc<File>> + use<>, &'static str> {
         let size = data.len() as u64;
-        if self.reserved - self.read + size > self.space.per_stream {
-            return Err("limits.spoolPerStream");
-        }
-        if !self.space.adjust(|used| used + size) {
-            return Err("limits.spoolTotal");
-        }
+        self.space.take(size, self.reserved - self.read + size)?;
         let (data, offset, file, space) = (std::mem::take(data), self.reserved, self.file.clone(), self.space.clone());
         self.reserved += size;
         Ok(move || {
@@ -114,14 +120,14 @@ impl Spool {
     pub fn end_read(&mut self, size: usize) {
         let size = (size as u64).min(self.written - self.read);
         self.read += size;
-        self.space.adjust(|used| used - size);
+        self.space.give_back(size);
         if self.is_empty() {
             self.clear();
         }
     }
 
     pub fn clear(&mut self) {
-        self.space.adjust(|used| used - (self.reserved - self.read));
+        self.space.give_back(self.reserved - self.read);
         (self.read, self.written, self.reserved) = (0, 0, 0);
         // Closing a large unlinked file frees its blocks, which can take a while.
         if let (Some(file), Ok(runtime)) = (self.file.take(), tokio::runtime::Handle::try_current()) {
@@ -135,5 +141,22 @@ impl Drop for Spool {
         if !self.is_empty() {
             self.clear();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Size;
+
+    #[test]
+    fn long_backlogs_leave_room_for_short_ones() {
+        let limits = Limits { spool_total: Size::kib(2048), ..Limits::default() };
+        let space = SpoolSpace::new(std::env::temp_dir(), &limits, Gauge::default()).unwrap();
+        let [mut stalled, mut lagging] = [(); 2].map(|()| Spool::new(space.clone()));
+        while stalled.begin_write(&mut vec![0; 4096]).is_ok() {}
+        assert!(lagging.begin_write(&mut vec![0; 4096]).is_ok());
+        drop((stalled, lagging));
+        assert_eq!(space.gauge.get(), 0);
     }
 }

@@ -1,13 +1,14 @@
 //! The caller's end of one stream.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::inbox::{Cut, Inbox, PendingRead};
-use super::session::Session;
+use super::session::{SHUTTING_DOWN, Session};
 use crate::telemetry::Held;
 
 /// Messages of one stream that may wait for the tunnel's socket.
@@ -25,6 +26,9 @@ pub struct Stream {
 impl Stream {
     /// The next bytes from edged, or `None` at their end. Safe to cancel.
     pub async fn recv(&mut self) -> Result<Option<Bytes>, Cut> {
+        if self.session.context.out_of_time.load(Ordering::Relaxed) {
+            return Err(Cut::TunnelEnded(SHUTTING_DOWN.into()));
+        }
         self.inbox.take(&mut self.pending).await
     }
 

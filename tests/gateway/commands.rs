@@ -62,7 +62,7 @@ fn bad_settings_name_the_file_or_key_and_the_fix() {
 #[test]
 fn an_expired_ca_is_rejected() {
     let expired =
-        TestCa::with("old", |params| params.not_after = (SystemTime::now() - Duration::from_secs(60)).into()).unwrap();
+        TestCa::with("old", |params| params.not_after = (SystemTime::now() - Duration::from_mins(1)).into()).unwrap();
     for name in ["server-ca", "client-ca", "edge-ca"] {
         let setup = setup(&json!({}));
         setup.write_identity(name, &expired.identity).unwrap();

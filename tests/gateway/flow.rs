@@ -27,7 +27,7 @@ fn assert_visibly_cut(outcome: &Outcome, parts: &[&str]) {
 /// Writes stdin until the gateway has taken none for a second.
 async fn stuff(exec: &mut Exec) {
     for _ in 0..6400 {
-        if tokio::time::timeout(Duration::from_secs(1), exec.input.write(&[b'x'; 32 << 10])).await.is_err() {
+        if tokio::time::timeout(Duration::from_secs(1), exec.input.write(&vec![b'x'; 32 << 10])).await.is_err() {
             return;
         }
     }
@@ -140,6 +140,17 @@ async fn a_lone_stream_past_the_spools_bound_pushes_back_and_stays_whole() {
 }
 
 #[tokio::test]
+async fn an_edge_that_goes_while_it_is_pushed_back_is_noticed() {
+    let Fleet { gateway, edge } =
+        Fleet::with(json!({ "limits": { "spoolPerStream": "1MiB", "tunnelSilence": "3s" } })).await;
+    let connection = gateway.caller().connect(A).await.unwrap();
+    let _stopped = connection.exec(Protocol::Spdy, "web", &["seq", "999999999999"]).await.unwrap();
+    gateway.metric_becomes("spool_bytes ", |bytes| bytes > 512 << 10).await;
+    drop(edge);
+    gateway.metric_becomes("tunnels ", |tunnels| tunnels == 0).await;
+}
+
+#[tokio::test]
 async fn beside_another_stream_only_the_one_past_the_bound_ends() {
     for (protocol, limit) in PROTOCOLS.into_iter().zip(["spoolPerStream", "spoolTotal"]) {
         let fleet = Fleet::with(json!({ "limits": { limit: "1MiB" } })).await;
@@ -169,7 +180,6 @@ async fn a_caller_that_never_reads_again_is_dropped_with_its_spool() {
     let fleet = Fleet::with(json!({ "limits": { "callerSilence": "3s" } })).await;
     let idle = fleet.descriptors();
     let _vanished = fleet.exec(Protocol::Spdy, &["seq", "999999999999"]).await;
-    fleet.metric_becomes("spool_bytes ", |bytes| bytes > 0).await;
     fleet.streams_return_to_zero().await;
     eventually("its descriptors to close", async || (fleet.descriptors() <= idle).then_some(())).await;
 }

@@ -35,6 +35,18 @@ async fn a_stream_that_outlasts_the_drain_is_cut_visibly() {
 }
 
 #[tokio::test]
+async fn the_cut_does_not_wait_behind_a_slow_readers_backlog() {
+    let fleet = Fleet::with(json!({ "limits": { "drain": "6s" } })).await;
+    let behind = fleet.exec(Protocol::Spdy, &["seq", "2000000"]).await;
+    let shell = fleet.exec(Protocol::Spdy, &["cat"]).await;
+    fleet.metric_becomes("spool_bytes ", |bytes| bytes > 0).await;
+    fleet.streams_at_edge_fall_to(1).await;
+    fleet.signal(Signal::TERM);
+    shell.finish().await.unwrap();
+    assert_contains(&behind.finish().await.unwrap().exit.unwrap_err(), &["shutting down"]);
+}
+
+#[tokio::test]
 async fn after_sigkill_and_a_restart_edges_return_by_themselves() {
     let Fleet { gateway, edge } = Fleet::new().await;
     let fleet = Fleet { gateway: gateway.restart().await, edge };

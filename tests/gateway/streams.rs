@@ -84,7 +84,7 @@ async fn of_a_thousand_scrapes_those_not_cancelled_are_whole() {
     assert_eq!(expected.lines().count(), 500);
     let scrape = async |number: u32| {
         let mut connection = caller.connect(A).await.unwrap();
-        if number % 10 == 0 {
+        if number.is_multiple_of(10) {
             connection.send("GET", "/metrics/resource", &[]).await.unwrap().into_body().frame().await;
         } else {
             assert!(connection.get("/metrics/resource", &[]).await.unwrap().text == expected);

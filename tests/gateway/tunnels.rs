@@ -32,7 +32,7 @@ async fn a_bad_certificate_is_refused_and_the_log_names_node_certificate_and_fix
     let fleet = Fleet::new().await;
     let ca = &fleet.setup.edge_ca;
     let expired = ca.client_with("system:node:edge-b", |params| {
-        params.not_after = (SystemTime::now() - Duration::from_secs(60)).into()
+        params.not_after = (SystemTime::now() - Duration::from_mins(1)).into()
     });
     for (identity, parts) in [
         (ca.client("system:node:edge-a"), ["CN=system:node:edge-a", "names another node", "hostnameOverride"]),

@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_edgegate");
 /// Only a test that is failing waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_mins(1);
 
 pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + PATIENCE;

@@ -113,6 +113,8 @@ pub trait Dialect: Send {
 
     /// The last frames for the caller: `failure` as the command's outcome, and a close.
     fn finish(&mut self, failure: Option<&str>, output: &mut BytesMut);
+    /// Whether the edge still owes the frame that ends the protocol.
+    fn awaits_close(&self) -> bool;
     /// Whether the caller has sent its last frame.
     fn caller_closed(&self) -> bool;
 }

@@ -168,6 +168,10 @@ impl Dialect for Spdy {
         }
     }
 
+    fn awaits_close(&self) -> bool {
+        false
+    }
+
     /// A SPDY client ends by closing its socket.
     fn caller_closed(&self) -> bool {
         false

@@ -117,7 +117,8 @@ impl Splice {
     pub fn finish(&mut self, cut: Option<String>, to_caller: &mut BytesMut) -> Option<String> {
         let failure = match self.dialect.progress() {
             Progress::OutcomeSeen => None,
-            Progress::NoOutcomeDue => cut,
+            Progress::NoOutcomeDue if self.from_edge.is_empty() && !self.dialect.awaits_close() => cut,
+            Progress::NoOutcomeDue => cut.or_else(|| Some("the node ended the stream abruptly".into())),
             Progress::OutcomeDue => {
                 cut.or_else(|| Some("the node ended the stream before the command's exit status arrived".into()))
             }

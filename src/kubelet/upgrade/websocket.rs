@@ -167,6 +167,10 @@ impl Dialect for WebSocket {
         self.from_edge.closed = true;
     }
 
+    fn awaits_close(&self) -> bool {
+        !self.from_edge.closed
+    }
+
     fn caller_closed(&self) -> bool {
         self.from_caller.closed
     }

@@ -85,3 +85,21 @@ async fn joins_are_debounced_and_the_fleet_is_capped() {
     assert_eq!(join_all(joins).await, [3; 48]);
     assert_eq!(issuer.calls.load(Relaxed), 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_address_that_keeps_changing_starves_no_handshake() {
+    let (directory, _, cache) = setup();
+    cache.get(&node_a()).await.unwrap();
+    let flapping = async {
+        for host in 2..250 {
+            directory.upsert(Node::new("a".parse().unwrap(), [format!("10.0.0.{host}").as_str()]));
+            tokio::time::sleep(Duration::from_millis(30)).await;
+        }
+    };
+    let subject = node_a();
+    tokio::select! {
+        biased;
+        () = flapping => panic!("the handshake waited for the changes to stop"),
+        served = cache.get(&subject) => assert!(served.is_ok()),
+    }
+}

@@ -89,13 +89,14 @@ ADDRESS_TYPES=Hostname,InternalIP apiserver
 check "a hostname that the API server cannot resolve" names hostname-unresolved
 
 # k3s's proxy answers so for a node that has no k3s agent.
-start cp egress busybox nc -ll -p 8131 -e sh -c 'read -r _; printf "HTTP/1.1 502 Bad Gateway\r\nContent-Length: 0\r\n\r\n"; sleep 1'
+printf 'HTTP/1.1 502 Bad Gateway\r\nContent-Length: 0\r\n\r\n' >"$LAB/502"
+start cp egress socat UNIX-LISTEN:/run/egress,fork,unlink-early "SYSTEM:head -n 1 >/dev/null; cat $LAB/502; sleep 1"
 cat >"$LAB/egress.yaml" <<YAML
 apiVersion: apiserver.k8s.io/v1beta1
 kind: EgressSelectorConfiguration
 egressSelections:
   - name: cluster
-    connection: {proxyProtocol: HTTPConnect, transport: {tcp: {url: "http://127.0.0.1:8131"}}}
+    connection: {proxyProtocol: HTTPConnect, transport: {uds: {udsName: /run/egress}}}
 YAML
 apiserver --egress-selector-config-file "$LAB/egress.yaml"
 check "k3s's egress proxy" names egress-proxy

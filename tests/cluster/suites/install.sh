@@ -19,6 +19,14 @@ chart() {
 }
 [[ -n ${KUBEEDGE_CHART:-} ]] || skip "the patch on top of the real chart" "needs KUBEEDGE_CHART; a stand-in is used"
 
+rendered() {
+  if [[ -n ${KUBEEDGE_CHART:-} && $(helm version --short) == v4* ]]; then
+    HELM_DATA_HOME=$LAB/helm helm plugin install "$REPO/deploy" >/dev/null
+    HELM_DATA_HOME=$LAB/helm chart --values "$REPO/deploy/values.yaml" --post-renderer edgegate --post-renderer-args "$IMAGE"
+  else
+    chart --values "$REPO/deploy/values.yaml" | "$REPO/deploy/post-render" "$IMAGE"
+  fi
+}
 containers() { cloud get deployment cloudcore -o json | jq -r '[.spec.template.spec.containers[] | "\(.name)=\(.image)"] | sort | join(" ")'; }
 settings() { cloud get configmap cloudcore -o 'jsonpath={.data.cloudcore\.yaml}'; }
 # Nothing runs Deployments here, so the wait for the rollout is what ends it.
@@ -34,7 +42,9 @@ install --undo
 check "--undo is the way back" test "$(containers)$(settings)" == "$before"
 
 cloud delete deployment/cloudcore configmap/cloudcore >/dev/null
-chart --values "$REPO/deploy/values.yaml" | on cp "$REPO/deploy/post-render" "$IMAGE" | cloud apply -f - >/dev/null
+# As Helm does, this fills in the namespace only where an object has none.
+jq '.contexts[0].context.namespace = "kubeedge"' "$KUBECONFIG" >"$LAB/release.kubeconfig"
+rendered | k --kubeconfig "$LAB/release.kubeconfig" apply -f - >/dev/null
 check "the post-renderer adds the sidecar" prints "edgegate=$IMAGE" containers
 check "and its rights" prints yes k auth can-i create subjectaccessreviews --as system:serviceaccount:kubeedge:cloudcore
 cloud delete deployment/cloudcore configmap/cloudcore >/dev/null

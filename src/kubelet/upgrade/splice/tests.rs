@@ -181,3 +181,12 @@ fn nothing_goes_to_the_edge_after_the_outcome_and_a_keepalive_needs_a_callers_pi
         assert_eq!((splice.next_for_edge(), splice.keepalive()), (Ok(None), None));
     }
 }
+
+#[test]
+fn a_websocket_port_forward_is_complete_only_after_the_edges_close() {
+    for (from_edge, is_cut) in [(&b"\x82\x01a\x88\x00"[..], false), (b"\x82\x01a", true), (b"\x82\x02a", true)] {
+        let mut splice = Splice::new(Protocol::WebSocket.dialect(&HeaderMap::new(), false), BytesMut::new());
+        splice.take_from_edge(Bytes::from_static(from_edge), &mut BytesMut::new()).unwrap();
+        assert_eq!(splice.finish(None, &mut BytesMut::new()).is_some(), is_cut);
+    }
+}
