@@ -1,6 +1,7 @@
 rule_files: [../../deploy/monitoring/alerts.yaml]
 tests:
   - name: a healthy gateway with no certificate yet raises nothing
+    interval: 1m
     input_series:
       - {series: edgegate_ready, values: 1x30}
       - {series: edgegate_tunnels, values: 9x30}
@@ -9,6 +10,7 @@ tests:
     promql_expr_test:
       - {expr: ALERTS, eval_time: 30m, exp_samples: []}
   - name: every alert fires
+    interval: 1m
     input_series:
       - {series: edgegate_ready, values: 0x30}
       - {series: edgegate_tunnels, values: 7x30}

@@ -14,17 +14,13 @@ edge_is_up() { running edge-a edge || { grep -m1 ^panic "$LAB/edge-a/edge.log"; 
 
 # A row starts from a working node, whatever the last one did to it.
 fresh() {
-  for _ in 1 2 3; do
-    ! await 15 exec_works 5 2>/dev/null || return 0
-    start_edge edge-a
-  done
-  return 1
+  await 10 reachable 2>/dev/null || { start_edge edge-a && await 90 reachable; }
 }
 
 # in_background NAME SCRIPT: on the API server's host; `finished NAME` then gives what it printed
-in_background() { start cp "$1" bash -c "set -o pipefail; $2; echo \" status \$?\""; }
+in_background() { abort "$1"; start cp "$1" bash -c "set -o pipefail; $2; echo \" status \$?\""; }
 finished() { await "${2:-120}" not running cp "$1" && cat "$LAB/cp/$1.log"; }
-abort() { on cp sh -c "kill -KILL -$(cat "$LAB/cp/$1.pid")" 2>/dev/null || true; }
+abort() { ! running cp "$1" || on cp sh -c "kill -KILL -$(cat "$LAB/cp/$1.pid")"; }
 
 # numbers BYTES: a command whose output is known, and `sum_of` its checksum
 numbers() { echo "seq 99999999 | head -c $1"; }
@@ -73,7 +69,7 @@ slow_link() {
   local size status=0
   on edge-a tc qdisc add dev eth0 root tbf rate 10mbit burst 32kb latency 200ms
   for size in ${SLOW_LINK_MB:-6 9 12 17}; do
-    if PATIENCE=400 k exec web -- sh -c "$(numbers $((size * MB)))" | sha256sum | grep -q "$(sum_of $((size * MB)))"; then
+    if PATIENCE=$((size * 2 + 15)) k exec web -- sh -c "$(numbers $((size * MB)))" | sha256sum | grep -q "$(sum_of $((size * MB)))"; then
       note "$size MB whole"
     else
       note "$size MB cut"
@@ -174,6 +170,7 @@ row() {
     fresh
     check "$each: $2" protocol "$each" "$4"
     edge_is_up || true
+    running edge-a edge || start_edge edge-a
   done
 }
 

@@ -8,8 +8,7 @@ cloud() { k -n kubeedge "$@"; }
 # chart [HELM_FLAG...]: the real chart's output, or the two objects of it that the install touches
 chart() {
   if [[ -n ${KUBEEDGE_CHART:-} ]]; then
-    helm template cloudcore "$KUBEEDGE_CHART" --namespace kubeedge --set 'cloudCore.modules.cloudHub.advertiseAddress={10.77.0.3}' \
-      --show-only templates/deployment_cloudcore.yaml --show-only templates/configmap_cloudcore.yaml "$@"
+    helm template cloudcore "$KUBEEDGE_CHART" --namespace kubeedge --set 'cloudCore.modules.cloudHub.advertiseAddress={10.77.0.3}' "$@"
     return
   fi
   cloud create deployment cloudcore --image cloudcore --dry-run=client -o json | jq '.spec.template.spec.hostNetwork = true'
@@ -32,11 +31,12 @@ settings() { cloud get configmap cloudcore -o 'jsonpath={.data.cloudcore\.yaml}'
 # Nothing runs Deployments here, so the wait for the rollout is what ends it.
 install() { fails_with 'cloudcore has not come back' on cp env TIMEOUT=1s "$REPO/deploy/install" "$@"; }
 
-chart | cloud apply -f - >/dev/null
+touched() { chart --show-only templates/deployment_cloudcore.yaml --show-only templates/configmap_cloudcore.yaml; }
+touched | cloud apply -f - >/dev/null
 before=$(containers)$(settings)
 check "deploy/install adds the sidecar" eval "install $IMAGE && prints '^cloudcore=[^ ]* edgegate=$IMAGE\$' containers"
 check "and turns cloudStream off, and nothing else" prints $'^[0-9c]+\n< +enable: true\n---\n> +enable: false$' \
-  eval "diff <(chart | cloud create --dry-run=client -f - -o json | jq -r '.data[\"cloudcore.yaml\"] // empty' | grep .) <(settings | grep .) || true"
+  eval "diff <(touched | cloud create --dry-run=client -f - -o json | jq -r '.data[\"cloudcore.yaml\"] // empty' | grep .) <(settings | grep .) || true"
 check "twice is the same as once" eval "install $IMAGE && prints '^cloudcore=[^ ]* edgegate=$IMAGE\$' containers"
 install --undo
 check "--undo is the way back" test "$(containers)$(settings)" == "$before"
@@ -44,10 +44,14 @@ check "--undo is the way back" test "$(containers)$(settings)" == "$before"
 cloud delete deployment/cloudcore configmap/cloudcore >/dev/null
 # As Helm does, this fills in the namespace only where an object has none.
 jq '.contexts[0].context.namespace = "kubeedge"' "$KUBECONFIG" >"$LAB/release.kubeconfig"
-rendered | k --kubeconfig "$LAB/release.kubeconfig" apply -f - >/dev/null
-check "the post-renderer adds the sidecar" prints "edgegate=$IMAGE" containers
+rendered >"$LAB/release.yaml"
+release() { k --kubeconfig "$LAB/release.kubeconfig" "$1" -f "$LAB/release.yaml"; }
+check "the post-renderer's output applies" release apply
+check "it adds the sidecar" prints "edgegate=$IMAGE" containers
 check "and its rights" prints yes k auth can-i create subjectaccessreviews --as system:serviceaccount:kubeedge:cloudcore
-cloud delete deployment/cloudcore configmap/cloudcore >/dev/null
+release delete >/dev/null
+k apply -f "$REPO/deploy/rbac.yaml" >/dev/null
+account cloudcore
 for manifest in relay approver; do
   check "deploy/$manifest.yaml applies" k apply --validate=strict -f "$REPO/deploy/$manifest.yaml"
 done
@@ -69,11 +73,12 @@ contained() { on cloud ctr -n k8s.io run --rm --read-only --net-host --mount typ
 image_serves() {
   local account=$LAB/cloud/account
   mkdir -p "$account"
+  command install -d -m 777 "$LAB/cloud/empty-dir"
   cp "$LAB/cloudcore.token" "$account/token"
   cp "$PKI/server-ca.crt" "$account/ca.crt"
   echo kubeedge >"$account/namespace"
   stop cloud gateway
-  contained --env KUBERNETES_SERVICE_HOST=10.77.0.2 --env KUBERNETES_SERVICE_PORT=6443 --mount type=tmpfs,src=tmpfs,dst=/var/lib/edgegate,options=mode=1777 \
+  contained --env KUBERNETES_SERVICE_HOST=10.77.0.2 --env KUBERNETES_SERVICE_PORT=6443 --mount "type=bind,src=$LAB/cloud/empty-dir,dst=/var/lib/edgegate,options=rbind:rw" \
     --mount "type=bind,src=$account,dst=/var/run/secrets/kubernetes.io/serviceaccount,options=rbind:ro" "$IMAGE" gateway &
   await 40 reachable && on cloud sh -c 'ps -o uid= -C edgegate' | grep -q 65532
   local status=$?
@@ -81,8 +86,10 @@ image_serves() {
   wait
   return $status
 }
+# The image's files as root, since this ctr cannot override an image's user.
 image_relays() {
-  contained --privileged --user 0:0 --mount "type=bind,src=$LAB,dst=$LAB,options=rbind:ro" --mount type=tmpfs,src=tmpfs,dst=/run "$IMAGE" relay \
+  [[ -d $LAB/cloud/rootfs ]] || "$REPO/docker/assemble" "$BUILD/edgegate" "$LAB/cloud/rootfs"
+  contained --cap-add CAP_NET_ADMIN --mount "type=bind,src=$LAB,dst=$LAB,options=rbind:ro" --mount type=tmpfs,src=tmpfs,dst=/run --rootfs "$LAB/cloud/rootfs" relay \
     edgegate relay --kubeconfig "$KUBECONFIG" --backend "$1" &
   await 20 prints 'CN=system:node:edge-a' certificate_at cloud 192.168.1.100:10351
   local status=$?
