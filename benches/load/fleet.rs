@@ -9,6 +9,7 @@ use edgegate::internals::{Caller, Dial, Dialler, Edge, Exec, Protocol, Received,
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
 
 use crate::measure::{Latencies, Process, progress, round};
 use crate::support::Gateway;
@@ -77,7 +78,7 @@ impl Fleet {
         memory_curve.push(json!([edges.len(), idle / 1024]));
         let idle_cpu = cpu_share(process, tokio::time::sleep(Duration::from_secs(5))).await.1;
 
-        let request_cpu = self.request_cost(&caller, process).await?;
+        let request_cpu = self.request_cost(&caller, process, idle_cpu).await?;
         let live = self.live_streams(&caller, process).await?;
         let storm = reconnect_storm(&gateway, edges, &diallers).await?;
         Ok(json!({
@@ -95,10 +96,10 @@ impl Fleet {
         }))
     }
 
-    /// One pooled connection, each request to another node.
-    async fn request_cost(&self, caller: &Caller, process: Process) -> anyhow::Result<Duration> {
+    /// One pooled connection, each request to another node. The tunnels' pings meanwhile are subtracted.
+    async fn request_cost(&self, caller: &Caller, process: Process, idle_percent: f64) -> anyhow::Result<Duration> {
         let mut connection = caller.connect(Dial::Host("10.0.0.1")).await?;
-        let (bar, before) = (progress("Timing requests", REQUESTS), process.cpu());
+        let (bar, before, began) = (progress("Timing requests", REQUESTS), process.cpu(), Instant::now());
         for _ in bar.wrap_iter(0..REQUESTS) {
             let node = name(fastrand::usize(..self.nodes));
             let page = connection
@@ -106,7 +107,8 @@ impl Fleet {
                 .await?;
             ensure!(page.text == "ok", "{page:?}");
         }
-        Ok(process.cpu().saturating_sub(before) / u32::try_from(REQUESTS)?)
+        Ok(process.cpu().saturating_sub(before + began.elapsed().mul_f64(idle_percent / 100.0))
+            / u32::try_from(REQUESTS)?)
     }
 
     async fn live_streams(&self, caller: &Caller, process: Process) -> anyhow::Result<Value> {
@@ -146,33 +148,38 @@ async fn cpu_share<T>(process: Process, work: impl Future<Output = T>) -> (T, f6
     (work.await, round(100.0 * process.cpu().saturating_sub(before).div_duration_f64(began.elapsed())))
 }
 
-/// The first edge stays, and serves execs meanwhile.
-async fn reconnect_storm(gateway: &Gateway, mut edges: Vec<Edge>, diallers: &[Dialler]) -> anyhow::Result<Value> {
-    edges.truncate(1);
+/// The first edge is back before the others, and serves execs meanwhile.
+async fn reconnect_storm(gateway: &Gateway, edges: Vec<Edge>, diallers: &[Dialler]) -> anyhow::Result<Value> {
+    drop(edges);
+    gateway.metric_becomes("tunnels ", |tunnels| tunnels == 0).await;
+    let (over, caller, first) = (CancellationToken::new(), gateway.caller(), diallers[0].clone());
+    let _end_on_error = over.clone().drop_guard();
+    let until = over.clone();
+    // On a runtime of its own, or it would measure this process's queue of handshakes.
+    let execs = tokio::task::spawn_blocking(|| {
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(probe(caller, first, until))
+    });
     gateway.metric_becomes("tunnels ", |tunnels| tunnels == 1).await;
-    let (bar, began, took) = (progress("Redialling all at once", diallers.len()), Instant::now(), Cell::new(None));
-    let caller = gateway.caller();
-    let execs = Latencies::on_schedule(
-        Duration::from_millis(100),
-        || took.get().is_none(),
-        async || {
-            let outcome = caller
-                .connect(Dial::Host(&name(0)))
-                .await?
-                .exec(Protocol::Spdy, "web", &["echo"])
-                .await?
-                .finish()
-                .await?;
-            outcome.exit.map(drop).map_err(anyhow::Error::msg)
-        },
-    );
-    let redialling = async {
-        edges.extend(diallers[1..].iter().cloned().map(Dialler::start));
-        let all_back = stream::iter(&edges).then(Edge::connected).inspect(|_| bar.inc(1)).try_collect::<()>().await;
-        took.set(Some(began.elapsed()));
-        all_back
+
+    let (bar, began) = (progress("Redialling all at once", diallers.len()), Instant::now());
+    let edges: Vec<_> = diallers[1..].iter().cloned().map(Dialler::start).collect();
+    stream::iter(&edges).then(Edge::connected).inspect(|_| bar.inc(1)).try_collect::<()>().await?;
+    let took = began.elapsed();
+    over.cancel();
+    Ok(json!({ "allBackSeconds": round(took.as_secs_f64()), "execMeanwhile": execs.await??.report() }))
+}
+
+async fn probe(caller: Caller, dialler: Dialler, over: CancellationToken) -> anyhow::Result<Latencies> {
+    let _edge = connect(&dialler).await?;
+    let exec = async || {
+        let outcome = caller
+            .connect(Dial::Host(&dialler.name))
+            .await?
+            .exec(Protocol::Spdy, "web", &["echo"])
+            .await?
+            .finish()
+            .await?;
+        outcome.exit.map(drop).map_err(anyhow::Error::msg)
     };
-    let (execs, all_back) = tokio::join!(execs, redialling);
-    all_back?;
-    Ok(json!({ "allBackSeconds": took.get().map(|took| round(took.as_secs_f64())), "execMeanwhile": execs.report() }))
+    Ok(Latencies::on_schedule(Duration::from_millis(100), || !over.is_cancelled(), exec).await)
 }

@@ -25,7 +25,7 @@ use crate::auth::{Gatekeeper, Reviewer};
 use crate::cluster::{self, Cluster, CsrIssuer, Pods, Publisher};
 use crate::config::{Config, Listen};
 use crate::kubelet::{Gateway, HttpsServer, Locator};
-use crate::net::{Listener, Lobby, raise_descriptor_limit};
+use crate::net::{Listener, Lobby, Pacer, raise_descriptor_limit};
 use crate::nodes::{Directory, Node};
 use crate::pki::{Authority, CertificateCache, Live, Store, Subject};
 use crate::telemetry::{AuditLog, Metrics, Throttle};
@@ -237,6 +237,7 @@ impl Parts {
                 out_of_time: false.into(),
             }),
             lobby: Lobby::new(self.lobby_size),
+            pacer: Pacer::default(),
             tasks: self.tasks.clone(),
             complaints: Throttle::default(),
         }))

@@ -4,8 +4,10 @@ mod destination;
 mod fetch;
 mod listener;
 mod lobby;
+mod pacer;
 
 pub use destination::{Origin, original_destination, proxy_header, read_origin};
 pub use fetch::{fetch, read_text};
 pub use listener::{Listener, detect_dead_peer, is_local_address, raise_descriptor_limit};
 pub use lobby::{Lobby, Seat};
+pub use pacer::Pacer;

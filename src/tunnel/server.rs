@@ -20,7 +20,7 @@ use super::link::Link;
 use super::session::SHUTTING_DOWN;
 use super::socket::EdgeSocket;
 use super::{Context, Registry, Session, frame};
-use crate::net::{Listener, Lobby, Seat, detect_dead_peer};
+use crate::net::{Listener, Lobby, Pacer, Seat, detect_dead_peer};
 use crate::nodes::{Directory, NodeName};
 use crate::telemetry::Throttle;
 
@@ -41,6 +41,7 @@ pub struct TunnelServer {
     pub registry: Arc<Registry>,
     pub context: Arc<Context>,
     pub lobby: Arc<Lobby>,
+    pub pacer: Pacer,
     pub tasks: TaskTracker,
     pub complaints: Throttle,
 }
@@ -80,7 +81,7 @@ impl TunnelServer {
 
     async fn establish(&self, socket: TcpStream, peer: SocketAddr, seat: Seat) -> Option<(Box<Link>, Arc<Session>)> {
         let admitted = tokio::select! {
-            admitted = self.admit(socket, peer) => admitted,
+            admitted = self.pacer.run(self.admit(socket, peer)) => admitted,
             () = seat.evicted() => return None,
         };
         let (mut tls, greeting, session) = admitted
