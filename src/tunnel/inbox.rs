@@ -22,6 +22,8 @@ pub enum Cut {
     TunnelEnded(Arc<str>),
     #[error("the caller read too slowly, and its backlog passed {0}")]
     Overflow(&'static str),
+    #[error("its stdin was not being read, and the node needed its place (limits.streamsPerNode)")]
+    Displaced,
     #[error(
         "the caller read slowly, and the gateway could not spool its backlog: {0}; check the disk of spoolDir and the limit on open files"
     )]
@@ -46,6 +48,7 @@ struct State {
     spool: Spool,
     end: Option<Result<(), Cut>>,
     last_heard: Instant,
+    blocked_since: Option<Instant>,
 }
 
 /// A read from the spool that is under way. It outlives a cancelled `take`, so no byte is lost.
@@ -53,8 +56,13 @@ pub type PendingRead = Option<JoinHandle<io::Result<Vec<u8>>>>;
 
 impl Inbox {
     pub fn new(space: &Arc<SpoolSpace>) -> Arc<Self> {
-        let state =
-            State { memory: Vec::new(), spool: Spool::new(space.clone()), end: None, last_heard: Instant::now() };
+        let state = State {
+            memory: Vec::new(),
+            spool: Spool::new(space.clone()),
+            end: None,
+            last_heard: Instant::now(),
+            blocked_since: None,
+        };
         Arc::new(Self {
             state: Mutex::new(state),
             memory_limit: space.in_memory,
@@ -142,6 +150,17 @@ impl Inbox {
             }
             self.filled.notified().await;
         }
+    }
+
+    pub fn set_input_blocked(&self, blocked: bool) {
+        let mut state = self.state.lock();
+        state.blocked_since = blocked.then(|| state.blocked_since.unwrap_or_else(Instant::now));
+    }
+
+    /// How long nothing has moved either way although the caller has input waiting.
+    pub fn stuck_for(&self) -> Duration {
+        let blocked = self.state.lock().blocked_since.map(|since| since.elapsed());
+        blocked.unwrap_or_default().min(self.silence())
     }
 
     /// How long the edge has had nothing to say. With a backlog it may only be held up.

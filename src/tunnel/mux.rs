@@ -183,6 +183,10 @@ impl<Sink> Mux<Sink> {
         self.attached
     }
 
+    pub fn sinks(&self) -> impl Iterator<Item = &Sink> {
+        self.streams.values().filter_map(|entry| entry.sink.as_ref())
+    }
+
     fn offer_turn(&mut self, id: u64) {
         let Some(entry) = self.streams.get_mut(&id) else { return };
         let has_message = match entry.phase {

@@ -20,6 +20,7 @@ use crate::nodes::NodeName;
 use crate::telemetry::{Held, Metrics};
 
 pub(super) const SHUTTING_DOWN: &str = "the gateway is shutting down";
+const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// Several round trips on a satellite link.
 const PROBE_WAIT: Duration = Duration::from_secs(3);
 
@@ -81,6 +82,9 @@ impl Session {
 
     pub fn open(self: &Arc<Self>, request: &EdgeRequest) -> Result<Stream, OpenError> {
         let Context { limits, spool, metrics, .. } = &*self.context;
+        if self.streams.available_permits() <= limits.streams_per_node.div_ceil(8) {
+            self.displace_stuck_stream();
+        }
         let slot =
             self.streams.clone().try_acquire_owned().map_err(|_| OpenError::TooManyStreams(limits.streams_per_node))?;
         let inbox = Inbox::new(spool);
@@ -95,6 +99,17 @@ impl Session {
             Ok(state.mux.open(payload, inbox.clone()))
         })?;
         Ok(Stream { session: self.clone(), id, inbox, pending: None, _counted: (slot, Held::new(&metrics.streams)) })
+    }
+
+    /// containerd can hang for ever on a command that exits with stdin unread, and the API server
+    /// then never notices that its client has gone. Such streams must not use up the node's places.
+    /// No timer does this, because a command may rightly leave its stdin waiting for hours.
+    fn displace_stuck_stream(&self) {
+        let stuck = self.state.lock().mux.sinks().max_by_key(|inbox| inbox.stuck_for()).cloned();
+        if let Some(inbox) = stuck.filter(|inbox| inbox.stuck_for() >= STUCK_AFTER) {
+            inbox.set_input_blocked(false);
+            inbox.finish(Err(Cut::Displaced));
+        }
     }
 
     pub(super) fn send(&self, id: u64, data: Bytes) {

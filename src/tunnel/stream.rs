@@ -32,6 +32,10 @@ impl Stream {
         self.inbox.take(&mut self.pending).await
     }
 
+    pub fn set_input_blocked(&self, blocked: bool) {
+        self.inbox.set_input_blocked(blocked);
+    }
+
     pub fn silence(&self) -> Duration {
         self.inbox.silence()
     }

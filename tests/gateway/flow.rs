@@ -70,6 +70,18 @@ async fn unread_stdin_blocks_only_its_own_stream() {
 }
 
 #[tokio::test]
+async fn a_stream_stuck_on_stdin_gives_its_place_to_others_and_an_idle_one_does_not() {
+    let fleet = Fleet::with(json!({ "limits": { "streamsPerNode": 2 } })).await;
+    let mut shell = fleet.exec(Protocol::Spdy, &["head", "-c", "2"]).await;
+    let mut deaf = fleet.exec(Protocol::Spdy, &["sleep", "600"]).await;
+    stuff(&mut deaf).await;
+    eventually("a place", async || (fleet.get("/healthz").await.status == 200).then_some(())).await;
+    assert_contains(&deaf.finish().await.unwrap().exit.unwrap_err(), &["stdin was not being read"]);
+    shell.input.write(b"hi").await.unwrap();
+    assert_eq!(shell.finish().await.unwrap().stdout, b"hi");
+}
+
+#[tokio::test]
 async fn an_upload_arrives_whole_in_frames_of_any_size() {
     let fleet = Fleet::new().await;
     let upload = sequence(1..=MANY).into_bytes();

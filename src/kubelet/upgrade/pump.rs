@@ -70,6 +70,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                 self.splice.take_answers(&mut self.outlet.pending);
             }
             let held_up = message.is_some() || self.splice.is_out_of_credit();
+            stream.set_input_blocked(self.splice.is_out_of_credit());
             tokio::select! {
                 () = sender.send(message.clone().unwrap_or_default()), if message.is_some() => {
                     tally.record.bytes_to_edge += message.take().map_or(0, |sent| sent.len() as u64);

@@ -59,8 +59,9 @@ gibibyte_copy() {
   edge_is_up && return $status
 }
 
+# containerd itself hangs on many of these, which then end with the status of `timeout`, 124.
 ends_while_stdin_flows() {
-  on cp bash -c "seq 250 | xargs -P 4 -I{} sh -c 'timeout 10 kubectl exec -i web -- head -c 1000 </dev/zero >/dev/null 2>&1; echo \$?'" |
+  on cp bash -c "seq 250 | xargs -P 6 -I{} sh -c 'timeout 2 kubectl exec -i web -- head -c 1000 </dev/zero >/dev/null 2>&1; echo \$?'" |
     sort | uniq -c | while read -r count status; do note "$count with status $status"; done
   edge_is_up && exec_works 5
 }
@@ -83,7 +84,7 @@ slow_link() {
 tunnel_drop() {
   in_background dropped "kubectl exec web -- seq 999999999 | wc -c"
   sleep 2
-  on cloud ss --kill 'sport = :10004' | grep -q 10004 || signal edge-a edge KILL
+  signal edge-a edge KILL
   prints 'status [1-9]' finished dropped 20
 }
 
