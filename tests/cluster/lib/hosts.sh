@@ -4,7 +4,7 @@
 # init_of HOST: its first process. Refuses a stale pid, which could name a process outside the lab.
 init_of() {
   local pid
-  pid=$(cat "$LAB/$1/pid" 2>/dev/null) || return
+  pid=$(cat "$LAB/$1/pid" 2>/dev/null) || return 1
   [[ /proc/$pid/ns/net -ef /run/netns/egt-$1 && ! /proc/$pid/ns/pid -ef /proc/$$/ns/pid ]] && echo "$pid"
 }
 
