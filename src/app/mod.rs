@@ -136,7 +136,12 @@ pub async fn connect(config: &Config) -> anyhow::Result<Option<Cluster>> {
         return Ok(None);
     }
     let cluster = Cluster::connect(config.kubeconfig.as_deref(), &config.cluster.namespace).await;
-    cluster.map(Some).context("no cluster to serve (set `kubeconfig`, or list `nodes:`, in the file given to --config)")
+    match config.kubeconfig {
+        Some(_) => cluster.map(Some),
+        None => cluster
+            .map(Some)
+            .context("no cluster to serve (set `kubeconfig`, or list `nodes:`, in the file given to --config)"),
+    }
 }
 
 pub fn static_nodes(config: &Config, directory: &Directory) {

@@ -52,6 +52,7 @@ async fn from_file(path: &Path) -> anyhow::Result<Config> {
         kube::config::KubeconfigError::Parse(_) => {
             anyhow::anyhow!("it is not valid; check it with `kubectl config view`")
         }
+        kube::config::KubeconfigError::ReadConfig(cause, _) => cause.into(),
         error => anyhow::anyhow!("{error}"),
     })?;
     Ok(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?)
