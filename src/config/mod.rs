@@ -149,12 +149,9 @@ fn explain(error: &serde_saphyr::Error) -> anyhow::Error {
         return anyhow!("{error}. Check that line, also for a tab or a non-breaking space in place of a space");
     };
     let likeness = |key: &str| strsim::jaro_winkler(&key.to_lowercase(), &field.to_lowercase());
-    let nearest = expected.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(&"");
-    anyhow!(
-        "line {}: unknown key {field:?}; did you mean {nearest:?}? The keys here are {}",
-        location.line(),
-        expected.join(", ")
-    )
+    let nearest = expected.iter().filter(|key| likeness(key) > 0.75).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let hint = nearest.map_or(".".into(), |key| format!("; did you mean {key:?}?"));
+    anyhow!("line {}: unknown key {field:?}{hint} The keys here are {}", location.line(), expected.join(", "))
 }
 
 #[cfg(test)]
@@ -166,11 +163,12 @@ mod tests {
     }
 
     #[test]
-    fn an_unknown_key_suggests_the_nearest() {
+    fn an_unknown_key_suggests_one_that_is_near() {
         assert!(
             error("stateDir: x\nissuer:\n  certfile: x")
                 .contains(r#"line 3: unknown key "certfile"; did you mean "certFile"?"#)
         );
+        assert!(error("foo: x").contains(r#"unknown key "foo". The keys here are "#));
     }
 
     #[test]

@@ -80,6 +80,7 @@ start_edge edge-a cloud shared
 check "a shared edge identity" names shared-identity
 check "the refusal is an Event on the Node" prints 'TunnelRefused' k describe node edge-a
 check "and a note in nodes" prints 'edge-a +refused.*shared identity' on cloud edgegate nodes
+sleep 2 # It is valid through the second in which it was signed.
 start_edge edge-a cloud expired
 check "an expired edge identity" names expired-identity
 start_edge edge-a

@@ -1,16 +1,15 @@
 # shellcheck shell=bash
-# Faults at full size, on real edgecore. It takes about half an hour.
+# Faults at full size. It takes about half an hour.
 #   ROWS="upload silence"   only those rows
+#   SLOW_LINK_MB="6 200"    the sizes for the row `tail`
 #   STOCK=true              the same rows against cloudcore's own cloudStream, where many fail
 
-: "${KUBEEDGE_BIN:?the faults suite needs real edgecore}"
 SERVER=gateway
-[[ ${STOCK:-} != true ]] || SERVER=cloudcore
-MB=1000000
+[[ ${STOCK:-} != true ]] || { : "${KUBEEDGE_BIN:?STOCK needs real cloudcore}"; SERVER=cloudcore; }
 
 restart_server() { if [[ $SERVER == gateway ]]; then gateway cloud; else cloudcore cloud true; fi; }
 exec_works() { PATIENCE=${1:-1} prints '^alive$' k exec web -- echo alive; }
-edge_is_up() { running edge-a edge || { grep -m1 ^panic "$LAB/edge-a/edge.log"; return 1; }; }
+edge_is_up() { running edge-a edge || { grep -m1 '^\(Error: \)\?panic' "$LAB/edge-a/edge.log"; return 1; }; }
 
 # A row starts from a working node, whatever the last one did to it.
 fresh() {
@@ -22,24 +21,24 @@ in_background() { abort "$1"; start cp "$1" bash -c "set -o pipefail; $2; echo \
 finished() { await "${2:-120}" not running cp "$1" && cat "$LAB/cp/$1.log"; }
 abort() { ! running cp "$1" || on cp sh -c "kill -KILL -$(cat "$LAB/cp/$1.pid")"; }
 
-# numbers BYTES: a command whose output is known, and `sum_of` its checksum
-numbers() { echo "seq 99999999 | head -c $1"; }
-sum_of() { sh -c "$(numbers "$1")" | sha256sum | cut -c1-64; }
+# lines_for MB: `seq` of this prints a little more than that, and `sum_of` is its checksum
+lines_for() { echo $((100000 + $1 * 130000)); }
+sum_of() { seq "$(lines_for "$1")" | sha256sum | cut -c1-64; }
 
 slow_reader() {
   local before grown status=0
   before=$(memory_kib cloud "$SERVER")
-  in_background reader "kubectl exec web -- sh -c '$(numbers $((100 * MB)))' | { sleep 60; sha256sum; }"
+  in_background reader "kubectl exec web -- seq $(lines_for 100) | { sleep 60; sha256sum; }"
   sleep 30
   within 1 exec_works || status=1
   sleep 25
   grown=$(($(memory_kib cloud "$SERVER") - before))
-  prints "$(sum_of $((100 * MB))).*status 0" finished reader && at_most 16384 "KiB more memory" "$grown" && return $status
+  prints "$(sum_of 100).*status 0" finished reader && at_most 16384 "KiB more memory" "$grown" && return $status
 }
 
 unread_stdin() {
   local status=0
-  in_background writer "head -c $((200 * MB)) /dev/zero | kubectl exec -i web -- sleep 600"
+  in_background writer "head -c 200MB /dev/zero | kubectl exec -i web -- sleep 600"
   sleep 10
   within 2 exec_works 2 || status=1
   abort writer
@@ -70,7 +69,7 @@ slow_link() {
   local size status=0
   on edge-a tc qdisc add dev eth0 root tbf rate 10mbit burst 32kb latency 200ms
   for size in ${SLOW_LINK_MB:-6 9 12 17}; do
-    if PATIENCE=$((size * 2 + 15)) k exec web -- sh -c "$(numbers $((size * MB)))" | sha256sum | grep -q "$(sum_of $((size * MB)))"; then
+    if PATIENCE=$((size * 2 + 15)) k exec web -- seq "$(lines_for "$size")" | sha256sum | grep -q "$(sum_of "$size")"; then
       note "$size MB whole"
     else
       note "$size MB cut"
@@ -140,7 +139,7 @@ api_server_away() {
 
 signals() {
   local status=0
-  in_background draining "kubectl exec web -- sh -c 'sleep 5; echo done'"
+  in_background draining "{ sleep 5; echo done; } | kubectl exec -i web -- cat"
   sleep 1
   stop cloud "$SERVER"
   prints 'done. status 0' finished draining || status=1
@@ -155,7 +154,7 @@ full_disk() {
   on cloud mount -t tmpfs -o size=4m tmpfs "$LAB/small"
   gateway cloud "spoolDir: $LAB/small"
   await 30 exec_works
-  in_background spooled "kubectl exec web -- sh -c '$(numbers $((100 * MB)))' | { sleep 15; wc -c; }"
+  in_background spooled "kubectl exec web -- seq $(lines_for 100) | { sleep 15; wc -c; }"
   sleep 10
   exec_works && prints 'could not spool.*No space left.*status 1' finished spooled
   local status=$?
@@ -169,7 +168,7 @@ row() {
   local each
   for each in ${3:-websocket spdy}; do
     fresh
-    check "$each: $2" protocol "$each" "$4"
+    "${CHECK:-check}" "$each: $2" protocol "$each" "$4"
     edge_is_up || true
     running edge-a edge || start_edge edge-a
   done
@@ -180,7 +179,7 @@ stop cloud gateway
 [[ $SERVER == cloudcore ]] || { cloudcore cloud false; gateway cloud; }
 row reader "a reader of 100 MB stops for a minute" "" slow_reader
 row stdin "200 MB of stdin that is never read" "" unread_stdin
-row upload "1 GiB through kubectl cp, each way" "" gibibyte_copy
+CHECK=check_real row upload "1 GiB through kubectl cp, each way" "" gibibyte_copy
 row ending "250 execs end while stdin flows" "" ends_while_stdin_flows
 row tail "output on a link of 10 Mbit/s" "" slow_link
 row drop "the tunnel drops in mid-stream" "" tunnel_drop

@@ -76,15 +76,17 @@ check "the gateway logs the claimed source beside the real peer" logged cloud ga
 
 edge edge-six 16 fd66::100
 pod web-six edge-six
+await 30 prints 10351 port_of edge-six
 check "an IPv6 node: logs" await 30 reachable web-six
 check "an IPv6 node: exec" prints '^hi$' k exec web-six -- echo hi
 remove_edge edge-six
 
+both_ports() { echo "$(port_of edge-a)/$(port_of edge-b)"; }
+have_two_ports() { ports=$(both_ports) && [[ $ports == 104??/104?? && ${ports%/*} != "${ports#*/}" ]]; }
 second_site
-ports=$(port_of edge-a)/$(port_of edge-b)
-check "two nodes on one address get two ports from the range" eval "[[ $ports == 104??/104?? && ${ports%/*} != ${ports#*/} ]]"
+check "two nodes on one address get two ports from the range" await 10 have_two_ports
+ports=$(both_ports)
 for node in edge-a edge-b; do
-  await 10 prints '^104' port_of $node
   check "a scrape of $node gets its certificate" await 5 shows $node "192.168.1.100:$(port_of $node)"
   check "and its data" prints "\"nodeName\": ?\"$node\"" kubelet cp "https://192.168.1.100:$(port_of $node)/stats/summary"
 done
@@ -92,7 +94,6 @@ gateway cloud "${SETTINGS[@]}"
 set_port edge-a 10350 >/dev/null
 start_edge edge-b
 await 30 reachable web-b
-both_ports() { echo "$(port_of edge-a)/$(port_of edge-b)"; }
 check "they keep their ports across restarts" await 10 prints "^$ports\$" both_ports
 
 host cloud2 4
