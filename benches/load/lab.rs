@@ -1,22 +1,24 @@
 //! Tools for the scripts in `benches/lab`, which bring their own servers. Each prints one figure.
 
+use std::iter::successors;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use bytes::BytesMut;
 use edgegate::internals::frame::{Decoder, Frame, accept_key};
 use edgegate::internals::message::{Kind, Message};
 use edgegate::internals::{
-    Caller, ClientCheck, Dial, Dialler, EdgeRequest, Identity, Protocol, TestCa, certified_key, server_config,
+    Caller, ClientCheck, Dial, Dialler, EdgeRequest, Exec, Identity, Protocol, Received, TestCa, certified_key,
+    server_config,
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
+use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::fleet::{echo, name};
-use crate::measure::Latencies;
 
 #[derive(clap::Subcommand)]
 pub enum Tool {
@@ -52,11 +54,8 @@ impl Tool {
                 let connection = target.caller()?.connect(Dial::Host(&target.address.ip().to_string())).await?;
                 let mut shell = connection.exec(Protocol::Spdy, "web", &["cat"]).await?;
                 echo(&mut shell, 1).await?;
-                let (period, began) = (Duration::from_millis(50), Instant::now());
-                let typing = || began.elapsed().div_duration_f64(period) < target.count as f64;
-                let latencies = Latencies::on_schedule(period, typing, async || echo(&mut shell, 1).await).await;
-                ensure!(latencies.errors == 0, "{} keystrokes were lost", latencies.errors);
-                latencies.samples.iter().for_each(|sample| println!("{}", sample.as_micros()));
+                let echoes = timeout(Duration::from_mins(1), type_into(shell, target.count)).await??;
+                echoes.iter().for_each(|took| println!("{}", took.as_micros()));
             }
             Self::Connects(target) => {
                 let caller = target.caller()?;
@@ -74,12 +73,39 @@ impl Tool {
                 };
                 let _edges: Vec<_> = stream::iter(0..count).map(connect).buffer_unordered(20).try_collect().await?;
                 println!("connected");
-                tokio::time::sleep(Duration::from_mins(1)).await;
+                sleep(Duration::from_mins(1)).await;
             }
             Self::Sink { listen, path, query } => println!("{}", sink(listen, path, query).await?.as_millis()),
         }
         Ok(())
     }
+}
+
+/// As a typist does, it waits for no echo. Each key is timed from when it was due.
+async fn type_into(Exec { mut input, mut output }: Exec, keys: usize) -> anyhow::Result<Vec<Duration>> {
+    let schedule = successors(Some(Instant::now()), |due| Some(*due + Duration::from_millis(50)));
+    let due: Vec<_> = schedule.take(keys).collect();
+    let typing = async {
+        for due in &due {
+            sleep_until((*due).into()).await;
+            input.write(b"k").await?;
+        }
+        anyhow::Ok(())
+    };
+    let reading = async {
+        let mut echoes = Vec::new();
+        while echoes.len() < keys {
+            match output.next().await? {
+                Received::Stdout(bytes) => {
+                    echoes.extend(due[echoes.len()..][..bytes.len()].iter().map(Instant::elapsed))
+                }
+                Received::Pong => {}
+                Received::Ended(exit) => bail!("ended early: {exit:?}"),
+            }
+        }
+        Ok(echoes)
+    };
+    Ok(tokio::try_join!(typing, reading)?.1)
 }
 
 /// The least that any cloud end could do, and so the ceiling that the edge's own CPU sets.
@@ -128,9 +154,7 @@ async fn sink(listen: SocketAddr, path: String, query: String) -> anyhow::Result
         (Decoder::new(true, 1 << 20), BytesMut::new(), 0, vec![0; 64 << 10]);
     while began.elapsed() < Duration::from_mins(1) {
         match std::io::Read::read(&mut rustls::Stream::new(&mut session, &mut socket), &mut plain) {
-            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
-                tokio::time::sleep(Duration::from_millis(4)).await
-            }
+            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => sleep(Duration::from_millis(8)).await,
             read => input.extend_from_slice(&plain[..read?]),
         }
         while let Some(frame) = decoder.decode(&mut input)? {
@@ -143,5 +167,5 @@ async fn sink(listen: SocketAddr, path: String, query: String) -> anyhow::Result
             }
         }
     }
-    anyhow::bail!("the answer did not end")
+    bail!("the answer did not end")
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::{JoinHandle, spawn_blocking, yield_now};
 use tokio::time::Instant;
 
 use super::spool::{Spool, SpoolSpace};
@@ -88,6 +88,8 @@ impl Inbox {
 
     /// After an overflow nothing is lost, and it can be tried again.
     pub async fn spill(&self) -> Result<(), Cut> {
+        // A caller that keeps up may only be waiting for this thread.
+        yield_now().await;
         let write = {
             let State { memory, spool, .. } = &mut *self.state.lock();
             if memory.len() < self.memory_limit {
@@ -182,6 +184,17 @@ mod tests {
 
     use super::*;
     use crate::config::{Limits, Size};
+
+    #[tokio::test]
+    async fn a_caller_that_keeps_up_needs_no_spool() {
+        let (limits, used) = (Limits::default(), Gauge::default());
+        let inbox = Inbox::new(&SpoolSpace::new(std::env::temp_dir(), &limits, used.clone()).unwrap());
+        let caller = inbox.clone();
+        tokio::spawn(async move { caller.take(&mut None).await });
+        assert!(inbox.put(vec![0; limits.stream_buffer.in_memory()]));
+        inbox.spill().await.unwrap();
+        assert_eq!(used.get(), 0);
+    }
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]

@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep};
 
-const NAP: Duration = Duration::from_millis(4);
+const NAP: Duration = Duration::from_millis(8);
 /// On a link with a longer round trip than this, a nap is lost in the noise.
 const ALERT_AFTER_WRITE: Duration = Duration::from_millis(100);
 /// This much within `BULK_WINDOW` is a bulk transfer.
