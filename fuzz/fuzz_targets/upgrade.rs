@@ -32,4 +32,7 @@ libfuzzer_sys::fuzz_target!(|input: (bool, u8, Steps<'_>)| {
     }
     let had_outcome = splice.has_outcome();
     assert_eq!(splice.finish(Some("cut".into()), &mut to_caller).is_none(), had_outcome);
+    let before = to_caller.len();
+    splice.discard_from_caller(&mut to_caller).ok();
+    assert!(to_caller.len() - before < 100);
 });

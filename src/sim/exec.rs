@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 
 use super::{Connection, Page};
 use crate::kubelet::upgrade::Protocol;
-use crate::kubelet::upgrade::spdy::{self, FIN, PING, SYN_STREAM};
+use crate::kubelet::upgrade::spdy::{self, FIN, PING, RST_STREAM, SYN_REPLY, SYN_STREAM};
 use crate::tunnel::frame::{self, Frame, Opcode};
 
 // WebSocket channels.
@@ -78,8 +78,13 @@ impl Exec {
             headers.put(&mut body, &[("streamtype", kind)])?;
             spdy::Frame::Control { kind: SYN_STREAM, flags: 0, body }.encode(&mut wire);
             self.input.put(&wire).await?;
-            while self.output.spdy.decode(&mut self.output.buffer)?.is_none() {
-                self.output.fill().await?;
+            loop {
+                match self.output.spdy.decode(&mut self.output.buffer)? {
+                    Some(spdy::Frame::Control { kind: SYN_REPLY, .. }) => break,
+                    Some(spdy::Frame::Control { kind: RST_STREAM, .. }) => bail!("the {kind} stream was refused"),
+                    Some(_) => {}
+                    None => self.output.fill().await?,
+                }
             }
         }
         Ok(())

@@ -13,10 +13,9 @@ use tokio::sync::{Mutex, mpsc};
 use super::commands;
 use super::edged::Request;
 use super::exec::{ERROR, HeaderBlocks, STDIN, STDOUT, STREAM_CLOSE, data_frame};
-use crate::kubelet::upgrade::spdy::{self, FIN, PING, SYN_STREAM};
+use crate::kubelet::upgrade::spdy::{self, FIN, PING, SYN_REPLY, SYN_STREAM};
 use crate::tunnel::frame::{self, Frame, Opcode};
 
-const SYN_REPLY: u16 = 2;
 const SPDY_QUEUE: usize = 50;
 
 pub async fn serve(node: &str, action: &str, request: &Request, mut socket: DuplexStream) -> anyhow::Result<()> {

@@ -3,7 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use bytes::BytesMut;
-use edgegate::internals::frame::{Opcode, encode};
+use edgegate::internals::frame::{Decoder, Frame, Opcode, encode};
+use edgegate::internals::message::{Kind, Message};
 use edgegate::internals::{Dialler, Identity, Protocol, TestCa};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -149,6 +150,38 @@ async fn a_misbehaving_edge_loses_only_its_own_tunnel() {
     }
     shell.input.write(b"hi").await.unwrap();
     assert_eq!(shell.finish().await.unwrap().stdout, b"hi");
+}
+
+#[tokio::test]
+async fn a_tunnel_that_drops_while_a_spdy_caller_opens_its_streams_leaves_nobody_waiting() {
+    const SWITCHING: &[u8] = b"HTTP/1.1 101 OK\r\nX-Stream-Protocol-Version: v4.channel.k8s.io\r\n\r\n";
+    const ACCEPT_STREAM_1: &[u8] = b"\x80\x03\0\x02\0\0\0\x04\0\0\0\x01";
+    let fleet = Fleet::new().await;
+    for (last_words, refused) in [(&[][..], "error"), (ACCEPT_STREAM_1, "stdin")] {
+        let mut tunnel = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.unwrap();
+        fleet.metric_becomes("tunnels ", |tunnels| tunnels == 2).await;
+        let edge = async move {
+            let (mut decoder, mut input) = (Decoder::new(false, 1 << 20), BytesMut::new());
+            for answer in [SWITCHING, last_words] {
+                let Message { id, .. } = loop {
+                    match decoder.decode(&mut input).unwrap() {
+                        Some(Frame::Data(bytes)) => break Message::decode(bytes.freeze()).unwrap(),
+                        Some(_) => {}
+                        None => assert!(tunnel.read_buf(&mut input).await.unwrap() > 0),
+                    }
+                };
+                let mut wire = BytesMut::new();
+                Message { id, kind: Kind::Data, payload: answer.into() }.encode(&mut wire, true);
+                tunnel.write_all(&wire).await.unwrap();
+            }
+            tunnel.shutdown().await.unwrap();
+            tunnel.read_to_end(&mut Vec::new()).await.ok();
+        };
+        let exec = fleet.caller().connect(B).await.unwrap().exec(Protocol::Spdy, "web", &["id"]);
+        let (exec, ()) = tokio::join!(tokio::time::timeout(Duration::from_secs(30), exec), edge);
+        assert_eq!(exec.unwrap().err().unwrap().to_string(), format!("the {refused} stream was refused"));
+        fleet.metric_becomes("tunnels ", |tunnels| tunnels == 1).await;
+    }
 }
 
 #[tokio::test]

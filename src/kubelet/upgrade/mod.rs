@@ -93,6 +93,8 @@ pub enum Step {
     Ping(Option<BytesMut>),
     /// The edge's answer to the ping with this number.
     Acknowledged(u32),
+    /// The caller opened a stream after the end. It holds the frame that says no.
+    Refused(BytesMut),
 }
 
 /// The framing of one upgraded protocol.

@@ -99,7 +99,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
     /// whose next ping draws a reset there and discards what the client has not read.
     async fn linger(&mut self, said_goodbye: bool) -> Result<(), CallerGone> {
         loop {
-            self.splice.discard_from_caller()?;
+            self.splice.discard_from_caller(&mut self.outlet.pending)?;
             if self.outlet.is_idle() && (self.splice.caller_closed() || !said_goodbye) {
                 return Ok(self.outlet.writer.shutdown().await?);
             }

@@ -5,11 +5,14 @@ use bytes::{Buf, BufMut, BytesMut};
 use super::{BadFrame, Dialect, OutcomeFormat, PIECE, Progress, Step};
 
 pub const SYN_STREAM: u16 = 1;
+pub const SYN_REPLY: u16 = 2;
+pub const RST_STREAM: u16 = 3;
 pub const PING: u16 = 6;
 pub const FIN: u8 = 1;
 
 const HEADER: usize = 8;
 const CONTROL_VERSION_3: u32 = 0x8003 << 16;
+const REFUSED_STREAM: u32 = 3;
 const MAX_CONTROL: usize = 64 << 10;
 /// The runtime echoes only odd ids, and clients keep theirs below 2^31.
 const OUR_PINGS: u32 = 1 << 31 | 1;
@@ -37,6 +40,11 @@ impl Frame {
 
     pub fn ping(id: u32) -> Self {
         Self::Control { kind: PING, flags: 0, body: id.to_be_bytes()[..].into() }
+    }
+
+    fn refusal(stream: u32) -> Self {
+        let body = [stream, REFUSED_STREAM].map(u32::to_be_bytes).as_flattened().into();
+        Self::Control { kind: RST_STREAM, flags: 0, body }
     }
 }
 
@@ -83,6 +91,10 @@ fn control(input: &mut BytesMut, first: u32, flags: u8, length: usize) -> Result
     Ok(Some(Frame::Control { kind, flags, body: input.split_to(length) }))
 }
 
+fn stream_of(control_body: &[u8]) -> Option<u32> {
+    control_body.first_chunk().map(|id| u32::from_be_bytes(*id) & (u32::MAX >> 1))
+}
+
 pub(super) struct Spdy {
     from_caller: Decoder,
     from_edge: Decoder,
@@ -90,6 +102,9 @@ pub(super) struct Spdy {
     progress: Progress,
     /// A command's streams in the order opened. Kubernetes clients open the error stream first.
     streams: Vec<u32>,
+    /// A client that is opening a stream reads no outcome. Only a reply or a refusal ends its wait.
+    unanswered: Vec<u32>,
+    finished: bool,
 }
 
 impl Spdy {
@@ -100,6 +115,8 @@ impl Spdy {
             outcome,
             progress: Progress::at_start(outcome),
             streams: Vec::new(),
+            unanswered: Vec::new(),
+            finished: false,
         }
     }
 }
@@ -114,9 +131,17 @@ impl Dialect for Spdy {
                 return Ok(Step::Ping(body.last().is_some_and(|low| low % 2 == 1).then_some(answer)));
             }
             Frame::Control { kind: SYN_STREAM, body, .. }
-                if self.outcome.is_some() && self.streams.len() < COMMAND_STREAMS =>
+                if self.outcome.is_some()
+                    && self.streams.len() < COMMAND_STREAMS
+                    && let Some(stream) = stream_of(body) =>
             {
-                self.streams.extend(body.first_chunk().map(|id| u32::from_be_bytes(*id) & (u32::MAX >> 1)));
+                self.streams.push(stream);
+                if self.finished {
+                    let mut answer = BytesMut::new();
+                    Frame::refusal(stream).encode(&mut answer);
+                    return Ok(Step::Refused(answer));
+                }
+                self.unanswered.push(stream);
             }
             _ => {}
         }
@@ -130,6 +155,9 @@ impl Dialect for Spdy {
             Frame::Control { kind: PING, body, .. } => {
                 let id = body.first_chunk().map(|id| u32::from_be_bytes(*id)).filter(|id| id & OUR_PINGS == OUR_PINGS);
                 return Ok(id.map_or(Step::Ping(None), |id| Step::Acknowledged((id ^ OUR_PINGS) >> 1)));
+            }
+            Frame::Control { kind: SYN_REPLY | RST_STREAM, body, .. } => {
+                self.unanswered.retain(|stream| Some(*stream) != stream_of(body));
             }
             Frame::Data { stream, body, .. } if self.streams.first() == Some(stream) && !body.is_empty() => {
                 self.progress = Progress::OutcomeSeen;
@@ -164,8 +192,13 @@ impl Dialect for Spdy {
     fn finish(&mut self, failure: Option<&str>, output: &mut BytesMut) {
         let mut outcome = failure.zip(self.outcome).map(|(message, format)| format.failure(message));
         for &stream in &self.streams {
-            Frame::Data { stream, flags: FIN, body: outcome.take().unwrap_or_default().as_str().into() }.encode(output);
+            let body = outcome.take().unwrap_or_default().as_str().into();
+            match self.unanswered.contains(&stream) {
+                true => Frame::refusal(stream).encode(output),
+                false => Frame::Data { stream, flags: FIN, body }.encode(output),
+            }
         }
+        self.finished = true;
     }
 
     fn awaits_close(&self) -> bool {

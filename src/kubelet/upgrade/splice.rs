@@ -60,7 +60,7 @@ impl Splice {
                     self.answers.extend_from_slice(&answer);
                     self.caller_pinged = true;
                 }
-                Step::Moved | Step::Ping(_) | Step::Acknowledged(_) => {}
+                Step::Moved | Step::Ping(_) | Step::Acknowledged(_) | Step::Refused(_) => {}
             }
         }
         Ok(self.spend(message))
@@ -92,7 +92,7 @@ impl Splice {
             match self.dialect.step_from_edge(&mut self.from_edge, to_caller)? {
                 Step::NeedMore => break,
                 Step::Acknowledged(number) => self.credit.acknowledge(number),
-                Step::Moved | Step::Ping(_) => {}
+                Step::Moved | Step::Ping(_) | Step::Refused(_) => {}
             }
         }
         if self.from_edge.is_empty() {
@@ -129,9 +129,14 @@ impl Splice {
     }
 
     /// Takes the caller's last frames, which go nowhere.
-    pub fn discard_from_caller(&mut self) -> Result<(), BadFrame> {
-        while self.dialect.step_from_caller(&mut self.from_caller, &mut BytesMut::new())? != Step::NeedMore {}
-        Ok(())
+    pub fn discard_from_caller(&mut self, to_caller: &mut BytesMut) -> Result<(), BadFrame> {
+        loop {
+            match self.dialect.step_from_caller(&mut self.from_caller, &mut BytesMut::new())? {
+                Step::NeedMore => return Ok(()),
+                Step::Refused(answer) => to_caller.extend_from_slice(&answer),
+                Step::Moved | Step::Ping(_) | Step::Acknowledged(_) => {}
+            }
+        }
     }
 
     pub fn has_outcome(&self) -> bool {

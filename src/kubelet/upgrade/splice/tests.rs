@@ -87,11 +87,18 @@ fn splice(protocol: Protocol) -> Splice {
         .collect();
     let mut splice = Splice::new(protocol.dialect(&accepted, true), BytesMut::new());
     if protocol == Protocol::Spdy {
-        spdy::Frame::Control { kind: spdy::SYN_STREAM, flags: 0, body: ERROR_STREAM.to_be_bytes()[..].into() }
-            .encode(&mut splice.from_caller);
+        splice.from_caller = control(spdy::SYN_STREAM, &[ERROR_STREAM]);
         splice.next_for_edge().unwrap();
+        splice.take_from_edge(control(spdy::SYN_REPLY, &[ERROR_STREAM]).freeze(), &mut BytesMut::new()).unwrap();
     }
     splice
+}
+
+fn control(kind: u16, words: &[u32]) -> BytesMut {
+    let mut wire = BytesMut::new();
+    spdy::Frame::Control { kind, flags: 0, body: words.iter().flat_map(|word| word.to_be_bytes()).collect() }
+        .encode(&mut wire);
+    wire
 }
 
 fn protocol() -> impl Strategy<Value = Protocol> {
@@ -180,6 +187,20 @@ fn nothing_goes_to_the_edge_after_the_outcome_and_a_keepalive_needs_a_callers_pi
         splice.from_caller.extend_from_slice(&[ping, caller.encode(&Item::Data(vec![1; 100]))].concat());
         assert_eq!((splice.next_for_edge(), splice.keepalive()), (Ok(None), None));
     }
+}
+
+#[test]
+fn a_spdy_stream_that_the_edge_never_accepted_is_refused_whether_opened_before_or_after_the_end() {
+    let (mut splice, mut to_caller) = (splice(Protocol::Spdy), BytesMut::new());
+    splice.from_caller = control(spdy::SYN_STREAM, &[3]);
+    splice.next_for_edge().unwrap();
+    splice.finish(Some("cut".into()), &mut to_caller);
+    assert!(to_caller.ends_with(&control(spdy::RST_STREAM, &[3, 3])));
+
+    to_caller.clear();
+    splice.from_caller = (2..100).flat_map(|index| control(spdy::SYN_STREAM, &[2 * index + 1])).collect();
+    splice.discard_from_caller(&mut to_caller).unwrap();
+    assert_eq!(to_caller, [5, 7, 9].map(|stream| control(spdy::RST_STREAM, &[stream, 3])).concat(), "five at most");
 }
 
 #[test]
