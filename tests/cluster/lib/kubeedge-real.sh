@@ -36,42 +36,6 @@ dnat() {
   await 30 on "$1" sh -c 'iptables -t nat -S TUNNEL-PORT | grep -q DNAT'
 }
 
-# An image of Debian's static busybox, which also serves as the sandbox image.
-busybox_image() {
-  local dir=$LAB/image applet
-  [[ ! -f $dir/image.tar ]] || return 0
-  mkdir -p "$dir"/fs/{bin,tmp,etc}
-  cp /bin/busybox "$dir/fs/bin/"
-  for applet in $(/bin/busybox --list | grep -vx busybox); do ln -s busybox "$dir/fs/bin/$applet"; done
-  tar -C "$dir/fs" -cf "$dir/layer.tar" .
-  jq -n --arg layer "sha256:$(sha256sum "$dir/layer.tar" | cut -d' ' -f1)" --arg arch "$(dpkg --print-architecture)" '{os: "linux",
-    architecture: $arch, config: {Env: ["PATH=/bin"], Cmd: ["sleep", "2147483647"]}, rootfs: {type: "layers", diff_ids: [$layer]}}' >"$dir/config.json"
-  echo '[{"Config":"config.json","RepoTags":["lab.invalid/busybox:1"],"Layers":["layer.tar"]}]' >"$dir/manifest.json"
-  tar -C "$dir" -cf "$dir/image.tar" manifest.json config.json layer.tar
-}
-
-container_runtime() {
-  local dir=$LAB/$1 setting
-  private "$1" /etc/kubeedge /var/lib/{kubeedge,kubelet,edged,containerd} /var/log/{pods,containers}
-  # A kubelet sets these machine-wide, so it gets stand-ins.
-  for setting in vm/{overcommit_memory,panic_on_oom} kernel/{panic,panic_on_oops,keys/root_maxkeys,keys/root_maxbytes}; do
-    cat "/proc/sys/$setting" >"$dir/sysctl-${setting##*/}"
-    on "$1" mount --bind "$dir/sysctl-${setting##*/}" "/proc/sys/$setting"
-  done
-  mkdir -p "$dir/cni"
-  echo '{"cniVersion":"0.4.0","name":"lab","plugins":[{"type":"ptp","ipam":{"type":"host-local","subnet":"10.79.0.0/24","dataDir":"/run/cni"}}]}' >"$dir/cni/lab.conflist"
-  cat >"$dir/containerd.toml" <<TOML
-version = 2
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "lab.invalid/busybox:1"
-restrict_oom_score_adj = true
-cni = { bin_dir = "/usr/lib/cni", conf_dir = "$dir/cni" }
-TOML
-  start "$1" containerd containerd --config "$dir/containerd.toml"
-  busybox_image
-  await 30 on "$1" ctr -n k8s.io images import "$LAB/image/image.tar"
-}
-
 # edge NAME N NODE_IP: the node IP is reachable from nowhere else
 edge() {
   host "$1" "$2"
@@ -83,7 +47,7 @@ edge() {
   await 90 k wait --for=condition=Ready "node/$1" --timeout=1s
 }
 
-# start_edge NAME [GATEWAY_HOST] [CERTIFICATE]: (re)starts edgecore. Its hub stays on `cloud`.
+# start_edge NAME [GATEWAY_HOST] [CERTIFICATE]: (re)starts edgecore. Its control link stays on $HUB.
 start_edge() {
   local tunnel_certificate=${3:+", tlsTunnelCertFile: $PKI/$3.crt, tlsTunnelPrivateKeyFile: $PKI/$3.key"} version=v1alpha2 edged
   edged="tailoredKubeletConfig: {cgroupDriver: cgroupfs, cgroupsPerQOS: false, enforceNodeAllocatable: [none],
@@ -102,9 +66,9 @@ kind: EdgeCore
 modules:
   edgeHub:
     token: $(k -n kubeedge get secret tokensecret -o 'jsonpath={.data.tokendata}' | base64 -d)
-    httpServer: https://10.77.0.3:10002
-    websocket: {enable: true, server: "10.77.0.3:10000"}
-  edgeStream: {enable: ${EDGE_STREAM:-true}, server: "$(address_of "${2:-cloud}"):10004"$tunnel_certificate}
+    httpServer: https://$(address_of "$HUB"):10002
+    websocket: {enable: true, server: "$(address_of "$HUB"):10000"}
+  edgeStream: {enable: ${EDGE_STREAM:-true}, server: "$(address_of "${2:-$HUB}"):${TUNNEL_PORT:-10004}"$tunnel_certificate}
   eventBus: {enable: false}
   edged:
     hostnameOverride: $1

@@ -47,7 +47,7 @@ edge() {
 start_edge() {
   stop "$1" edge KILL
   [[ ${EDGE_STREAM:-true} == false ]] ||
-    start "$1" edge "$BUILD/examples/simulated-edge" "$1" "$(address_of "${2:-cloud}"):10004" "$PKI/${3:-$1}"
+    start "$1" edge "$BUILD/examples/simulated-edge" "$1" "$(address_of "${2:-$HUB}"):${TUNNEL_PORT:-10004}" "$PKI/${3:-$1}"
 }
 
 has_shared_identity() { false; }
@@ -55,6 +55,6 @@ describe_edge() { echo "the simulated edge"; }
 
 # pod NAME NODE
 pod() {
-  pod_manifest "$@" | k apply -f -
-  k patch pod "$1" --subresource status --type merge -p '{"status":{"phase":"Running"}}'
+  pod_manifest "$@" | k apply -f - -o json | jq '.status.phase = "Running" | del(.metadata.resourceVersion)' |
+    k replace --raw "/api/v1/namespaces/default/pods/$1/status" -f -
 } >/dev/null

@@ -5,6 +5,8 @@
 REPO=$(cd "$(dirname "${BASH_SOURCE[0]}")/../../.." && pwd)
 BUILD=${BUILD:-$REPO/target/debug}
 LAB=${LAB_DIR:-${TMPDIR:-/tmp}/edgegate-lab}
+# The host that runs cloudcore.
+HUB=${HUB:-cloud}
 export KUBECONFIG=$LAB/admin.kubeconfig
 export PATH=$BUILD:${KUBEEDGE_BIN:+$KUBEEDGE_BIN:}$REPO/target/tools/bin:$PATH
 unset http_proxy https_proxy HTTP_PROXY HTTPS_PROXY
@@ -13,6 +15,8 @@ unset http_proxy https_proxy HTTP_PROXY HTTPS_PROXY
 source "$REPO/tests/cluster/lib/hosts.sh"
 # shellcheck source=tests/cluster/lib/kubernetes.sh
 source "$REPO/tests/cluster/lib/kubernetes.sh"
+# shellcheck source=tests/cluster/lib/containers.sh
+source "$REPO/tests/cluster/lib/containers.sh"
 # shellcheck source=/dev/null
 source "$REPO/tests/cluster/lib/kubeedge-$([[ -n ${KUBEEDGE_BIN:-} ]] && echo real || echo simulated).sh"
 
