@@ -62,7 +62,7 @@ impl App {
     /// Fails on what an operator must mend. A fault that can pass is retried in the background.
     pub async fn start(config: Config) -> anyhow::Result<Self> {
         let files = Files::load(&config)?;
-        let cluster = connect(&config).await?;
+        let cluster = connect(&config)?;
         let ([kubelet, tunnel, admin, health], addresses) = bind(&config.listen)?;
 
         let (mut accepting, mut background) = (JoinSet::new(), JoinSet::new());
@@ -131,11 +131,11 @@ impl App {
     }
 }
 
-pub async fn connect(config: &Config) -> anyhow::Result<Option<Cluster>> {
+pub fn connect(config: &Config) -> anyhow::Result<Option<Cluster>> {
     if config.nodes.is_some() {
         return Ok(None);
     }
-    let cluster = Cluster::connect(config.kubeconfig.as_deref(), &config.cluster.namespace).await;
+    let cluster = Cluster::connect(config.kubeconfig.as_deref(), &config.cluster.namespace);
     match config.kubeconfig {
         Some(_) => cluster.map(Some),
         None => cluster

@@ -43,7 +43,7 @@ impl Arguments {
     pub async fn run(self) -> anyhow::Result<()> {
         init_logging(self.log);
         let termination = super::termination()?;
-        let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace).await?;
+        let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace)?;
         let directory = Arc::new(Directory::new(NamePolicy { address_ranges: self.address_range }));
         let requester = self.requester.unwrap_or_else(|| cluster.cloudcore_account());
         info!("deciding the requests of {requester} to {}", self.signer_name);

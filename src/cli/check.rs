@@ -17,12 +17,12 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub fn run(self) -> anyhow::Result<()> {
         let config = Config::load(self.config.as_deref())?;
         let files = Files::load(&config)?;
         // A file meant for a pod is checked outside it.
         if config.kubeconfig.is_some() {
-            connect(&config).await?;
+            connect(&config)?;
         }
         let otherwise = if config.nodes.is_some() { "self-signed" } else { "from the cluster" };
         for (what, description) in files.describe() {

@@ -3,8 +3,6 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Context;
-
 use super::{Output, say};
 use crate::cluster::Cluster;
 use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_PORT};
@@ -37,13 +35,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
-        let cluster = match &self.kubeconfig {
-            Some(path) => Cluster::connect(Some(path), &self.namespace).await?,
-            None => Cluster::new(
-                kube::Config::infer().await.ok().context("no usable kubeconfig was found; give --kubeconfig")?,
-                &self.namespace,
-            )?,
-        };
+        let cluster = Cluster::connect_as_kubectl(self.kubeconfig.as_deref(), &self.namespace)?;
         let report = Doctor { cluster, gateway_user: self.gateway_user, gateway_port: self.gateway_port }
             .examine(self.node)
             .await?;

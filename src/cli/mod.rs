@@ -71,7 +71,7 @@ impl Command {
     async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Serve(arguments) => arguments.run().await?,
-            Self::Check(arguments) => arguments.run().await?,
+            Self::Check(arguments) => arguments.run()?,
             Self::Demo(arguments) => arguments.run().await?,
             Self::Doctor(arguments) => return arguments.run().await,
             Self::Nodes(arguments) => arguments.run().await?,

@@ -55,7 +55,7 @@ impl Arguments {
     pub async fn run(self) -> anyhow::Result<()> {
         init_logging(self.log);
         let termination = super::termination()?;
-        let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace).await?;
+        let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace)?;
         let relay = Relay {
             backend: self.backend,
             port: self.port,

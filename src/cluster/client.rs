@@ -3,10 +3,13 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Context;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use anyhow::{Context, anyhow};
+use kube::client::AuthError;
 use kube::core::Status;
 use kube::{Client, Config};
+
+use super::kubeconfig;
+use crate::pki::accept_version_1_identities;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -21,22 +24,31 @@ pub struct Cluster {
 
 impl Cluster {
     /// With no file, uses the pod's service account. Nothing is sent yet.
-    pub async fn connect(kubeconfig: Option<&Path>, namespace: &str) -> anyhow::Result<Self> {
+    pub fn connect(kubeconfig: Option<&Path>, namespace: &str) -> anyhow::Result<Self> {
         let config = match kubeconfig {
-            Some(path) => {
-                from_file(path).await.with_context(|| format!("cannot use the kubeconfig {}", path.display()))?
-            }
-            None => Config::incluster().ok().context("this is no pod with a service account, so give a kubeconfig")?,
+            Some(path) => kubeconfig::load(&[path.to_owned()])?,
+            None => Config::incluster().ok().context("no in-cluster credentials were found, so give a kubeconfig")?,
         };
         Self::new(config, namespace)
     }
 
-    pub fn new(mut config: Config, namespace: &str) -> anyhow::Result<Self> {
+    /// With no file, looks where kubectl does.
+    pub fn connect_as_kubectl(kubeconfig: Option<&Path>, namespace: &str) -> anyhow::Result<Self> {
+        match kubeconfig::default_files() {
+            files if kubeconfig.is_none() && !files.is_empty() => Self::new(kubeconfig::load(&files)?, namespace),
+            _ => Self::connect(kubeconfig, namespace)
+                .with_context(|| "cannot connect to the cluster; check --kubeconfig, KUBECONFIG or ~/.kube/config"),
+        }
+    }
+
+    fn new(mut config: Config, namespace: &str) -> anyhow::Result<Self> {
         config.connect_timeout = Some(CALL_TIMEOUT);
         // Callers have their own deadlines and backoff, and `doctor` must see a 503 as it is.
         config.default_retry = false;
         let host = config.cluster_url.host().unwrap_or_default().to_owned();
-        let client = Client::try_from(config).context("the kubeconfig's credentials are unusable")?;
+        accept_version_1_identities();
+        let client = Client::try_from(config)
+            .map_err(|error| anyhow!("the kubeconfig's credentials are unusable: {}", explain(error)))?;
         Ok(Self { client, host, namespace: namespace.to_owned() })
     }
 
@@ -46,21 +58,36 @@ impl Cluster {
     }
 }
 
-async fn from_file(path: &Path) -> anyhow::Result<Config> {
-    let file = Kubeconfig::read_from(path).map_err(|error| match error {
-        // The parser would quote the file, keys and tokens included.
-        kube::config::KubeconfigError::Parse(_) => {
-            anyhow::anyhow!("it is not valid; check it with `kubectl config view`")
+/// Names the way round where Go's client accepts more than this one.
+fn explain(error: kube::Error) -> String {
+    const USE_A_TOKEN: &str = "Put a token from `kubectl create token` in the kubeconfig instead";
+    const USE_A_PROXY: &str =
+        "If kubectl accepts it, run `kubectl proxy` and give a kubeconfig whose server is its address";
+    match error {
+        // These would quote the plugin's output, which can hold a token.
+        kube::Error::Auth(AuthError::AuthExecRun { out, .. }) => {
+            format!("its credential plugin failed ({}); run that command by hand to see why", out.status)
         }
-        kube::config::KubeconfigError::ReadConfig(cause, _) => cause.into(),
-        error => anyhow::anyhow!("{error}"),
-    })?;
-    Ok(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?)
+        kube::Error::Auth(AuthError::AuthExecParse(_)) => "its credential plugin printed no ExecCredential".into(),
+        kube::Error::Auth(AuthError::AuthExecStart(cause)) => {
+            format!("its credential plugin cannot be started ({cause}); install it. Otherwise: {USE_A_TOKEN}")
+        }
+        kube::Error::Auth(cause) => format!("{cause}. {USE_A_TOKEN}"),
+        kube::Error::RustlsTls(cause) => {
+            format!("{cause}. A client key must be RSA of 2048 bits or more, ECDSA or Ed25519. {USE_A_PROXY}")
+        }
+        error => match anyhow::Error::new(error).root_cause().to_string() {
+            cause if cause.contains("invalid peer certificate") => {
+                format!("{cause}. Check certificate-authority and tls-server-name in the kubeconfig. {USE_A_PROXY}")
+            }
+            cause => cause,
+        },
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
-    #[error("{}{}", .0.message, if .0.code == 403 { "; grant the rights in deploy/rbac.yaml" } else { "" })]
+    #[error("{}{}", .0.message, if .0.code == 403 { "; restore the rights with `helm upgrade`, or without the chart apply deploy/rbac.yaml" } else { "" })]
     Refused(Box<Status>),
     #[error("the API server cannot be reached: {0}")]
     Unreachable(String),
@@ -79,7 +106,7 @@ impl From<kube::Error> for ApiError {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self::Refused(status),
-            error => Self::Unreachable(anyhow::Error::new(error).root_cause().to_string()),
+            error => Self::Unreachable(explain(error)),
         }
     }
 }

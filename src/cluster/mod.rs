@@ -7,6 +7,7 @@ mod discovery;
 mod events;
 mod feed;
 mod holder;
+mod kubeconfig;
 mod pods;
 mod publish;
 mod record;

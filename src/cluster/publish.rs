@@ -6,7 +6,6 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
-use std::num::NonZeroU16;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -131,7 +130,7 @@ impl Publisher {
             // cloudcore's newest entry has the highest port.
             None => record.iter().filter(|(ip, _)| is_local_address(**ip)).max_by_key(|(_, port)| **port),
         };
-        let Some(port) = self.settings.kubelet_port.map(NonZeroU16::get).or(own.map(|(_, port)| *port)) else {
+        let Some(port) = self.settings.kubelet_port.map(config::Port::get).or(own.map(|(_, port)| *port)) else {
             warn!(
                 "the tunnelport record names no address of this host, so edge nodes cannot be pointed here yet. \
                  Run the gateway beside cloudcore, or set cluster.kubeletPort and cluster.advertiseAddress"

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use serde::Deserialize;
 
-use super::units::{Size, duration};
+use super::units::{Size, count, duration};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -22,12 +22,16 @@ pub struct Limits {
     #[serde(deserialize_with = "duration")]
     pub caller_silence: Duration,
     pub tunnel_message: Size,
+    #[serde(deserialize_with = "count")]
     pub streams_per_node: usize,
     pub stream_buffer: Size,
     pub spool_per_stream: Size,
     pub spool_total: Size,
+    #[serde(deserialize_with = "count")]
     pub fleet_addresses: usize,
+    #[serde(deserialize_with = "count")]
     pub unauthenticated_connections: usize,
+    #[serde(deserialize_with = "count")]
     pub connections: usize,
     #[serde(deserialize_with = "duration")]
     pub drain: Duration,

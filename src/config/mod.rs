@@ -12,7 +12,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 
 pub use limits::Limits;
 pub use schema::*;
-pub use units::{PortRange, Size};
+pub use units::{Port, PortRange, Size};
 
 use crate::nodes::NamePolicy;
 
@@ -33,11 +33,14 @@ impl Config {
 
     pub fn parse(yaml: &[u8]) -> anyhow::Result<Self> {
         ensure!(!yaml.is_empty(), "the file is empty; for the defaults, leave out --config");
-        // A snippet would quote the file, which may be a key given by mistake.
-        let options = serde_saphyr::options! { with_snippet: false };
-        let config: Option<Self> =
-            serde_saphyr::from_reader_with_options(yaml, options).map_err(|error| explain(&error))?;
-        let config = config.unwrap_or_default();
+        let config = read(yaml).map_err(|error| {
+            // Only if the same text reads differently with plain spaces can the others be the cause.
+            let with_spaces = str::from_utf8(yaml).map(|text| read(text.replace(['\t', '\u{a0}'], " ").as_bytes()));
+            match with_spaces.is_ok_and(|read| read.err().is_none_or(|other| other != error)) {
+                true => anyhow!("{error}. There is a tab or a non-breaking space in place of a space"),
+                false => anyhow!(error),
+            }
+        })?;
         config.validate()?;
         Ok(config)
     }
@@ -144,14 +147,22 @@ impl Issuer {
     }
 }
 
-fn explain(error: &serde_saphyr::Error) -> anyhow::Error {
+fn read(yaml: &[u8]) -> Result<Config, String> {
+    // A snippet would quote the file, which may be a key given by mistake.
+    let options = serde_saphyr::options! { with_snippet: false };
+    serde_saphyr::from_reader_with_options(yaml, options)
+        .map(Option::unwrap_or_default)
+        .map_err(|error| explain(&error))
+}
+
+fn explain(error: &serde_saphyr::Error) -> String {
     let serde_saphyr::Error::SerdeUnknownField { field, expected, location } = error.original_error() else {
-        return anyhow!("{error}. Check that line, also for a tab or a non-breaking space in place of a space");
+        return error.to_string();
     };
     let likeness = |key: &str| strsim::jaro_winkler(&key.to_lowercase(), &field.to_lowercase());
     let nearest = expected.iter().filter(|key| likeness(key) > 0.75).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
     let hint = nearest.map_or(".".into(), |key| format!("; did you mean {key:?}?"));
-    anyhow!("line {}: unknown key {field:?}{hint} The keys here are {}", location.line(), expected.join(", "))
+    format!("line {}: unknown key {field:?}{hint} The keys here are {}", location.line(), expected.join(", "))
 }
 
 #[cfg(test)]
@@ -186,8 +197,52 @@ mod tests {
             ("limits: {streamsPerNode: 0}", "limits.streamsPerNode"),
             ("limits: {firstByte: 30}", "unit"),
             ("limits: {spoolTotal: lots}", "KiB"),
+            ("limits: {spoolTotal: -1G}", "KiB"),
+            ("limits: {connections: 1.5}", "whole number"),
+            ("edge: {port: 70000}", "65535"),
+            ("log: {level: loud}", "error, warn, info, debug"),
+            ("listen: {admin: example.com:1}", "IP address"),
         ] {
             assert!(error(yaml).contains(fix), "{yaml}: {}", error(yaml));
+        }
+    }
+
+    #[test]
+    fn a_value_as_people_type_it_means_the_same_as_the_plain_one() {
+        for (typed, plain) in [
+            (r#"listen: {kubelet: ":10013"}"#, r#"listen: {kubelet: "[::]:10013"}"#),
+            ("listen: {kubelet: 10013}", r#"listen: {kubelet: "[::]:10013"}"#),
+            (r#"listen: {tunnel: "*:10014"}"#, r#"listen: {tunnel: "[::]:10014"}"#),
+            // A port alone must not expose the admin listener.
+            ("listen: {admin: 10015}", "listen: {admin: 127.0.0.1:10015}"),
+            ("listen: {admin: localhost:10015}", "listen: {admin: 127.0.0.1:10015}"),
+            ("log: {level: DEBUG, format: JSON}", "log: {level: debug, format: json}"),
+            ("log: {level: Warning}", "log: {level: warn}"),
+            ("issuer: {kind: CSR, approve: External}", "issuer: {approve: external}"),
+            ("limits: {spoolTotal: 4G}", "limits: {spoolTotal: 4000000000}"),
+            ("limits: {spoolTotal: 4 gb}", "limits: {spoolTotal: 4000000000}"),
+            ("limits: {spoolTotal: 1.5GiB}", "limits: {spoolTotal: 1536Mi}"),
+            // Helm writes large numbers so.
+            ("limits: {spoolTotal: 4e+09, connections: 1e+06}", "limits: {spoolTotal: 4G, connections: 1000000}"),
+            (r#"cluster: {kubeletPort: "10350"}"#, "cluster: {kubeletPort: 10350}"),
+            (r#"edge: {port: "10250", portByNode: {a: "1"}}"#, "edge: {port: 10250, portByNode: {a: 1}}"),
+            (r#"limits: {streamsPerNode: "9"}"#, "limits: {streamsPerNode: 9}"),
+            (r#"certificates: {fleet: "False"}"#, "certificates: {fleet: false}"),
+            ("certificates: {addressRanges: 10.0.0.0/8}", "certificates: {addressRanges: [10.0.0.0/8]}"),
+            ("certificates: {addressRanges: [10.0.0.1]}", "certificates: {addressRanges: [10.0.0.1/32]}"),
+        ] {
+            let read = |yaml: &str| format!("{:?}", Config::parse(yaml.as_bytes()).expect(yaml));
+            assert_eq!(read(typed), read(plain), "{typed}");
+        }
+    }
+
+    #[test]
+    fn the_hint_about_tabs_appears_only_where_one_is_the_cause() {
+        for yaml in ["log:\n\tlevel: info", "log:\n\u{a0}\u{a0}level: info", "log:\n  level:\u{a0}info"] {
+            assert!(error(yaml).contains("non-breaking space"), "{yaml}: {}", error(yaml));
+        }
+        for yaml in ["log: {level: loud}", "# a\tcomment\nlimits: {firstByte: 30}", "log: [", "listen: {admin: x:1}"] {
+            assert!(!error(yaml).contains("non-breaking space"), "{yaml}: {}", error(yaml));
         }
     }
 

@@ -2,14 +2,13 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 
-use super::{Limits, PortRange, units};
+use super::{Limits, Port, PortRange, units};
 use crate::nodes::NodeName;
 
 pub const KUBELET_PORT: u16 = 10003;
@@ -65,7 +64,7 @@ pub struct StaticNode {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Cluster {
     pub namespace: String,
-    pub kubelet_port: Option<NonZeroU16>,
+    pub kubelet_port: Option<Port>,
     pub advertise_address: Option<IpAddr>,
 }
 
@@ -78,12 +77,14 @@ impl Default for Cluster {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Issuer {
+    #[serde(deserialize_with = "units::choice")]
     pub kind: IssuerKind,
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
     #[serde(deserialize_with = "units::optional_duration")]
     pub lifetime: Option<Duration>,
     pub signer_name: String,
+    #[serde(deserialize_with = "units::choice")]
     pub approve: Approve,
 }
 
@@ -100,15 +101,13 @@ impl Default for Issuer {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum IssuerKind {
     Csr,
     Ca,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Approve {
     Internal,
     External,
@@ -117,7 +116,9 @@ pub enum Approve {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Certificates {
+    #[serde(deserialize_with = "units::switch")]
     pub fleet: bool,
+    #[serde(deserialize_with = "units::ranges")]
     pub address_ranges: Vec<IpNet>,
 }
 
@@ -140,31 +141,38 @@ pub struct Tunnel {
     pub ca_file: Option<PathBuf>,
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
+    #[serde(deserialize_with = "units::switch")]
     pub allow_shared_identity: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Edge {
-    pub port: Option<NonZeroU16>,
-    pub port_by_node: HashMap<NodeName, NonZeroU16>,
+    pub port: Option<Port>,
+    pub port_by_node: HashMap<NodeName, Port>,
+    #[serde(deserialize_with = "units::switch")]
     pub enable_logs: bool,
+    #[serde(deserialize_with = "units::switch")]
     pub enable_configz: bool,
 }
 
 impl Edge {
     /// Where edged listens on the node's own loopback.
     pub fn port_of(&self, node: &NodeName) -> u16 {
-        self.port_by_node.get(node).copied().or(self.port).map_or(EDGED_PORT, NonZeroU16::get)
+        self.port_by_node.get(node).copied().or(self.port).map_or(EDGED_PORT, Port::get)
     }
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Listen {
+    #[serde(deserialize_with = "units::public_address")]
     pub kubelet: SocketAddr,
+    #[serde(deserialize_with = "units::public_address")]
     pub tunnel: SocketAddr,
+    #[serde(deserialize_with = "units::private_address")]
     pub admin: SocketAddr,
+    #[serde(deserialize_with = "units::public_address")]
     pub health: SocketAddr,
 }
 
@@ -183,25 +191,26 @@ impl Default for Listen {
 #[serde(default, deny_unknown_fields)]
 pub struct Log {
     /// How log lines are written
-    #[arg(long = "log-format", value_enum, default_value_t)]
+    #[arg(long = "log-format", value_enum, ignore_case = true, default_value_t)]
+    #[serde(deserialize_with = "units::choice")]
     pub format: LogFormat,
     /// The least severe lines that are written
-    #[arg(long = "log-level", value_enum, default_value_t)]
+    #[arg(long = "log-level", value_enum, ignore_case = true, default_value_t)]
+    #[serde(deserialize_with = "units::choice")]
     pub level: LogLevel,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, clap::ValueEnum)]
 pub enum LogFormat {
     #[default]
     Text,
     Json,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, clap::ValueEnum)]
 pub enum LogLevel {
     Error,
+    #[value(alias = "warning")]
     Warn,
     #[default]
     Info,
@@ -211,8 +220,10 @@ pub enum LogLevel {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Audit {
+    #[serde(deserialize_with = "units::switch")]
     pub enabled: bool,
     pub file: Option<PathBuf>,
+    #[serde(deserialize_with = "units::switch")]
     pub exec_arguments: bool,
 }
 

@@ -1,10 +1,14 @@
-//! Durations, sizes and port ranges as people write them.
+//! Values as people write them. Each is read as text, so quotes around it make no difference.
 
 use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::num::NonZeroU16;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
+use clap::ValueEnum;
+use ipnet::IpNet;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
@@ -18,12 +22,96 @@ pub fn optional_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<O
     duration(deserializer).map(Some)
 }
 
-/// A number of bytes, written as `256KiB`, `1Gi` or `4096`.
+pub fn switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    match text.to_lowercase().as_str() {
+        "true" | "yes" | "y" | "on" => Ok(true),
+        "false" | "no" | "n" | "off" => Ok(false),
+        _ => Err(D::Error::custom(format!("{text:?} is neither true nor false"))),
+    }
+}
+
+/// One of an enum's words, in any case.
+pub fn choice<'de, D: Deserializer<'de>, T: ValueEnum>(deserializer: D) -> Result<T, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    T::from_str(&text, true).map_err(|_| {
+        let words = T::value_variants().iter().filter_map(T::to_possible_value);
+        let words: Vec<_> = words.map(|word| word.get_name().to_owned()).collect();
+        D::Error::custom(format!("{text:?} is not one of {}", words.join(", ")))
+    })
+}
+
+pub fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    // Helm writes a million as 1e+06.
+    (text.parse::<f64>().ok().and_then(|number| number.to_string().parse().ok()))
+        .ok_or_else(|| D::Error::custom(format!("{text:?} is not a whole number")))
+}
+
+/// One CIDR range or a list of them. An address alone is a range of one.
+pub fn ranges<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpNet>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "a list of CIDR ranges, as in [192.168.0.0/16]")]
+    enum Ranges {
+        One(String),
+        Many(Option<Vec<String>>),
+    }
+    let texts = match Ranges::deserialize(deserializer)? {
+        Ranges::One(text) => vec![text],
+        Ranges::Many(texts) => texts.unwrap_or_default(),
+    };
+    let parse = |text: &String| {
+        (text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from)))
+            .ok_or_else(|| D::Error::custom(format!("{text:?} is not a CIDR range, such as 192.168.0.0/16")))
+    };
+    texts.iter().map(parse).collect()
+}
+
+/// A port alone listens on every address.
+pub fn public_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+    listen_address(&String::deserialize(deserializer)?, Ipv6Addr::UNSPECIFIED.into()).map_err(D::Error::custom)
+}
+
+/// A port alone stays on loopback.
+pub fn private_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+    listen_address(&String::deserialize(deserializer)?, Ipv4Addr::LOCALHOST.into()).map_err(D::Error::custom)
+}
+
+fn listen_address(text: &str, default: IpAddr) -> Result<SocketAddr, String> {
+    let at = |ip: IpAddr, port: &str| port.parse().ok().map(|port| SocketAddr::new(ip, port));
+    let address = match text.rsplit_once(':') {
+        None => at(default, text),
+        Some(("" | "*", port)) => at(Ipv6Addr::UNSPECIFIED.into(), port),
+        Some((host, port)) if host.eq_ignore_ascii_case("localhost") => at(Ipv4Addr::LOCALHOST.into(), port),
+        Some(_) => text.parse().ok(),
+    };
+    address.ok_or_else(|| {
+        format!("cannot listen on {text:?}; give a port, or an IP address and a port, as in 10.0.0.3:10003")
+    })
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Port(NonZeroU16);
+
+impl Port {
+    pub fn get(self) -> u16 {
+        self.0.get()
+    }
+}
+
+impl TryFrom<String> for Port {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse().map(Self).map_err(|_| format!("{text:?} is not a port; give a number from 1 to 65535"))
+    }
+}
+
+/// A number of bytes, written as `256KiB`, `1Gi`, `4G` or `4096`. As in Kubernetes, `G` is 10⁹.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Size(u64);
-
-const UNITS: [(&str, u32); 4] = [("Gi", 30), ("Mi", 20), ("Ki", 10), ("", 0)];
 
 impl Size {
     pub const fn kib(count: u64) -> Self {
@@ -43,16 +131,21 @@ impl TryFrom<String> for Size {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let bare = text.strip_suffix('B').unwrap_or(&text);
-        (UNITS.iter())
-            .find_map(|(unit, shift)| bare.strip_suffix(unit)?.trim().parse::<u64>().ok()?.checked_mul(1 << shift))
+        let lower = text.to_lowercase();
+        let number = lower.trim_end_matches(char::is_alphabetic);
+        let unit = lower.strip_prefix(number).unwrap_or_default().trim_end_matches('b');
+        let (base, prefix) = unit.strip_suffix('i').map_or((1000.0, unit), |prefix| (1024.0, prefix));
+        let power = (0..).zip(["", "k", "m", "g", "t"]).find(|(_, known)| *known == prefix);
+        (number.trim().parse::<f64>().ok().zip(power))
+            .and_then(|(number, (power, _))| (number * f64::powi(base, power)).round().to_string().parse().ok())
             .map(Self)
-            .ok_or_else(|| format!("{text:?} is no size; give a whole number of bytes, KiB, MiB or GiB"))
+            .ok_or_else(|| format!("{text:?} is no size; give a number of bytes, KiB, MiB or GiB"))
     }
 }
 
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [(&str, u32); 3] = [("Gi", 30), ("Mi", 20), ("Ki", 10)];
         let (unit, shift) = UNITS.iter().find(|(_, shift)| self.0.trailing_zeros() >= *shift).unwrap_or(&("", 0));
         write!(f, "{}{unit}B", self.0 >> shift)
     }

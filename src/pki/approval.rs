@@ -11,7 +11,8 @@ use super::summary::{address, common_names_and_organizations};
 use super::{Spec, Subject};
 use crate::nodes::{Address, Directory};
 
-pub const USAGES: [&str; 2] = ["digital signature", "server auth"];
+/// Before Kubernetes 1.25, the signer fails a request without key encipherment, whatever the key.
+pub const USAGES: [&str; 3] = ["digital signature", "key encipherment", "server auth"];
 
 pub struct ApprovalPolicy {
     /// The gateway's user name.
@@ -53,14 +54,17 @@ impl ApprovalPolicy {
     fn check_terms(&self, request: &SigningRequest<'_>) -> Result<(), String> {
         let mut usages: Vec<_> = request.usages.iter().filter(|usage| *usage != "key encipherment").collect();
         usages.sort();
-        if usages != USAGES {
+        if usages != ["digital signature", "server auth"] {
             return Err(
                 "the usages must be digital signature and server auth, and at most key encipherment besides".into()
             );
         }
         match request.lifetime.is_some_and(|lifetime| lifetime <= self.max_lifetime) {
             true => Ok(()),
-            false => Err(format!("expirationSeconds must be set, and at most {}", self.max_lifetime.as_secs())),
+            false => Err(format!(
+                "expirationSeconds must be set, which needs Kubernetes 1.22 or later, and at most {}",
+                self.max_lifetime.as_secs()
+            )),
         }
     }
 }
