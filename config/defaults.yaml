@@ -11,6 +11,8 @@ cluster:
   namespace: kubeedge
   # kubeletPort: 10351          # default: this host's entry in the tunnelport record
   # advertiseAddress: 10.0.0.3
+  # gatewayService: edgegate    # default: gateways are found in the tunnelport record
+  # cloudcoreConfigFile: FILE   # default: cloudcore's ConfigMap
 
 issuer:
   kind: csr
@@ -27,6 +29,7 @@ clients:
 
 tunnel:
   allowSharedIdentity: false
+  selfSigned: false
   # caFile: FILE                # default: the Secret casecret
   # certFile: FILE              # default: the Secret cloudcoresecret
   # keyFile: FILE

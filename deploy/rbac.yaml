@@ -64,8 +64,11 @@ rules:
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [kube-root-ca.crt]
+    resourceNames: [kube-root-ca.crt, cloudcore]
     verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
 ---
 # Events about Nodes live in the default namespace.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -45,7 +45,8 @@ spec:
           args: [relay, "--host-address=$(HOST_IPS)"]
           env:
             - name: HOST_IPS
-              valueFrom: {fieldRef: {fieldPath: status.hostIPs}}
+              # On the host's network these are the host's. status.hostIPs needs Kubernetes 1.29.
+              valueFrom: {fieldRef: {fieldPath: status.podIPs}}
           resources:
             requests: {cpu: 10m, memory: 32Mi}
             limits: {memory: 256Mi}

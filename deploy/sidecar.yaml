@@ -10,15 +10,15 @@ spec:
         kubectl.kubernetes.io/default-container: cloudcore
     spec:
       containers:
+        # Containers start in this order, so cloudcore never waits for the gateway's image.
+        - name: cloudcore
         - name: edgegate
           image: localhost/edgegate:0.1.0
-          args: [serve]
-          # No readiness probe: a sidecar that is not ready takes cloudcore out of its Service,
-          # and every edge offline. No ports either: the chart declares 10003 and 10004 already.
-          livenessProbe:
-            httpGet: {path: /healthz, port: 10006}
-            timeoutSeconds: 5
-            failureThreshold: 6
+          env:
+            - {name: EDGEGATE_SIDECAR, value: "true"}
+          # No probes: a sidecar that is not ready, or is restarted, takes cloudcore out of its
+          # Service and every edge offline. No ports either: cloudcore declares 10003 and 10004.
+          livenessProbe: null
           resources:
             requests: {cpu: 50m, memory: 64Mi}
             limits: {memory: 1Gi}
@@ -31,6 +31,8 @@ spec:
           volumeMounts:
             - {name: edgegate-state, mountPath: /var/lib/edgegate}
             - {name: edgegate-spool, mountPath: /tmp}
+            - {name: edgegate-settings, mountPath: /etc/edgegate}
       volumes:
         - {name: edgegate-state, emptyDir: {}}
         - {name: edgegate-spool, emptyDir: {}}
+        - {name: edgegate-settings, configMap: {name: edgegate, optional: true}}

@@ -7,6 +7,8 @@ RUN cargo build --release --locked && docker/assemble target/release/edgegate /r
 
 FROM scratch
 COPY --from=build /rootfs /
+# A copy from outside a build stage belongs to root, and the gateway must write its state folder.
+COPY --from=build --chown=65532:65532 /rootfs/var/lib /var/lib
 ENV PATH=/usr/bin:/usr/sbin
 USER 65532:65532
 ENTRYPOINT ["/usr/bin/edgegate"]

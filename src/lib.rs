@@ -12,6 +12,7 @@ mod cli;
 mod cluster;
 mod config;
 mod doctor;
+mod install;
 mod kubelet;
 mod net;
 mod nodes;

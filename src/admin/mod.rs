@@ -5,7 +5,7 @@ mod status;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use http::{Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
@@ -15,6 +15,8 @@ pub use status::{NodeStatus, Status};
 
 use self::plain::PlainServer;
 use crate::auth::Access;
+use crate::cluster::NO_PORT;
+use crate::config::Limits;
 use crate::kubelet::route::RouteError;
 use crate::kubelet::{Body, Caller, Handler, HttpsServer, Refusal, ServingCertificate, Tally, reply};
 use crate::net::Listener;
@@ -32,6 +34,17 @@ pub struct Admin {
     pub server: Arc<HttpsServer>,
     /// The tunnel's, which unlike a node's names this host.
     pub own_certificate: Box<dyn Fn() -> Arc<CertifiedKey> + Send + Sync>,
+    pub listening: Box<dyn Fn() -> Listening + Send + Sync>,
+}
+
+/// Whether callers and edges can reach the gateway.
+pub struct Listening {
+    pub obstacle: Option<String>,
+    pub is_left_to_cloudcore: bool,
+    /// Another gateway on this host holds the ports, and this one will take them when it stops.
+    pub is_standing_by: bool,
+    /// The port on Nodes that leads here.
+    pub kubelet_port: Option<u16>,
 }
 
 #[derive(Clone, Copy)]
@@ -58,19 +71,33 @@ impl Page {
     }
 }
 
+async fn serve_health(
+    listener: Listener,
+    deadline: Duration,
+    unready: impl Fn() -> Option<String> + Send + Sync + 'static,
+) {
+    let server = PlainServer::new(deadline, move |request| match request.uri().path() {
+        "/healthz" => reply(StatusCode::OK, TEXT, "ok\n".into()),
+        "/readyz" => match unready() {
+            None => reply(StatusCode::OK, TEXT, "ok\n".into()),
+            Some(reason) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reason}\n")),
+        },
+        _ => Refusal::from(RouteError::Unknown).into_response(None, false),
+    });
+    loop {
+        let (socket, peer) = listener.accept().await;
+        server.spawn(socket, peer).await;
+    }
+}
+
+/// Health for a process that is alive although its gateway could not start.
+pub async fn serve_failure(listener: Listener, reason: String) {
+    serve_health(listener, Limits::default().request_head, move || Some(reason.clone())).await;
+}
+
 impl Admin {
     pub async fn serve_health(self: Arc<Self>, listener: Listener) {
-        let server = PlainServer::new(self.server.limits.request_head, move |request| {
-            match (request.uri().path(), self.unready()) {
-                ("/healthz", _) | ("/readyz", None) => reply(StatusCode::OK, TEXT, "ok\n".into()),
-                ("/readyz", Some(reason)) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reason}\n")),
-                _ => Refusal::from(RouteError::Unknown).into_response(None, false),
-            }
-        });
-        loop {
-            let (socket, peer) = listener.accept().await;
-            server.spawn(socket, peer).await;
-        }
+        serve_health(listener, self.server.limits.request_head, move || self.unready()).await;
     }
 
     pub async fn serve_admin(self: Arc<Self>, listener: Listener) {
@@ -88,16 +115,29 @@ impl Admin {
         }
     }
 
-    fn unready(&self) -> Option<&'static str> {
+    fn unready(&self) -> Option<String> {
+        self.unready_with(&(self.listening)())
+    }
+
+    /// A rollout stops the old gateway only once the new one is ready, so waiting for its ports counts as ready.
+    pub fn unready_to_take_over(&self) -> Option<String> {
+        let mut listening = (self.listening)();
+        listening.obstacle.take_if(|_| listening.is_standing_by);
+        self.unready_with(&listening)
+    }
+
+    fn unready_with(&self, listening: &Listening) -> Option<String> {
         let trust = &self.server.trust;
         [
-            (self.server.draining.is_cancelled(), "the gateway is shutting down"),
-            (!self.directory.is_complete(), "the node directory has not loaded"),
-            (trust.clients.get().is_none(), "the client CA has not loaded"),
-            (trust.edges.get().is_none(), "the tunnel CA has not loaded"),
+            self.server.draining.is_cancelled().then_some("the gateway is shutting down"),
+            listening.obstacle.as_deref(),
+            (!self.directory.is_complete()).then_some("the node directory has not loaded"),
+            trust.clients.get().is_none().then_some("the client CA has not loaded"),
+            trust.edges.get().is_none().then_some("the tunnel CA has not loaded"),
+            listening.kubelet_port.is_none().then_some(NO_PORT),
         ]
         .into_iter()
-        .find_map(|(holds, reason)| holds.then_some(reason))
+        .find_map(|reason| reason.map(String::from))
     }
 
     fn render(&self, page: Page) -> Response<Body> {
@@ -113,7 +153,10 @@ impl Admin {
                     .and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
                 metrics.certificate_expiry.set(expiry.map_or(0, |since| since.as_secs().cast_signed()));
                 metrics.nodes.set(self.directory.count().try_into().unwrap_or(i64::MAX));
-                metrics.ready.set(self.unready().is_none().into());
+                let listening = (self.listening)();
+                metrics.cloud_stream_on.set(listening.is_left_to_cloudcore.into());
+                metrics.kubelet_port.set(listening.kubelet_port.unwrap_or(0).into());
+                metrics.ready.set(self.unready_with(&listening).is_none().into());
                 reply(StatusCode::OK, "application/openmetrics-text; version=1.0.0; charset=utf-8", metrics.render())
             }
         }

@@ -61,7 +61,7 @@ impl TunnelTls for EdgeTls {
             Distrust::NoCaYet => "Start cloudcore, or set tunnel.caFile",
             Distrust::NotValidYet => "The edge will be admitted when it is",
             _ => {
-                "If KubeEdge's CA was replaced, delete /etc/kubeedge/ca and /etc/kubeedge/certs on the edge and join it again"
+                "If KubeEdge's CA was replaced, delete /etc/kubeedge/ca and /etc/kubeedge/certs on the edge and join it again; with the chart, also run `helm upgrade`"
             }
         };
         Err(format!("its certificate {summary} is rejected: {distrust}. {fix}"))

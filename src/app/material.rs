@@ -18,6 +18,7 @@ pub struct Files {
     client_ca: Option<FileWatch<Trust, 1>>,
     tunnel_ca: Option<FileWatch<Trust, 1>>,
     tunnel_certificate: Option<FileWatch<CertifiedKey, 2>>,
+    is_self_signed: bool,
 }
 
 pub struct Material {
@@ -45,6 +46,7 @@ impl Files {
                     FileWatch::load([("tunnel.certFile", certificate), ("tunnel.keyFile", key)], serving_pair)
                 })
                 .transpose()?,
+            is_self_signed: tunnel.self_signed,
         };
         ensure!(
             !loaded(files.client_ca.as_ref())
@@ -63,7 +65,8 @@ impl Files {
             ("tunnel CA", loaded(self.tunnel_ca.as_ref()).map(|trust| trust.describe())),
             (
                 "tunnel certificate",
-                loaded(self.tunnel_certificate.as_ref()).and_then(|key| Some(Summary::describe(key.cert.first()?))),
+                (loaded(self.tunnel_certificate.as_ref()).and_then(|key| Some(Summary::describe(key.cert.first()?))))
+                    .or(self.is_self_signed.then(|| "self-signed".into())),
             ),
         ]
     }
@@ -77,7 +80,10 @@ impl Files {
                 clients: sources.file_or_cluster(self.client_ca, cluster::follow_client_ca),
                 edges: sources.file_or_cluster(self.tunnel_ca, cluster::follow_tunnel_ca),
             },
-            tunnel_certificate: sources.file_or_cluster(self.tunnel_certificate, cluster::follow_cloudcore_certificate),
+            tunnel_certificate: match self.is_self_signed {
+                true => Live::new(None),
+                false => sources.file_or_cluster(self.tunnel_certificate, cluster::follow_cloudcore_certificate),
+            },
         }
     }
 }

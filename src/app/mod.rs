@@ -2,12 +2,17 @@
 
 mod edge_tls;
 mod material;
+mod ports;
+mod reservations;
+mod sidecar;
 
-use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context as _, bail};
+use anyhow::{Context as _, anyhow};
+use futures::FutureExt;
+use futures::future::{OptionFuture, join};
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
@@ -17,15 +22,17 @@ use tokio_util::task::TaskTracker;
 use tracing::info;
 
 pub use material::Files;
+pub use sidecar::run_as_sidecar;
 
 use self::edge_tls::EdgeTls;
 use self::material::Material;
-use crate::admin::Admin;
+use self::ports::Ports;
+use crate::admin::{Admin, Listening};
 use crate::auth::{Gatekeeper, Reviewer};
 use crate::cluster::{self, Cluster, CsrIssuer, Pods, Publisher};
 use crate::config::{Config, Listen};
 use crate::kubelet::{Gateway, HttpsServer, Locator};
-use crate::net::{Listener, Lobby, Pacer, raise_descriptor_limit};
+use crate::net::{Lobby, Pacer, answer_probes, raise_descriptor_limit};
 use crate::nodes::{Directory, Node};
 use crate::pki::{Authority, CertificateCache, Live, Store, Subject};
 use crate::telemetry::{AuditLog, Metrics, Throttle};
@@ -33,6 +40,7 @@ use crate::tunnel::{self, Happening, Registry, SpoolSpace, TunnelServer};
 
 /// The end of the drain, kept for telling the remaining callers that they were cut.
 const LAST_WORDS: Duration = Duration::from_secs(3);
+const RELEASE_EVERY: Duration = Duration::from_secs(1);
 const SHED_EVERY: Duration = Duration::from_millis(100);
 
 pub struct App {
@@ -60,12 +68,12 @@ struct Parts {
 
 impl App {
     /// Fails on what an operator must mend. A fault that can pass is retried in the background.
-    pub async fn start(config: Config) -> anyhow::Result<Self> {
+    pub fn start(config: Config, probe_socket: Option<&Path>) -> anyhow::Result<Self> {
         let files = Files::load(&config)?;
         let cluster = connect(&config)?;
-        let ([kubelet, tunnel, admin, health], addresses) = bind(&config.listen)?;
-
         let (mut accepting, mut background) = (JoinSet::new(), JoinSet::new());
+        let ports =
+            Ports::new(&config.listen, cluster.is_none(), &reservations(&config, cluster.as_ref(), &mut background))?;
         let metrics = Arc::new(Metrics::default());
         let parts = Parts {
             material: files.keep_current(cluster.as_ref(), &metrics, &mut background),
@@ -79,37 +87,60 @@ impl App {
             cluster,
             metrics,
         };
-        parts.fill_directory(&mut background, &mut accepting);
+        let publisher = parts.fill_directory(&mut background);
         let certificates = parts.certificates(&mut background)?;
         let edge_tls =
             Arc::new(EdgeTls::new(parts.material.trust.edges.clone(), parts.material.tunnel_certificate.clone())?);
         let (callers, edges) = (parts.callers()?, parts.edges(edge_tls.clone())?);
-        accepting.spawn(callers.clone().accept_from(kubelet, parts.gateway(certificates.clone())));
-        accepting.spawn(edges.clone().accept_from(tunnel));
+        let (server, gateway) = (callers.clone(), parts.gateway(certificates.clone()));
+        accepting
+            .spawn(ports.kubelet.clone().keep(move |listener| server.clone().accept_from(listener, gateway.clone())));
+        // Only a gateway that edges can reach writes to their Nodes.
+        let (server, writer) = (edges.clone(), publisher.clone());
+        accepting.spawn(ports.tunnel.clone().keep(move |listener| {
+            let publishing = OptionFuture::from(writer.clone().map(Publisher::run));
+            join(server.clone().accept_from(listener), publishing).map(drop)
+        }));
+        accepting.spawn(release_edges(ports.clone(), edges.clone()));
+        // Stopped with the listeners, so that TunnelLost is not reported during shutdown.
+        if let Some(cluster) = &parts.cluster {
+            accepting.spawn(cluster::report_tunnel_events(cluster.clone(), parts.tunnels.clone()));
+        }
 
+        let (addresses, watched) = (ports.addresses(), ports.clone());
         let status = Arc::new(Admin {
             directory: parts.directory,
             tunnels: parts.tunnels,
             certificates,
             server: callers.clone(),
             own_certificate: Box::new(move || edge_tls.certificate()),
+            listening: Box::new(move || Listening {
+                obstacle: watched.obstacle(),
+                is_left_to_cloudcore: watched.are_left_to_cloudcore(),
+                is_standing_by: watched.are_held_by_another_gateway(),
+                kubelet_port: publisher.as_ref().map_or(Some(addresses.kubelet.port()), |writer| writer.kubelet_port()),
+            }),
         });
-        background.spawn(status.clone().serve_admin(admin));
-        background.spawn(status.serve_health(health));
+        let (admin, health) = (status.clone(), status.clone());
+        background.spawn(ports.admin.keep(move |listener| admin.clone().serve_admin(listener)));
+        background.spawn(ports.health.keep(move |listener| health.clone().serve_health(listener)));
+        if let Some(path) = probe_socket {
+            background.spawn(answer_probes(path, move || status.unready_to_take_over())?);
+        }
         let Listen { kubelet, tunnel, admin, health } = &addresses;
         info!(%kubelet, %tunnel, %admin, %health, version = env!("CARGO_PKG_VERSION"), "listening");
         Ok(Self { addresses, callers, edges, accepting, background })
     }
 
     pub async fn run_until(mut self, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
-        tokio::select! {
-            () = shutdown => {}
+        let ran = tokio::select! {
+            () = shutdown => Ok(()),
             // These tasks never end. Running on without one would be a silent outage.
-            Some(ended) = self.background.join_next() => bail!("a background task ended: {ended:?}"),
-            Some(ended) = self.accepting.join_next() => bail!("a listener ended: {ended:?}"),
-        }
+            Some(ended) = self.background.join_next() => Err(anyhow!("a background task ended: {ended:?}")),
+            Some(ended) = self.accepting.join_next() => Err(anyhow!("a listener ended: {ended:?}")),
+        };
         self.drain().await;
-        Ok(())
+        ran
     }
 
     async fn drain(mut self) {
@@ -127,6 +158,7 @@ impl App {
         };
         timeout(limits.drain, shedding).await.ok();
         audit.flush().await;
+        self.background.shutdown().await;
         info!("stopped");
     }
 }
@@ -151,39 +183,43 @@ pub fn static_nodes(config: &Config, directory: &Directory) {
     directory.mark_complete();
 }
 
-fn bind(listen: &Listen) -> anyhow::Result<([Listener; 4], Listen)> {
-    const CLOUD_STREAM: &str = "If cloudcore holds it, turn cloudStream off (modules.cloudStream.enable: false)";
-    const OTHER: &str = "Stop the program that holds it";
-    let listeners = [
-        Listener::bind(listen.kubelet, "listen.kubelet", CLOUD_STREAM)?,
-        Listener::bind(listen.tunnel, "listen.tunnel", CLOUD_STREAM)?,
-        Listener::bind(listen.admin, "listen.admin", OTHER)?,
-        Listener::bind(listen.health, "listen.health", OTHER)?,
-    ];
-    let [kubelet, tunnel, admin, health]: [SocketAddr; 4] = listeners.each_ref().map(Listener::address);
-    Ok((listeners, Listen { kubelet, tunnel, admin, health }))
+fn reservations(
+    config: &Config,
+    cluster: Option<&Cluster>,
+    background: &mut JoinSet<()>,
+) -> watch::Receiver<reservations::Reservations> {
+    let (sender, receiver) = watch::channel(None);
+    let own_ports = [config.listen.kubelet.port(), config.listen.tunnel.port()];
+    match (&config.cluster.cloudcore_config_file, cluster) {
+        (Some(path), _) => drop(background.spawn(reservations::follow_file(path.clone(), sender))),
+        (None, Some(cluster)) => {
+            drop(background.spawn(reservations::follow_config_map(cluster.clone(), own_ports, sender)))
+        }
+        (None, None) => drop(sender.send_replace(Some([].into()))),
+    }
+    receiver
+}
+
+/// Edges that stayed here would never find cloudStream.
+async fn release_edges(ports: Ports, edges: Arc<TunnelServer>) {
+    loop {
+        sleep(RELEASE_EVERY).await;
+        if ports.are_left_to_cloudcore() {
+            edges.end_idle_tunnels("the gateway has left its ports to cloudStream");
+        }
+    }
 }
 
 impl Parts {
-    fn fill_directory(&self, background: &mut JoinSet<()>, accepting: &mut JoinSet<()>) {
+    fn fill_directory(&self, background: &mut JoinSet<()>) -> Option<Arc<Publisher>> {
+        let Self { config, directory, tunnels, metrics, .. } = self;
         let Some(cluster) = &self.cluster else {
-            return static_nodes(&self.config, &self.directory);
+            static_nodes(config, directory);
+            return None;
         };
-        let (ports, record) = watch::channel(cluster::TunnelPorts::new());
-        background.spawn(cluster::feed_directory(cluster.clone(), self.directory.clone(), ports));
-        // A gateway that is leaving claims no Node, and its tunnels' end is no fault to report.
-        accepting.spawn(
-            Publisher::new(
-                cluster,
-                &self.config,
-                self.directory.clone(),
-                self.tunnels.clone(),
-                record,
-                self.metrics.clone(),
-            )
-            .run(),
-        );
-        accepting.spawn(cluster::report_tunnel_events(cluster.clone(), self.tunnels.clone()));
+        let ((ports, record), service) = (watch::channel(cluster::TunnelPorts::new()), &config.cluster.gateway_service);
+        background.spawn(cluster::feed_directory(cluster.clone(), service.clone(), directory.clone(), ports));
+        Some(Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()))
     }
 
     fn certificates(&self, background: &mut JoinSet<()>) -> anyhow::Result<Arc<CertificateCache>> {

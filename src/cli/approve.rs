@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use tokio::sync::watch;
 use tracing::info;
 
-use crate::cluster::{Cluster, TunnelPorts, approve_forever, feed_directory};
+use crate::cluster::{CLOUDCORE, Cluster, TunnelPorts, approve_forever, feed_directory};
 use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_SERVING_SIGNER, Log};
 use crate::nodes::{Directory, NamePolicy};
 use crate::pki::ApprovalPolicy;
@@ -33,8 +33,11 @@ pub struct Arguments {
     #[arg(long, value_name = "DURATION", default_value = "30d")]
     max_lifetime: humantime::Duration,
     /// Deny IP addresses outside these ranges; repeatable
-    #[arg(long, value_name = "CIDR")]
+    #[arg(long, value_name = "CIDR", value_parser = crate::config::address_range)]
     address_range: Vec<IpNet>,
+    /// The chart's Service, whose pods are the gateways [default: they are in the tunnelport record]
+    #[arg(long, value_name = "NAME")]
+    gateway_service: Option<String>,
     #[command(flatten)]
     log: Log,
 }
@@ -45,11 +48,11 @@ impl Arguments {
         let termination = super::termination()?;
         let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace)?;
         let directory = Arc::new(Directory::new(NamePolicy { address_ranges: self.address_range }));
-        let requester = self.requester.unwrap_or_else(|| cluster.cloudcore_account());
+        let requester = self.requester.unwrap_or_else(|| cluster.service_account(CLOUDCORE));
         info!("deciding the requests of {requester} to {}", self.signer_name);
         let policy = ApprovalPolicy { requester, signer: self.signer_name, max_lifetime: self.max_lifetime.into() };
         tokio::select! {
-            () = feed_directory(cluster.clone(), directory.clone(), watch::Sender::new(TunnelPorts::new())) => {}
+            () = feed_directory(cluster.clone(), self.gateway_service, directory.clone(), watch::Sender::new(TunnelPorts::new())) => {}
             () = approve_forever(cluster, policy, directory) => {}
             () = termination => {}
         }

@@ -36,8 +36,8 @@ impl Arguments {
         ));
         say(format_args!("   {}\n", fixed_certificate_failure(&setup).await?));
 
-        let app = App::start(Config::load(Some(&setup.write_settings()?))?).await?;
-        let addresses = app.addresses.clone();
+        let app = App::start(Config::load(Some(&setup.write_settings()?))?, None)?;
+        let addresses = app.addresses;
         let mut edges = Vec::new();
         for name in ["edge-a", "edge-b"] {
             let edge = setup.dialler(addresses.tunnel, name)?.start();

@@ -22,7 +22,7 @@ pub struct Arguments {
     /// KubeEdge's namespace
     #[arg(long, default_value = KUBEEDGE_NAMESPACE)]
     namespace: String,
-    /// The user whose rights are checked [default: the service account NAMESPACE/cloudcore]
+    /// The user whose rights are checked [default: the chart's service account, or else cloudcore's]
     #[arg(long, value_name = "USER")]
     gateway_user: Option<String>,
     /// The kubelet port of the gateways

@@ -4,7 +4,9 @@ mod approve;
 mod check;
 mod demo;
 mod doctor;
+mod install;
 mod nodes;
+mod probe;
 mod relay;
 mod serve;
 
@@ -38,6 +40,9 @@ enum Command {
     Nodes(nodes::Arguments),
     Approve(approve::Arguments),
     Relay(relay::Arguments),
+    Install(install::Arguments),
+    #[command(hide = true)]
+    Probe(probe::Arguments),
     /// Print shell completions
     #[command(after_help = "Example:\n  edgegate completions bash >/etc/bash_completion.d/edgegate")]
     Completions {
@@ -76,6 +81,8 @@ impl Command {
             Self::Doctor(arguments) => return arguments.run().await,
             Self::Nodes(arguments) => arguments.run().await?,
             Self::Relay(arguments) => arguments.run().await?,
+            Self::Install(arguments) => Box::pin(arguments.run()).await?,
+            Self::Probe(arguments) => arguments.run().await?,
             Self::Approve(arguments) => Box::pin(arguments.run()).await?,
             Self::Completions { shell } => {
                 let mut script = Vec::new();

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 
 use crate::cluster::Cluster;
-use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_PORT, Log, PortRange};
+use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_PORT, Log, PortRange, RELAY_PORT};
 use crate::nodes::NamePolicy;
 use crate::relay::{Backend, Policy, Relay};
 use crate::telemetry::init_logging;
@@ -27,7 +27,7 @@ pub struct Arguments {
     #[arg(long, value_enum, default_value_t = Backend::Auto)]
     backend: Backend,
     /// The local port that captured connections are redirected to
-    #[arg(long, default_value_t = 10007)]
+    #[arg(long, default_value_t = RELAY_PORT)]
     port: u16,
     /// This host's addresses, for pods whose interface on the host has none
     #[arg(long, value_name = "IP", value_delimiter = ',')]
@@ -39,12 +39,21 @@ pub struct Arguments {
     #[arg(long)]
     capture_10250: bool,
     /// Capture only addresses in these ranges; repeatable
-    #[arg(long, value_name = "CIDR")]
+    #[arg(long, value_name = "CIDR", value_parser = crate::config::address_range)]
     address_range: Vec<IpNet>,
     /// A gateway that the tunnelport record does not list; repeatable
     #[arg(long, value_name = "IP:PORT")]
     gateway: Vec<SocketAddr>,
-    /// The kubelet port of the gateways in the record
+    /// The chart's Service, whose pods are the gateways [default: they are in the tunnelport record]
+    #[arg(long, value_name = "NAME")]
+    gateway_service: Option<String>,
+    /// Run beside an older relay on this host, and leave the rules to a newer one, as in a rollout
+    #[arg(long)]
+    hand_over: bool,
+    /// For the chart's probes
+    #[arg(long, hide = true)]
+    probe_socket: Option<PathBuf>,
+    /// The kubelet port of the gateways in the record or behind the Service
     #[arg(long, value_name = "PORT", default_value_t = KUBELET_PORT)]
     gateway_port: u16,
     #[command(flatten)]
@@ -59,6 +68,9 @@ impl Arguments {
         let relay = Relay {
             backend: self.backend,
             port: self.port,
+            gateway_service: self.gateway_service,
+            hands_over: self.hand_over,
+            probe_socket: self.probe_socket,
             host_addresses: self.host_address,
             names: NamePolicy { address_ranges: self.address_range },
             policy: Policy {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::app::App;
+use crate::app::{App, run_as_sidecar};
 use crate::config::Config;
 use crate::telemetry::init_logging;
 
@@ -15,13 +15,23 @@ pub struct Arguments {
     /// The settings file; cloudcore's pod needs none
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Run in cloudcore's pod: never exit on a fault, stop within a second, and reload the settings
+    #[arg(long, env = "EDGEGATE_SIDECAR")]
+    sidecar: bool,
+    /// For the chart's probes
+    #[arg(long, hide = true, conflicts_with = "sidecar")]
+    probe_socket: Option<PathBuf>,
 }
 
 impl Arguments {
     pub async fn run(self) -> anyhow::Result<()> {
+        let termination = super::termination()?;
+        if self.sidecar {
+            run_as_sidecar(self.config, termination).await;
+            return Ok(());
+        }
         let config = Config::load(self.config.as_deref())?;
         init_logging(config.log);
-        let termination = super::termination()?;
-        App::start(config).await?.run_until(termination).await
+        App::start(config, self.probe_socket.as_deref())?.run_until(termination).await
     }
 }

@@ -82,16 +82,20 @@ pub(super) async fn decide(
         Verdict::Foreign => return Ok(Some("it is not the gateway's".into())),
         Verdict::Undecided(reason) => return Ok(Some(reason)),
     };
+    record_verdict(api, request, kind, &message).await?;
+    if kind == "Denied" {
+        warn!("denied {name}: {message}");
+    }
+    Ok(None)
+}
+
+pub async fn record_verdict(api: &Api<Csr>, request: &Csr, kind: &str, message: &str) -> Result<(), ApiError> {
     // The version pins the verdict to what was judged, should the request be swapped meanwhile.
     let patch = json!({
         "metadata": { "resourceVersion": request.resource_version() },
         "status": { "conditions": [{ "type": kind, "status": "True", "reason": "EdgegatePolicy", "message": message }] },
     });
-    call(api.patch_approval(&name, &PatchParams::default(), &Patch::Merge(patch))).await?;
-    if kind == "Denied" {
-        warn!("denied {name}: {message}");
-    }
-    Ok(None)
+    call(api.patch_approval(&request.name_any(), &PatchParams::default(), &Patch::Merge(patch))).await.map(drop)
 }
 
 pub fn condition<'a>(request: &'a Csr, kind: &str) -> Option<&'a CertificateSigningRequestCondition> {

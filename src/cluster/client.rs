@@ -52,9 +52,9 @@ impl Cluster {
         Ok(Self { client, host, namespace: namespace.to_owned() })
     }
 
-    /// The user that a gateway in cloudcore's pod acts as.
-    pub fn cloudcore_account(&self) -> String {
-        format!("system:serviceaccount:{}:cloudcore", self.namespace)
+    /// The user name of a service account in KubeEdge's namespace.
+    pub fn service_account(&self, name: &str) -> String {
+        format!("system:serviceaccount:{}:{name}", self.namespace)
     }
 }
 

@@ -50,6 +50,20 @@ impl Issuer for CsrIssuer {
     }
 }
 
+pub fn request_spec(
+    spec: &Spec,
+    key: &KeyPair,
+    issuer: &config::Issuer,
+) -> anyhow::Result<CertificateSigningRequestSpec> {
+    Ok(CertificateSigningRequestSpec {
+        request: ByteString(spec.params()?.serialize_request(key)?.pem()?.into()),
+        signer_name: issuer.signer_name.clone(),
+        usages: Some(USAGES.map(String::from).into()),
+        expiration_seconds: Some(issuer.lifetime().as_secs().try_into()?),
+        ..CertificateSigningRequestSpec::default()
+    })
+}
+
 impl CsrIssuer {
     pub fn new(
         cluster: &Cluster,
@@ -96,13 +110,7 @@ impl CsrIssuer {
                 labels: Some([(MANAGED_BY.0.into(), MANAGED_BY.1.into())].into()),
                 ..ObjectMeta::default()
             },
-            spec: CertificateSigningRequestSpec {
-                request: ByteString(spec.params()?.serialize_request(key)?.pem()?.into()),
-                signer_name: self.settings.signer_name.clone(),
-                usages: Some(USAGES.map(String::from).into()),
-                expiration_seconds: Some(self.settings.lifetime().as_secs().try_into()?),
-                ..CertificateSigningRequestSpec::default()
-            },
+            spec: request_spec(spec, key, &self.settings)?,
             status: None,
         };
         let params = PostParams::default();

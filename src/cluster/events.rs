@@ -1,4 +1,4 @@
-//! Kubernetes Events on a Node whose tunnel is refused or lost.
+//! Kubernetes Events: on a Node whose tunnel is refused or lost, and on other objects.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,7 +24,6 @@ const REPEAT: Duration = Duration::from_mins(5);
 const MAX_MESSAGE: usize = 1024;
 
 pub async fn report_tunnel_events(cluster: Cluster, tunnels: Arc<Registry>) {
-    let api = Api::<Event>::namespaced(cluster.client, "default");
     let (mut happenings, throttle) = (tunnels.events(), Throttle::default());
     let mut reported = HashMap::<(NodeName, &str), Instant>::new();
     loop {
@@ -41,23 +40,27 @@ pub async fn report_tunnel_events(cluster: Cluster, tunnels: Arc<Registry>) {
             continue;
         }
         reported.insert((node.clone(), reason), Instant::now());
-        if let Err(error) = call(api.create(&PostParams::default(), &event(&node, reason, &message))).await {
-            warn!(%node, "cannot record an Event: {error}");
-        }
+        // Like a kubelet, with the name as the UID: `kubectl describe node` looks for that.
+        let name = Some(node.to_string());
+        let object =
+            ObjectReference { kind: Some("Node".into()), name: name.clone(), uid: name, ..ObjectReference::default() };
+        record_warning(&cluster, object, reason, &message).await;
     }
 }
 
-fn event(node: &NodeName, reason: &str, message: &str) -> Event {
-    let (name, now) = (Some(node.to_string()), Some(Time(Timestamp::now())));
+pub async fn record_warning(cluster: &Cluster, object: ObjectReference, reason: &str, message: &str) {
+    // Events about objects without a namespace live in the default one.
+    let api = Api::<Event>::namespaced(cluster.client.clone(), object.namespace.as_deref().unwrap_or("default"));
+    if let Err(error) = call(api.create(&PostParams::default(), &event(object, reason, message))).await {
+        warn!("cannot record the Event {reason}: {error}");
+    }
+}
+
+fn event(involved_object: ObjectReference, reason: &str, message: &str) -> Event {
+    let now = Some(Time(Timestamp::now()));
     Event {
         metadata: ObjectMeta { generate_name: Some("edgegate-".into()), ..ObjectMeta::default() },
-        // Like a kubelet, with the name as the UID: `kubectl describe node` looks for that.
-        involved_object: ObjectReference {
-            kind: Some("Node".into()),
-            name: name.clone(),
-            uid: name,
-            ..ObjectReference::default()
-        },
+        involved_object,
         type_: Some("Warning".into()),
         reason: Some(reason.into()),
         message: Some(message.chars().take(MAX_MESSAGE).collect()),

@@ -6,10 +6,12 @@ use k8s_openapi::api::core::v1::{self as core, ConfigMap, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::runtime::watcher::Config;
 use kube::{Api, ResourceExt};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
+use super::gateways::ServiceEndpoints;
 use super::watch::{Update, follow, only};
 use super::{Cluster, HOLDER_ANNOTATION, RECORD_NAME, TunnelPorts, parse_record};
 use crate::nodes::{Address, Directory, Node, Owner};
@@ -19,20 +21,38 @@ pub const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";
 const OWN_ADDRESS_TYPES: [&str; 5] = ["InternalIP", "ExternalIP", "Hostname", "InternalDNS", "ExternalDNS"];
 const MAX_HOLDER: usize = 256;
 
-/// Also publishes KubeEdge's `tunnelport` record on `ports`.
-pub async fn feed_directory(cluster: Cluster, directory: Arc<Directory>, ports: watch::Sender<TunnelPorts>) {
+/// Also publishes the gateways on `ports`: those behind `gateway_service`, or else those in
+/// KubeEdge's `tunnelport` record.
+pub async fn feed_directory(
+    cluster: Cluster,
+    gateway_service: Option<String>,
+    directory: Arc<Directory>,
+    ports: watch::Sender<TunnelPorts>,
+) {
     directory.reserve(Owner::ApiServer(String::new()), addresses([&cluster.host]));
     let listed = [(); 4].map(|()| CancellationToken::new());
-    let [nodes_listed, services_listed, endpoints_listed, record_listed] = &listed;
+    let [nodes_listed, services_listed, endpoints_listed, gateways_listed] = &listed;
     let client = || cluster.client.clone();
 
-    let nodes = follow(Api::all(client()), Config::default(), |update| match update {
-        Update::Put(name, node) => put_node(&directory, name, &node),
-        Update::Gone(name) => {
-            directory.remove(&name);
-            directory.reserve(Owner::CloudNode(name), Vec::new());
+    let publish = |gateways: TunnelPorts| {
+        directory.reserve(Owner::Gateways, gateways.keys().map(|ip| Address::from(*ip)).collect());
+        ports.send_if_modified(|current| std::mem::replace(current, gateways.clone()) != gateways);
+    };
+    let behind_service = Mutex::new(ServiceEndpoints::default());
+    let publish_service = || publish(behind_service.lock().gateways(|node| directory.is_cloud_node(node)));
+
+    let nodes = follow(Api::all(client()), Config::default(), |update| {
+        match update {
+            Update::Put(name, node) => put_node(&directory, name, &node),
+            Update::Gone(name) => {
+                directory.remove(&name);
+                directory.reserve(Owner::CloudNode(name), Vec::new());
+            }
+            Update::Listed => nodes_listed.cancel(),
         }
-        Update::Listed => nodes_listed.cancel(),
+        if gateway_service.is_some() {
+            publish_service();
+        }
     });
     let services = follow(Api::all(client()), Config::default(), |update| match update {
         Update::Put(key, service) => put_service(&directory, key, service),
@@ -51,23 +71,34 @@ pub async fn feed_directory(cluster: Cluster, directory: Arc<Directory>, ports: 
             Update::Gone(_) => {}
             Update::Listed => endpoints_listed.cancel(),
         });
-    let record = follow(Api::<ConfigMap>::namespaced(client(), &cluster.namespace), only(RECORD_NAME), |update| {
-        let record = match update {
-            Update::Put(_, map) => parse_record(&map),
-            Update::Gone(_) => Ok(TunnelPorts::new()),
-            Update::Listed => return record_listed.cancel(),
+    let record =
+        follow(Api::<ConfigMap>::namespaced(client(), &cluster.namespace), only(RECORD_NAME), |update| match update {
+            Update::Put(_, map) => match parse_record(&map) {
+                Ok(record) => publish(record),
+                Err(error) => warn!("{error:#}; the previous one stays in force"),
+            },
+            Update::Gone(_) => publish(TunnelPorts::new()),
+            Update::Listed => gateways_listed.cancel(),
+        });
+    let gateways = async {
+        let Some(service) = &gateway_service else { return record.await };
+        let slices = Config::default().labels(&ServiceEndpoints::selector(service));
+        let apply = |update| {
+            match update {
+                Update::Put(key, slice) => behind_service.lock().put(key, slice),
+                Update::Gone(key) => behind_service.lock().remove(&key),
+                Update::Listed => gateways_listed.cancel(),
+            }
+            publish_service();
         };
-        if let Ok(record) = record.inspect_err(|error| warn!("{error:#}; the previous one stays in force")) {
-            directory.reserve(Owner::Gateways, record.keys().map(|ip| Address::from(*ip)).collect());
-            ports.send_if_modified(|current| std::mem::replace(current, record.clone()) != record);
-        }
-    });
+        follow(Api::namespaced(client(), &cluster.namespace), slices, apply).await;
+    };
     let completion = async {
         futures::future::join_all(listed.iter().map(CancellationToken::cancelled)).await;
         directory.mark_complete();
         info!("the directory has {} edge nodes", directory.count());
     };
-    tokio::join!(nodes, services, endpoints, record, completion);
+    tokio::join!(nodes, services, endpoints, gateways, completion);
 }
 
 pub fn edge_node(node: &core::Node) -> Option<Node> {

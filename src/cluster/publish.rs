@@ -28,6 +28,10 @@ use crate::nodes::{Directory, Node, NodeName};
 use crate::telemetry::{Metrics, Throttle};
 use crate::tunnel::{Registry, Session};
 
+pub const NO_PORT: &str = "the tunnelport record names no address of this host, so no kubelet port leads here. \
+    If cloudcore runs on this host, restart it, which writes the entry again. Otherwise set cluster.kubeletPort and \
+    cluster.advertiseAddress";
+
 const CONCURRENT_WRITES: usize = 16;
 /// Between two writes to one Node, so that an edge that keeps resetting it costs little.
 const WRITE_SPACING: Duration = Duration::from_millis(500);
@@ -122,24 +126,29 @@ impl Publisher {
         }
     }
 
-    /// An entry that vanishes leaves the last place in force; the DNAT may outlive it.
-    fn find_place(&self) {
+    /// The kubelet port that leads to this gateway right now.
+    pub fn kubelet_port(&self) -> Option<u16> {
+        self.current_place().map(|place| place.port)
+    }
+
+    fn current_place(&self) -> Option<Place> {
         let record = self.record.borrow().clone();
         let own = match self.settings.advertise_address {
             Some(address) => record.get_key_value(&address),
             // cloudcore's newest entry has the highest port.
             None => record.iter().filter(|(ip, _)| is_local_address(**ip)).max_by_key(|(_, port)| **port),
         };
-        let Some(port) = self.settings.kubelet_port.map(config::Port::get).or(own.map(|(_, port)| *port)) else {
-            warn!(
-                "the tunnelport record names no address of this host, so edge nodes cannot be pointed here yet. \
-                 Run the gateway beside cloudcore, or set cluster.kubeletPort and cluster.advertiseAddress"
-            );
-            return;
-        };
-        let place = Some(Place { port, address: self.settings.advertise_address.or(own.map(|(ip, _)| *ip)) });
-        if std::mem::replace(&mut *self.place.lock(), place) != place {
-            info!("nodes whose tunnels are here get the kubelet port {port}");
+        let port = (self.settings.kubelet_port.map(config::Port::get))
+            .or(self.settings.gateway_service.as_ref().map(|_| config::EDGED_PORT))
+            .or(own.map(|(_, port)| *port))?;
+        Some(Place { port, address: self.settings.advertise_address.or(own.map(|(ip, _)| *ip)) })
+    }
+
+    /// An entry that vanishes leaves the last place in force; the DNAT may outlive it.
+    fn find_place(&self) {
+        let Some(place) = self.current_place() else { return warn!("{NO_PORT}") };
+        if self.place.lock().replace(place).is_none_or(|previous| previous.port != place.port) {
+            info!("nodes whose tunnels are here get the kubelet port {}", place.port);
         }
     }
 

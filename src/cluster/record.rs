@@ -11,6 +11,7 @@ use serde::Deserialize;
 pub const RECORD_NAME: &str = "tunnelport";
 const ANNOTATION: &str = "tunnelportrecord.kubeedge.io";
 
+/// Each gateway's address, with the kubelet port that leads to it.
 pub type TunnelPorts = BTreeMap<IpAddr, u16>;
 
 pub fn parse_record(map: &ConfigMap) -> anyhow::Result<TunnelPorts> {

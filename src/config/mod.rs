@@ -12,7 +12,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 
 pub use limits::Limits;
 pub use schema::*;
-pub use units::{Port, PortRange, Size};
+pub use units::{Port, PortRange, Size, address_range};
 
 use crate::nodes::NamePolicy;
 
@@ -70,6 +70,10 @@ impl Config {
             self.tunnel.cert_file.is_some() == self.tunnel.key_file.is_some(),
             "set both tunnel.certFile and tunnel.keyFile, or neither"
         );
+        ensure!(
+            !(self.tunnel.self_signed && self.tunnel.cert_file.is_some()),
+            "tunnel.selfSigned and tunnel.certFile exclude each other; remove one"
+        );
         self.limits.validate()
     }
 
@@ -95,6 +99,7 @@ impl Config {
     fn resolve_paths(&mut self, base: &Path) {
         let paths = [
             &mut self.kubeconfig,
+            &mut self.cluster.cloudcore_config_file,
             &mut self.state_dir,
             &mut self.spool_dir,
             &mut self.issuer.cert_file,

@@ -13,6 +13,7 @@ use crate::nodes::NodeName;
 
 pub const KUBELET_PORT: u16 = 10003;
 pub const TUNNEL_PORT: u16 = 10004;
+pub const RELAY_PORT: u16 = 10007;
 pub const EDGED_PORT: u16 = 10350;
 pub const KUBEEDGE_NAMESPACE: &str = "kubeedge";
 pub const KUBELET_SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
@@ -66,11 +67,19 @@ pub struct Cluster {
     pub namespace: String,
     pub kubelet_port: Option<Port>,
     pub advertise_address: Option<IpAddr>,
+    pub gateway_service: Option<String>,
+    pub cloudcore_config_file: Option<PathBuf>,
 }
 
 impl Default for Cluster {
     fn default() -> Self {
-        Self { namespace: KUBEEDGE_NAMESPACE.into(), kubelet_port: None, advertise_address: None }
+        Self {
+            namespace: KUBEEDGE_NAMESPACE.into(),
+            kubelet_port: None,
+            advertise_address: None,
+            gateway_service: None,
+            cloudcore_config_file: None,
+        }
     }
 }
 
@@ -143,6 +152,8 @@ pub struct Tunnel {
     pub key_file: Option<PathBuf>,
     #[serde(deserialize_with = "units::switch")]
     pub allow_shared_identity: bool,
+    #[serde(deserialize_with = "units::switch")]
+    pub self_signed: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -163,7 +174,7 @@ impl Edge {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Listen {
     #[serde(deserialize_with = "units::public_address")]

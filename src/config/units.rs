@@ -60,11 +60,12 @@ pub fn ranges<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpNet>, 
         Ranges::One(text) => vec![text],
         Ranges::Many(texts) => texts.unwrap_or_default(),
     };
-    let parse = |text: &String| {
-        (text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from)))
-            .ok_or_else(|| D::Error::custom(format!("{text:?} is not a CIDR range, such as 192.168.0.0/16")))
-    };
-    texts.iter().map(parse).collect()
+    texts.iter().map(|text| address_range(text).map_err(D::Error::custom)).collect()
+}
+
+pub fn address_range(text: &str) -> Result<IpNet, String> {
+    (text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from)))
+        .ok_or_else(|| format!("{text:?} is not a CIDR range, such as 192.168.0.0/16"))
 }
 
 /// A port alone listens on every address.

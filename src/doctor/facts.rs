@@ -1,6 +1,6 @@
 //! Everything that `doctor` looks at. What it may not read is `None`.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, SystemTime};
 
 use http::Request;
@@ -11,16 +11,20 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
-use tokio::time::timeout;
 
+use super::attempt::Attempt;
 use super::local::{Rules, api_server_arguments};
 use super::probe::Probe;
+use super::setup::{SetupFacts, config};
 use super::symptom::Symptom;
+use super::workloads::{GATEWAY, Workloads, address_of};
 use super::{Doctor, rights};
-use crate::cluster::{Cluster, Holder, MANAGED_BY, RECORD_NAME, TunnelPorts, call, condition, edge_node, parse_record};
-use crate::net::{is_local_address, read_text};
+use crate::cluster::{
+    CLOUDCORE, Cluster, Holder, MANAGED_BY, RECORD_NAME, TunnelPorts, call, condition, edge_node, parse_record,
+};
+use crate::config::EDGED_PORT;
+use crate::net::is_local_address;
 use crate::nodes::{Address, Node};
-use crate::telemetry::printable;
 
 /// Longer than the API server waits for a handshake.
 const ATTEMPT: Duration = Duration::from_secs(12);
@@ -28,7 +32,11 @@ const ATTEMPT: Duration = Duration::from_secs(12);
 const PENDING_AFTER_SECONDS: i64 = 3;
 
 pub struct ClusterFacts {
+    /// `Err` says why the workloads cannot be read.
+    pub setup: Result<SetupFacts, String>,
+    /// With the chart, its gateways take the record's place.
     pub record: Option<TunnelPorts>,
+    pub api_addresses: Vec<IpAddr>,
     /// How far this host's clock is ahead of the API server's, in seconds.
     pub clock_ahead: Option<i64>,
     pub is_on_api_host: bool,
@@ -44,27 +52,55 @@ impl ClusterFacts {
     pub async fn gather(doctor: &Doctor) -> Self {
         let cluster = &doctor.cluster;
         let client = || cluster.client.clone();
-        let record = call(Api::<ConfigMap>::namespaced(client(), &cluster.namespace).get_opt(RECORD_NAME)).await.ok();
+        let setup = match Box::pin(Workloads::read(cluster)).await {
+            Ok(workloads) => Ok(Box::pin(SetupFacts::gather(cluster, workloads)).await),
+            Err(error) => Err(error.to_string()),
+        };
+        let workloads = setup.as_ref().ok().map(|setup| &setup.workloads);
+        let chart = workloads.filter(|workloads| workloads.chart.is_some());
+        let record = match chart {
+            Some(chart) => Some(chart.gateway_pods().filter_map(address_of).map(|ip| (ip, EDGED_PORT)).collect()),
+            None => (call(Api::<ConfigMap>::namespaced(client(), &cluster.namespace).get_opt(RECORD_NAME)).await.ok())
+                .map(|map| map.and_then(|map| parse_record(&map).ok()).unwrap_or_default()),
+        };
         let endpoints = call(Api::<EndpointSlice>::namespaced(client(), "default").get("kubernetes")).await;
-        let mut api_addresses =
+        let api_addresses =
             endpoints.iter().flat_map(|slice| &slice.endpoints).flat_map(|endpoint| &endpoint.addresses);
-        let is_on_api_host = api_addresses.any(|address| address.parse().is_ok_and(is_local_address));
-        let gateway_user = doctor.gateway_user.clone().unwrap_or_else(|| cluster.cloudcore_account());
-        let account = Api::<ServiceAccount>::namespaced(client(), &cluster.namespace);
-        let user_exists = doctor.gateway_user.is_some() || call(account.get("cloudcore")).await.is_ok();
+        let api_addresses: Vec<IpAddr> = api_addresses.filter_map(|address| address.parse().ok()).collect();
+        let is_on_api_host = api_addresses.iter().copied().any(is_local_address);
+        let account = if chart.is_some() { GATEWAY } else { CLOUDCORE };
+        let gateway_user = doctor.gateway_user.clone().unwrap_or_else(|| cluster.service_account(account));
+        let accounts = Api::<ServiceAccount>::namespaced(client(), &cluster.namespace);
+        let user_exists = doctor.gateway_user.is_some() || call(accounts.get(account)).await.is_ok();
+        // A gateway on a host has settings that cannot be seen from here.
+        let settings = workloads.filter(|workloads| workloads.has_gateway()).and_then(|it| config(it).ok());
         let clock_ahead = clock_ahead(cluster).await;
         Self {
-            record: record.map(|map| map.and_then(|map| parse_record(&map).ok()).unwrap_or_default()),
             api_server_arguments: static_pod_arguments(cluster)
                 .await
                 .or_else(|| is_on_api_host.then(api_server_arguments).flatten()),
             rules: if is_on_api_host { Rules::read().await } else { None },
-            missing_rights: if user_exists { rights::missing(cluster, &gateway_user).await.ok() } else { None },
+            missing_rights: if user_exists {
+                rights::missing(cluster, &gateway_user, settings.as_ref()).await.ok()
+            } else {
+                None
+            },
             pending_request: pending_request(cluster, clock_ahead.unwrap_or(0)).await,
             clock_ahead,
             is_on_api_host,
             gateway_user,
+            setup,
+            record,
+            api_addresses,
         }
+    }
+
+    pub fn workloads(&self) -> Option<&Workloads> {
+        self.setup.as_ref().ok().map(|setup| &setup.workloads)
+    }
+
+    pub fn has_chart(&self) -> bool {
+        self.workloads().is_some_and(|workloads| workloads.chart.is_some())
     }
 
     /// The value of one of the API server's flags: `None` if they cannot be seen.
@@ -131,12 +167,15 @@ impl NodeFacts {
                 Address::Ip(ip) if cluster.is_on_api_host => {
                     Probe::of(SocketAddr::new(*ip, node.kubelet_port?), None).await
                 }
+                Address::Ip(ip) if cluster.has_chart() => {
+                    Probe::as_relayed(gateway?, SocketAddr::new(*ip, node.kubelet_port?)).await
+                }
                 Address::Ip(_) => Probe::of(gateway?, None).await,
                 Address::Dns(name) => Probe::of(gateway?, Some(name)).await,
             })
         };
-        let ((symptom, answer), gateway, as_dialled) =
-            tokio::join!(attempt(&doctor.cluster, name), by_name, as_dialled);
+        let (Attempt { symptom, answer }, gateway, as_dialled) =
+            tokio::join!(Attempt::make(&doctor.cluster, name, ATTEMPT), by_name, as_dialled);
         // With a connection that works, no answer in time is edged's silence and not the network's.
         let symptom = symptom.unwrap_or(match &as_dialled {
             Some(Probe::Answered { .. }) if cluster.is_on_api_host => Symptom::EdgedFailed,
@@ -158,22 +197,6 @@ impl NodeFacts {
     }
 }
 
-/// No symptom means no answer.
-async fn attempt(cluster: &Cluster, node: &str) -> (Option<Symptom>, String) {
-    let asking = async {
-        let request = Request::get(format!("/api/v1/nodes/{node}/proxy/healthz")).body(kube::client::Body::empty())?;
-        read_text(cluster.client.send(request).await?).await
-    };
-    match timeout(ATTEMPT, asking).await {
-        Ok(Ok((status, body))) => {
-            let message = serde_json::from_str::<kube::core::Status>(&body).map_or(body, |status| status.message);
-            (Some(Symptom::of(status, &message)), printable(message.trim()))
-        }
-        Ok(Err(error)) => (Some(Symptom::NotTried), format!("{error:#}")),
-        Err(_) => (None, format!("no answer in {ATTEMPT:?}")),
-    }
-}
-
 fn dialled_address(node: &core::Node, cluster: &ClusterFacts) -> Option<Address> {
     let preference = match cluster.flag("--kubelet-preferred-address-types") {
         Some("") => "Hostname,InternalDNS,InternalIP,ExternalDNS,ExternalIP",
@@ -187,8 +210,11 @@ fn dialled_address(node: &core::Node, cluster: &ClusterFacts) -> Option<Address>
 
 /// Only an address from this host's rules or from the record: the annotation is the edge's to write.
 fn gateway_of(node: &Node, cluster: &ClusterFacts, gateway_port: u16) -> Option<SocketAddr> {
-    let by_rule =
-        cluster.rules.as_ref().filter(|rules| !rules.has_relay).and_then(|rules| rules.dnat_target(node.kubelet_port?));
+    let by_rule = cluster
+        .rules
+        .as_ref()
+        .filter(|rules| !rules.has_relay && !cluster.has_chart())
+        .and_then(|rules| rules.dnat_target(node.kubelet_port?));
     let holder = Holder::of(node).and_then(|holder| holder.address);
     let likeliest = cluster
         .record

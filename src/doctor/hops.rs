@@ -5,13 +5,13 @@
 use super::facts::{ClusterFacts, NodeFacts};
 use super::probe::Probe;
 use super::report::{Finding, Hop};
+use super::setup::{INSTALL, UPGRADE};
 use super::symptom::Symptom;
 use crate::cluster::Holder;
+use crate::config::EDGED_PORT;
 
 const SKEW_SECONDS: u64 = 60;
 const SYNC_CLOCKS: &str = "Synchronize the clocks of the API server, the gateway and the edge, with NTP for example.";
-const INSTALL: &str = "Turn cloudStream off (modules.cloudStream.enable: false) and run edgegate beside cloudcore, as docs/install.md shows.";
-const APPLY_RBAC: &str = "kubectl apply -f deploy/rbac.yaml";
 
 type Check = fn(&ClusterFacts, &NodeFacts) -> Finding;
 
@@ -38,6 +38,20 @@ fn passed(facts: &NodeFacts, last_fault: Symptom, detail: impl Into<String>) -> 
     match facts.symptom > last_fault {
         true => Finding::ok(detail),
         false => Finding::unseen("the request does not get this far"),
+    }
+}
+
+fn restore_rights(cluster: &ClusterFacts) -> &'static str {
+    if cluster.has_chart() { UPGRADE } else { "kubectl apply -f deploy/rbac.yaml" }
+}
+
+/// For when cloudStream answers in the gateway's place.
+fn replace_cloud_stream(cluster: &ClusterFacts) -> String {
+    match cluster.workloads() {
+        Some(workloads) if workloads.chart.is_some() => format!("Run `{UPGRADE}`, which restarts cloudcore without cloudStream."),
+        Some(workloads) if workloads.has_gateway() => "Restart cloudcore, which reads its settings only at start.".into(),
+        Some(workloads) if workloads.cloudcore.is_some() => INSTALL.into(),
+        _ => "Turn cloudStream off (modules.cloudStream.enable: false) and run edgegate beside cloudcore, as docs/install.md shows.".into(),
     }
 }
 
@@ -107,6 +121,19 @@ fn address(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
 
 fn port(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
     let port = facts.node.kubelet_port.unwrap_or_default();
+    if cluster.has_chart() {
+        return match port {
+            EDGED_PORT => Finding::ok(format!("{port}, which the relay captures")),
+            _ if facts.symptom > Symptom::NoConnection => Finding::ok(format!("{port}, which leads to a listener")),
+            _ => Finding::warning(
+                "wrong-port",
+                format!("the Node says {port}, and the relay captures only the ports in its --ports"),
+                format!(
+                    "The gateway writes {EDGED_PORT} when the node's tunnel connects. Check that edgeStream is on."
+                ),
+            ),
+        };
+    }
     let Some(record) = &cluster.record else {
         return Finding::unseen(format!("{port}, but the tunnelport record cannot be read"));
     };
@@ -130,7 +157,7 @@ fn port(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
     };
     let fix = match (&facts.gateway, &cluster.missing_rights) {
         (Some((_, Probe::Answered { is_edgegate: true, .. })), Some(missing)) if missing.iter().any(|right| right.contains("nodes/status")) => {
-            format!("The gateway may not write it: {APPLY_RBAC}")
+            format!("The gateway may not write it: {}", restore_rights(cluster))
         }
         _ => "It is written when the node's tunnel connects. Set modules.edgeStream.enable: true on the edge and restart edgecore, \
               and check that edgegate runs beside cloudcore."
@@ -157,8 +184,15 @@ fn redirect(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
     } else {
         " The rules cannot be seen from here; run doctor as root on the API server's host to be sure."
     };
-    match (has_rule, &facts.gateway) {
-        (Some(true) | None, Some((target, Probe::Unreachable(error)))) => Finding::broken(
+    let dead = facts.gateway.as_ref().and_then(|(target, probe)| Some((target, probe.failure()?)));
+    match (has_rule, dead) {
+        (Some(false) | None, _) if cluster.has_chart() => Finding::broken(
+            "dnat-missing",
+            format!("no relay captures the API server's connection ({}).{caveat}", facts.answer),
+            "The relay must run on the host that dials kubelets, which needs some route to the node's address. If \
+             that host is not a Node, run `edgegate relay --gateway-service edgegate --kubeconfig FILE` there.",
+        ),
+        (Some(true) | None, Some((target, error))) if !cluster.has_chart() => Finding::broken(
             "dnat-dead",
             format!("the port leads to {target}, where nothing answers ({error}).{caveat}"),
             format!(
@@ -174,24 +208,27 @@ fn redirect(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
         (Some(false) | None, _) => Finding::broken(
             "dnat-missing",
             format!("no rule on the API server's host redirects the node's port ({}).{caveat}", facts.answer),
-            "Run `edgegate relay` there (deploy/relay.yaml), or give iptables-manager a toleration for that host's taints.",
+            "Run the relay there: the chart brings it, and so does deploy/relay.yaml. iptables-manager can take its \
+             place only in `external` mode, with a toleration for that host's taints.",
         ),
     }
 }
 
-fn gateway(_: &ClusterFacts, facts: &NodeFacts) -> Finding {
+fn gateway(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
     let blocks = facts.symptom == Symptom::NotEdgegate;
     match &facts.gateway {
         Some((target, Probe::Answered { is_edgegate: true, .. })) if !blocks => Finding::ok(format!("edgegate answers at {target}")),
         Some((target, Probe::Answered { wants_credentials: false, .. })) => Finding::broken(
             "cloudstream-on",
             format!("cloudcore's cloudStream answers at {target}, and it serves anonymous callers: whoever reaches it has a shell on every edge"),
-            INSTALL,
+            replace_cloud_stream(cluster),
         )
         .broken_only_if(blocks),
-        _ if blocks => Finding::broken("cloudstream-on", format!("something other than edgegate answers: {}", facts.answer), INSTALL),
-        Some((target, Probe::Unreachable(error))) => Finding::unseen(format!("{target} cannot be reached from here: {error}")),
-        Some((target, _)) => Finding::unseen(format!("something listens at {target}, but does not say what it is")),
+        _ if blocks => Finding::broken("cloudstream-on", format!("something other than edgegate answers: {}", facts.answer), replace_cloud_stream(cluster)),
+        Some((target, probe)) => Finding::unseen(match probe.failure() {
+            Some(error) => format!("{target} cannot be reached from here: {error}"),
+            None => format!("something listens at {target}, but does not say what it is"),
+        }),
         None => Finding::unseen("no gateway's address is known"),
     }
 }
@@ -203,12 +240,15 @@ fn rights(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
         matches!(facts.symptom, Symptom::NoCertificate | Symptom::ClientRejected) && cluster.pending_request.is_none();
     match cluster.missing_rights.as_deref() {
         _ if facts.symptom == Symptom::GatewayLacksRights => {
-            Finding::broken("missing-rights", facts.answer.clone(), APPLY_RBAC)
+            Finding::broken("missing-rights", facts.answer.clone(), restore_rights(cluster))
+        }
+        _ if cluster.workloads().is_some_and(|workloads| workloads.cloudcore.is_some() && !workloads.has_gateway()) => {
+            Finding::unseen("no gateway is installed beside cloudcore")
         }
         None => Finding::unseen(format!("{user} does not exist or cannot be checked; give --gateway-user")),
         Some([]) => Finding::ok(format!("{user} has what the gateway needs")),
         Some(missing) => {
-            Finding::broken("missing-rights", format!("{user} may not {}", missing.join(", ")), APPLY_RBAC)
+            Finding::broken("missing-rights", format!("{user} may not {}", missing.join(", ")), restore_rights(cluster))
                 .broken_only_if(may_explain)
         }
     }
@@ -223,7 +263,7 @@ fn certificate(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
         let explains = matches!(facts.symptom, Symptom::NoCertificate | Symptom::Expired)
             || (is_edgegate && facts.symptom == Symptom::WrongName);
         if explains || facts.symptom > Symptom::UnknownIssuer {
-            return pending_request(name, *approved).broken_only_if(explains);
+            return pending_request(cluster, name, *approved).broken_only_if(explains);
         }
     }
     match facts.symptom {
@@ -240,28 +280,43 @@ fn certificate(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
         Symptom::WrongName if is_edgegate => {
             Finding::broken("certificate-lacks-address", rejected, "`edgegate nodes` says why the address is left out.")
         }
-        Symptom::WrongName => Finding::broken("certificate-lacks-address", rejected, INSTALL),
+        Symptom::WrongName => Finding::broken("certificate-lacks-address", rejected, replace_cloud_stream(cluster)),
         Symptom::UnknownIssuer => Finding::broken(
             "untrusted-issuer",
             rejected,
             match is_edgegate {
                 true => {
-                    "Have the gateway's issuer sign with the CA in the API server's --kubelet-certificate-authority; on k3s that is server-ca."
+                    "Have the gateway's issuer sign with the CA in the API server's --kubelet-certificate-authority; on k3s that is server-ca.".into()
                 }
-                false => INSTALL,
+                false => replace_cloud_stream(cluster),
             },
         ),
-        _ => passed(facts, Symptom::UnknownIssuer, shown),
+        _ => match facts.as_dialled.as_ref().and_then(Probe::certificate).zip(facts.address.as_ref()) {
+            // An API server that does not verify gets past a wrong certificate.
+            Some((certificate, address)) if !certificate.addresses.contains(address) => Finding::warning(
+                "certificate-lacks-address",
+                format!("{shown} does not name {address}"),
+                if is_edgegate { "`edgegate nodes` says why the address is left out.".into() } else { replace_cloud_stream(cluster) },
+            ),
+            Some((certificate, _)) if certificate.not_after < std::time::SystemTime::now() => {
+                Finding::warning("certificate-expired", shown, "The gateway's log says why it was not renewed.")
+            }
+            Some(_) => passed(facts, Symptom::UnknownIssuer, shown),
+            None => Finding::unseen("the certificate cannot be seen from here"),
+        },
     }
 }
 
-fn pending_request(name: &str, approved: bool) -> Finding {
+fn pending_request(cluster: &ClusterFacts, name: &str, approved: bool) -> Finding {
     let (state, fix) = match approved {
         true => (
             "approved, but nothing signs it",
             "Start kube-controller-manager with its --cluster-signing-* flags, or use issuer.kind ca.".into(),
         ),
-        false => ("not approved", format!("Start `edgegate approve`, or let the gateway approve: {APPLY_RBAC}")),
+        false => (
+            "not approved",
+            format!("Start `edgegate approve`, or let the gateway approve: {}", restore_rights(cluster)),
+        ),
     };
     Finding::broken("pending-csr", format!("the CertificateSigningRequest {name} is {state}"), fix)
 }

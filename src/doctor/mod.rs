@@ -1,12 +1,16 @@
 //! Why a node is unreachable. Facts are gathered first; each hop is then a plain function of them.
 
+mod attempt;
 mod facts;
 mod hops;
 mod local;
+mod pod_health;
 mod probe;
 mod report;
 mod rights;
+mod setup;
 mod symptom;
+pub mod workloads;
 
 use anyhow::{Context, bail, ensure};
 use futures::StreamExt;
@@ -14,8 +18,15 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use kube::api::ListParams;
 
+pub use attempt::Attempt;
+pub use probe::Probe;
+pub use report::Report;
+pub use setup::{CA_COPY, kubeedge_ca};
+pub use symptom::Symptom;
+
 use self::facts::{ClusterFacts, NodeFacts};
-use self::report::{NodeReport, Report};
+use self::report::{Finding, Hop, NodeReport};
+use self::setup::Surroundings;
 use crate::cluster::{Cluster, EDGE_LABEL, call};
 use crate::nodes::NodeName;
 
@@ -30,19 +41,37 @@ pub struct Doctor {
 
 impl Doctor {
     pub async fn examine(&self, only: Option<NodeName>) -> anyhow::Result<Report> {
-        let (nodes, more_nodes) = self.patients(only).await?;
-        let cluster = ClusterFacts::gather(self).await;
-        let examine = async |node: &Node| {
-            let facts = NodeFacts::gather(self, &cluster, node).await?;
-            Some(NodeReport::new(facts.node.name.clone(), hops::follow(&cluster, &facts)))
-        };
-        let reports: Vec<_> = futures::stream::iter(&nodes).map(examine).buffered(CONCURRENT_NODES).collect().await;
-        let reports: Vec<_> = reports.into_iter().flatten().collect();
-        ensure!(!reports.is_empty(), "that is no edge node, or there is none: an edge node has the label {EDGE_LABEL}");
-        Ok(Report::new(reports, more_nodes))
+        let (nodes, more_nodes) = self.patients(only.as_ref()).await?;
+        let (report, has_chart) = self.examine_these(&nodes, more_nodes).await;
+        match only {
+            Some(name) => ensure!(!report.nodes.is_empty(), "{name} is no edge node: it lacks the label {EDGE_LABEL}"),
+            None => ensure!(!report.nodes.is_empty() || has_chart || !report.ok, "no node has the label {EDGE_LABEL}"),
+        }
+        Ok(report)
     }
 
-    async fn patients(&self, only: Option<NodeName>) -> anyhow::Result<(Vec<Node>, bool)> {
+    /// Also says whether the chart is installed.
+    pub async fn examine_these(&self, nodes: &[Node], more_nodes: bool) -> (Report, bool) {
+        let cluster = Box::pin(ClusterFacts::gather(self)).await;
+        let gathering = futures::stream::iter(nodes).map(|node| NodeFacts::gather(self, &cluster, node));
+        let facts: Vec<_> = gathering.buffered(CONCURRENT_NODES).filter_map(std::future::ready).collect().await;
+        let workloads = match &cluster.setup {
+            Ok(setup) => setup.findings(&Surroundings {
+                record: cluster.record.as_ref(),
+                api_addresses: &cluster.api_addresses,
+                cannot_connect: facts.iter().any(|facts| facts.symptom == Symptom::NoConnection),
+            }),
+            Err(why) => vec![Hop { hop: "workloads", finding: Finding::unseen(format!("they cannot be read: {why}")) }],
+        };
+        let report = |facts: &NodeFacts| {
+            let is_healthy = facts.symptom == Symptom::Healthy;
+            NodeReport::new(facts.node.name.clone(), &workloads, hops::follow(&cluster, facts), is_healthy)
+        };
+        let reports = facts.iter().map(report).collect();
+        (Report::new(workloads, reports, more_nodes), cluster.has_chart())
+    }
+
+    async fn patients(&self, only: Option<&NodeName>) -> anyhow::Result<(Vec<Node>, bool)> {
         let api = Api::<Node>::all(self.cluster.client.clone());
         let Some(name) = only else {
             let list = call(api.list(&ListParams::default().labels(EDGE_LABEL).limit(MAX_NODES)))

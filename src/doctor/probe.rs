@@ -1,16 +1,18 @@
 //! Looking at whatever answers on a kubelet port, with no credentials.
 
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
 use rustls::pki_types::ServerName;
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use crate::net::fetch;
+use crate::net::{fetch, proxy_header};
 use crate::nodes::NodeName;
 use crate::pki::{Summary, inspecting_client};
 
@@ -18,6 +20,7 @@ const STEP: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
 pub enum Probe {
+    Closed,
     Unreachable(String),
     NoHandshake,
     Answered { certificate: Box<Summary>, is_edgegate: bool, wants_credentials: bool },
@@ -25,12 +28,37 @@ pub enum Probe {
 
 impl Probe {
     pub async fn of(address: SocketAddr, server_name: Option<&NodeName>) -> Self {
-        match timeout(STEP, TcpStream::connect(address)).await {
-            Ok(Ok(socket)) => {
-                timeout(STEP, converse(socket, address, server_name)).await.ok().flatten().unwrap_or(Self::NoHandshake)
+        Self::connect(address, server_name, None).await
+    }
+
+    /// Behind the PROXY header that a relay would send for `destination`.
+    pub async fn as_relayed(gateway: SocketAddr, destination: SocketAddr) -> Self {
+        Self::connect(gateway, None, Some(destination)).await
+    }
+
+    async fn connect(address: SocketAddr, server_name: Option<&NodeName>, destination: Option<SocketAddr>) -> Self {
+        let mut socket = match timeout(STEP, TcpStream::connect(address)).await {
+            Ok(Ok(socket)) => socket,
+            Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => return Self::Closed,
+            Ok(Err(error)) => return Self::Unreachable(error.to_string()),
+            Err(_) => return Self::Unreachable(format!("no answer in {STEP:?}")),
+        };
+        let talk = async {
+            if let Some(destination) = destination {
+                let source = socket.local_addr().ok().filter(|own| own.is_ipv4() == destination.is_ipv4());
+                socket.write_all(&proxy_header(source.unwrap_or(destination), destination).ok()?).await.ok()?;
             }
-            Ok(Err(error)) => Self::Unreachable(error.to_string()),
-            Err(_) => Self::Unreachable(format!("no answer in {STEP:?}")),
+            converse(socket, address, server_name).await
+        };
+        timeout(STEP, talk).await.ok().flatten().unwrap_or(Self::NoHandshake)
+    }
+
+    /// Why no connection could be made.
+    pub fn failure(&self) -> Option<&str> {
+        match self {
+            Self::Closed => Some("connection refused"),
+            Self::Unreachable(error) => Some(error),
+            Self::NoHandshake | Self::Answered { .. } => None,
         }
     }
 

@@ -44,7 +44,11 @@ impl Finding {
 
     /// A fault that does not explain the failure at hand is only a warning.
     pub fn broken_only_if(self, explains: bool) -> Self {
-        Self { status: if explains { Status::Broken } else { Status::Warning }, ..self }
+        Self { status: if self.is_broken() && !explains { Status::Warning } else { self.status }, ..self }
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.status == Status::Broken
     }
 }
 
@@ -57,41 +61,63 @@ pub struct Hop {
 
 #[derive(Debug, Serialize)]
 pub struct NodeReport {
-    node: NodeName,
+    pub node: NodeName,
     /// That of the first broken hop.
-    cause: Option<&'static str>,
+    pub cause: Option<&'static str>,
     hops: Vec<Hop>,
+    #[serde(skip)]
+    pub is_healthy: bool,
 }
 
 impl NodeReport {
-    pub fn new(node: NodeName, hops: Vec<Hop>) -> Self {
-        Self { node, cause: first_broken(&hops).and_then(|hop| hop.finding.cause), hops }
+    pub fn new(node: NodeName, workloads: &[Hop], hops: Vec<Hop>, is_healthy: bool) -> Self {
+        Self { node, cause: culprit(workloads, &hops).and_then(|hop| hop.finding.cause), hops, is_healthy }
     }
 }
 
 fn first_broken(hops: &[Hop]) -> Option<&Hop> {
-    hops.iter().find(|hop| hop.finding.status == Status::Broken)
+    hops.iter().find(|hop| hop.finding.is_broken())
+}
+
+/// A broken workload comes before whatever it breaks on a node's path.
+fn culprit<'a>(workloads: &'a [Hop], hops: &'a [Hop]) -> Option<&'a Hop> {
+    first_broken(hops).map(|own| first_broken(workloads).unwrap_or(own))
 }
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     pub ok: bool,
-    nodes: Vec<NodeReport>,
+    workloads: Vec<Hop>,
+    pub nodes: Vec<NodeReport>,
     more_nodes: bool,
 }
 
 impl Report {
-    pub fn new(nodes: Vec<NodeReport>, more_nodes: bool) -> Self {
-        Self { ok: nodes.iter().all(|node| node.cause.is_none()), nodes, more_nodes }
+    pub fn new(workloads: Vec<Hop>, nodes: Vec<NodeReport>, more_nodes: bool) -> Self {
+        let ok = first_broken(&workloads).is_none() && nodes.iter().all(|node| node.cause.is_none());
+        Self { ok, workloads, nodes, more_nodes }
+    }
+
+    pub fn has_broken_workload(&self) -> bool {
+        first_broken(&self.workloads).is_some()
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.nodes.iter().try_for_each(|node| writeln!(f, "{node}"))?;
+        section(f, "Workloads", &self.workloads, first_broken(&self.workloads))?;
+        for node in &self.nodes {
+            section(f, node.node.as_str(), &node.hops, culprit(&self.workloads, &node.hops))?;
+        }
+        if self.has_broken_workload() {
+            f.write_str("A workload has a fault. ")?;
+        }
         let broken = self.nodes.iter().filter(|node| node.cause.is_some()).count();
-        write!(f, "{broken} of {} edge nodes have a fault.", self.nodes.len())?;
+        match self.nodes.len() {
+            0 => f.write_str("There is no edge node to try.")?,
+            all => write!(f, "{broken} of {all} edge nodes have a fault.")?,
+        }
         match self.more_nodes {
             true => f.write_str(" There are more; name one to examine it."),
             false => Ok(()),
@@ -99,26 +125,22 @@ impl fmt::Display for Report {
     }
 }
 
-impl fmt::Display for NodeReport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}", self.node)?;
-        for Hop { hop, finding } in &self.hops {
-            let status = match finding.status {
-                Status::Ok => "ok",
-                Status::Warning => "warning",
-                Status::Broken => "BROKEN",
-                Status::Unseen => "unseen",
-            };
-            writeln!(f, "  {status:8} {hop:13} {}", finding.detail)?;
-            if let (Status::Warning, Some(fix)) = (finding.status, &finding.fix) {
-                writeln!(f, "  {:22} {fix}", "")?;
-            }
-        }
-        match first_broken(&self.hops) {
-            Some(Hop { hop, finding: Finding { cause: Some(cause), fix: Some(fix), .. } }) => {
-                writeln!(f, "  First broken hop: {hop} ({cause})\n  Fix: {fix}")
-            }
-            _ => Ok(()),
+fn section(f: &mut fmt::Formatter<'_>, title: &str, hops: &[Hop], culprit: Option<&Hop>) -> fmt::Result {
+    writeln!(f, "{title}")?;
+    for Hop { hop, finding } in hops {
+        let status = match finding.status {
+            Status::Ok => "ok",
+            Status::Warning => "warning",
+            Status::Broken => "BROKEN",
+            Status::Unseen => "unseen",
+        };
+        writeln!(f, "  {status:8} {hop:13} {}", finding.detail)?;
+        if let (Status::Warning, Some(fix)) = (finding.status, &finding.fix) {
+            writeln!(f, "  {:22} {fix}", "")?;
         }
     }
+    if let Some(Hop { hop, finding: Finding { cause: Some(cause), fix: Some(fix), .. } }) = culprit {
+        writeln!(f, "  First broken hop: {hop} ({cause})\n  Fix: {fix}")?;
+    }
+    writeln!(f)
 }

@@ -1,4 +1,4 @@
-//! Whether the gateway's account has the rights in `deploy/rbac.yaml`.
+//! Whether the gateway's account has the rights that its settings call for.
 
 use futures::future::try_join_all;
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
@@ -6,30 +6,48 @@ use kube::Api;
 use kube::api::PostParams;
 
 use crate::cluster::{ApiError, Cluster, call};
+use crate::config::{Approve, Config, IssuerKind};
 
 /// Verb, API group, resource, and the object as `NAMESPACE/NAME`, where `~` is KubeEdge's namespace.
-const NEEDED: [(&str, &str, &str, &str); 12] = [
+type Right = (&'static str, &'static str, &'static str, &'static str);
+
+const ALWAYS: [Right; 7] = [
     ("watch", "", "nodes", "/"),
     ("watch", "", "services", "/"),
     ("watch", "discovery.k8s.io", "endpointslices", "default/kubernetes"),
-    ("watch", "", "configmaps", "~/tunnelport"),
-    ("watch", "", "configmaps", "kube-system/extension-apiserver-authentication"),
-    ("watch", "", "secrets", "~/casecret"),
     ("patch", "", "nodes/status", "/"),
     ("get", "", "pods", "/"),
     ("create", "authentication.k8s.io", "tokenreviews", "/"),
     ("create", "authorization.k8s.io", "subjectaccessreviews", "/"),
-    ("create", "certificates.k8s.io", "certificatesigningrequests", "/"),
-    ("get", "certificates.k8s.io", "certificatesigningrequests", "/"),
 ];
 
-pub async fn missing(cluster: &Cluster, user: &str) -> Result<Vec<String>, ApiError> {
+/// Where the settings cannot be seen, the defaults stand in, except that another account may approve.
+fn needed(settings: Option<&Config>) -> Vec<Right> {
+    const CERTIFICATES: &str = "certificates.k8s.io";
+    let defaults = Config::default();
+    let Config { cluster, clients, tunnel, issuer, .. } = settings.unwrap_or(&defaults);
+    let asks = issuer.kind == IssuerKind::Csr;
+    let approves = asks && settings.is_some() && issuer.approve == Approve::Internal;
+    let conditional = [
+        (cluster.gateway_service.is_none(), ("watch", "", "configmaps", "~/tunnelport")),
+        (cluster.gateway_service.is_some(), ("watch", "discovery.k8s.io", "endpointslices", "~/")),
+        (settings.is_some(), ("watch", "", "configmaps", "~/cloudcore")),
+        (clients.ca_file.is_none(), ("watch", "", "configmaps", "kube-system/extension-apiserver-authentication")),
+        (tunnel.ca_file.is_none(), ("watch", "", "secrets", "~/casecret")),
+        (asks, ("create", CERTIFICATES, "certificatesigningrequests", "/")),
+        (asks, ("get", CERTIFICATES, "certificatesigningrequests", "/")),
+        (approves, ("patch", CERTIFICATES, "certificatesigningrequests/approval", "/")),
+    ];
+    ALWAYS.into_iter().chain(conditional.into_iter().filter_map(|(holds, right)| holds.then_some(right))).collect()
+}
+
+pub async fn missing(cluster: &Cluster, user: &str, settings: Option<&Config>) -> Result<Vec<String>, ApiError> {
     let api = Api::<SubjectAccessReview>::all(cluster.client.clone());
     let mut groups = vec!["system:authenticated".to_owned()];
     if let ["system", "serviceaccount", namespace, _] = user.split(':').collect::<Vec<_>>()[..] {
         groups.extend(["system:serviceaccounts".into(), format!("system:serviceaccounts:{namespace}")]);
     }
-    let lacks = async |(verb, group, path, object): (&str, &str, &str, &str)| {
+    let lacks = async |(verb, group, path, object): Right| {
         let (resource, subresource) = path.split_once('/').unwrap_or((path, ""));
         let (namespace, name) = object.split_once('/').unwrap_or_default();
         let attributes = ResourceAttributes {
@@ -55,5 +73,5 @@ pub async fn missing(cluster: &Cluster, user: &str) -> Result<Vec<String>, ApiEr
                 .then(|| format!("{verb} {path} {name}").trim_end().to_owned()),
         )
     };
-    Ok(try_join_all(NEEDED.map(lacks)).await?.into_iter().flatten().collect())
+    Ok(try_join_all(needed(settings).into_iter().map(lacks)).await?.into_iter().flatten().collect())
 }

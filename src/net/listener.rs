@@ -15,7 +15,7 @@ use crate::telemetry::Throttle;
 
 /// Holds a whole fleet that redials at once; the kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 16_384;
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+pub(super) const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 pub struct Listener {
     socket: TcpListener,
@@ -27,9 +27,18 @@ impl Listener {
     /// `setting` is where the operator can choose another address, and `hint` says who else may
     /// hold the port.
     pub fn bind(address: SocketAddr, setting: &str, hint: &str) -> anyhow::Result<Self> {
-        let bound = match listen(address) {
+        Self::open(address, false, setting, hint)
+    }
+
+    /// Beside any other process of this user that shares the port too.
+    pub fn share(address: SocketAddr, setting: &str, hint: &str) -> anyhow::Result<Self> {
+        Self::open(address, true, setting, hint)
+    }
+
+    fn open(address: SocketAddr, shared: bool, setting: &str, hint: &str) -> anyhow::Result<Self> {
+        let bound = match listen(address, shared) {
             Err(error) if address.ip() == Ipv6Addr::UNSPECIFIED && lacks_ipv6(&error) => {
-                listen((Ipv4Addr::UNSPECIFIED, address.port()).into())
+                listen((Ipv4Addr::UNSPECIFIED, address.port()).into(), shared)
             }
             bound => bound,
         };
@@ -65,12 +74,13 @@ impl Listener {
     }
 }
 
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+fn listen(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
     socket.set_reuse_address(true)?;
+    socket.set_reuse_port(shared)?;
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     TcpListener::from_std(socket.into())

@@ -195,6 +195,10 @@ impl Directory {
         self.index.read().nodes.get(name).cloned()
     }
 
+    pub fn is_cloud_node(&self, name: &str) -> bool {
+        self.index.read().holdings.contains_key(&Owner::CloudNode(name.to_owned()))
+    }
+
     pub fn count(&self) -> usize {
         self.index.read().nodes.len()
     }

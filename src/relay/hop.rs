@@ -50,7 +50,7 @@ pub async fn accept_from(listener: Listener, routes: Arc<Routes>, connections: T
 
 async fn dial(routes: &Routes, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<TcpStream> {
     let header = proxy_header(peer, destination)?;
-    let mut failure = anyhow!("no gateway is known for it; start cloudcore, or give --gateway");
+    let mut failure = anyhow!("no gateway is known for it; `edgegate doctor` says why");
     for address in routes.gateways_for(destination).into_iter().take(MAX_ATTEMPTS) {
         let attempt = async {
             let mut gateway = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;

@@ -7,12 +7,16 @@ mod nftables;
 mod program;
 mod routes;
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use tokio::sync::watch;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::TaskTracker;
 use tracing::{debug, info, warn};
@@ -24,7 +28,7 @@ pub use routes::Policy;
 use self::firewall::{Firewall, Ruleset};
 use self::routes::Routes;
 use crate::cluster::{Cluster, TunnelPorts, feed_directory};
-use crate::net::{Listener, raise_descriptor_limit};
+use crate::net::{Listener, answer_probes, raise_descriptor_limit};
 use crate::nodes::{Directory, NamePolicy};
 use crate::telemetry::Throttle;
 
@@ -33,11 +37,16 @@ const CHECK_EVERY: Duration = Duration::from_secs(2);
 const REWRITE_EVERY: Duration = Duration::from_mins(5);
 /// Gathers a burst of changes into one write.
 const DEBOUNCE: Duration = Duration::from_millis(20);
+const PORT_RETRY: Duration = Duration::from_millis(100);
+const OTHER_RELAY: &str = "Stop the other relay";
 const DRAIN: Duration = Duration::from_secs(5);
 
 pub struct Relay {
     pub backend: Backend,
     pub port: u16,
+    pub gateway_service: Option<String>,
+    pub hands_over: bool,
+    pub probe_socket: Option<PathBuf>,
     pub host_addresses: Vec<IpAddr>,
     pub names: NamePolicy,
     pub policy: Policy,
@@ -46,10 +55,16 @@ pub struct Relay {
 impl Relay {
     pub async fn run_until(self, cluster: Cluster, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
         raise_descriptor_limit();
+        let (address, mut shutdown) = (address(self.port), pin!(shutdown));
         // Holding the port first keeps a second relay away from the first one's rules.
-        let listener = Listener::bind((Ipv6Addr::UNSPECIFIED, self.port).into(), "--port", "Stop the other relay")?;
+        let alone = (!self.hands_over).then(|| Listener::bind(address, "--port", OTHER_RELAY)).transpose()?;
         let firewall = Firewall::find(self.backend).await?;
-        info!(address = %listener.address(), backend = %firewall, "relaying");
+        let is_capturing = Arc::new(AtomicBool::new(false));
+        if let Some(path) = &self.probe_socket {
+            let is_capturing = is_capturing.clone();
+            let unready = move || (!is_capturing.load(Ordering::Relaxed)).then(|| "the rules are not installed".into());
+            tokio::spawn(answer_probes(path, unready)?);
+        }
         let (ports, record) = watch::channel(TunnelPorts::new());
         let routes = Arc::new(Routes {
             directory: Arc::new(Directory::new(self.names)),
@@ -57,24 +72,79 @@ impl Relay {
             policy: self.policy,
             complaints: Throttle::default(),
         });
+        let feeding = tokio::spawn(feed_directory(cluster, self.gateway_service, routes.directory.clone(), ports));
+        let listener = match alone {
+            Some(listener) => listener,
+            None => tokio::select! {
+                listener = share_port(address, &routes) => listener,
+                () = &mut shutdown => return Ok(()),
+            },
+        };
+        info!(address = %listener.address(), backend = %firewall, "relaying");
         let rules =
             Ruleset { targets: [].into(), port: listener.address().port(), host_addresses: self.host_addresses };
-        let connections = TaskTracker::new();
-        // It serves on meanwhile: taking the rules away would break the open connections too.
-        let draining = async {
-            shutdown.await;
-            connections.close();
-            timeout(DRAIN, connections.wait()).await.ok();
-        };
-        let feeding = tokio::spawn(feed_directory(cluster, routes.directory.clone(), ports));
-        let accepting = tokio::spawn(hop::accept_from(listener, routes.clone(), connections.clone()));
+        let (connections, mut accepting) = (TaskTracker::new(), JoinSet::new());
+        let accept = |listener| hop::accept_from(listener, routes.clone(), connections.clone());
+        accepting.spawn(accept(listener));
         let kept = tokio::select! {
-            kept = keep_rules(&firewall, &routes, rules, draining) => kept,
-            ended = feeding => Err(anyhow::anyhow!("the node watch ended: {ended:?}")),
-            ended = accepting => Err(anyhow::anyhow!("the listener ended: {ended:?}")),
+            kept = keep_rules(&firewall, &routes, rules, &is_capturing, shutdown) => kept,
+            ended = feeding => Err(anyhow!("the node watch ended: {ended:?}")),
+            ended = accepting.join_next() => Err(anyhow!("the listener ended: {ended:?}")),
         };
+        // Once our listener is closed, the port is still taken only if a newer relay has it.
+        let mut has_successor = false;
+        if self.hands_over {
+            accepting.shutdown().await;
+            match Listener::bind(address, "--port", OTHER_RELAY) {
+                Ok(listener) => drop(accepting.spawn(accept(listener))),
+                Err(_) => has_successor = true,
+            }
+        }
+        // The rules stay meanwhile: taking them away would break the open connections too.
+        connections.close();
+        timeout(DRAIN, connections.wait()).await.ok();
+        if has_successor {
+            info!("leaving the rules to the relay that follows");
+            return kept;
+        }
         kept.and(firewall.remove().await.context("cannot remove the rules"))
     }
+}
+
+fn address(port: u16) -> SocketAddr {
+    (Ipv6Addr::UNSPECIFIED, port).into()
+}
+
+/// The kernel hands each sharer its part of the connections at once, so the directory must load first.
+async fn share_port(address: SocketAddr, routes: &Routes) -> Listener {
+    routes.directory.completed().await;
+    let mut has_warned = false;
+    loop {
+        match Listener::share(address, "--port", OTHER_RELAY) {
+            Ok(listener) => return listener,
+            Err(error) if !std::mem::replace(&mut has_warned, true) => warn!("{error:#}. Waiting for it"),
+            Err(_) => {}
+        }
+        sleep(PORT_RETRY).await;
+    }
+}
+
+/// Removes what a killed relay left, on every backend. Fails while a relay runs on `port`.
+pub async fn remove_rules(port: u16) -> anyhow::Result<()> {
+    let _held = Listener::bind(address(port), "--port", OTHER_RELAY)?;
+    // Both kinds of iptables use the same ipsets, so one may fail until the other has had its turn.
+    let mut failed = Vec::new();
+    for backend in [Backend::Nftables, Backend::Iptables, Backend::IptablesLegacy] {
+        if let Ok(firewall) = Firewall::find(backend).await
+            && firewall.remove().await.is_err()
+        {
+            failed.push(firewall);
+        }
+    }
+    for firewall in failed {
+        firewall.remove().await.with_context(|| format!("cannot remove the {firewall} rules"))?;
+    }
+    Ok(())
 }
 
 /// Stops only between writes, so that none can land after the rules are removed.
@@ -82,9 +152,10 @@ async fn keep_rules(
     firewall: &Firewall,
     routes: &Routes,
     mut rules: Ruleset,
+    is_capturing: &AtomicBool,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
-    let mut stop = std::pin::pin!(stop);
+    let mut stop = pin!(stop);
     // Until then, the rules that a killed relay left stay as they are.
     tokio::select! {
         () = routes.directory.completed() => {}
@@ -93,6 +164,7 @@ async fn keep_rules(
     let (mut changes, mut record) = (routes.directory.changes(), routes.record.clone());
     rules.targets = routes.targets();
     firewall.apply(&rules).await.context("cannot install the rules")?;
+    is_capturing.store(true, Ordering::Relaxed);
     info!("capturing {} addresses and ports", rules.targets.len());
     let (mut written, mut checks) = (Some(Instant::now()), tokio::time::interval(CHECK_EVERY));
     checks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);

@@ -28,6 +28,8 @@ pub struct Metrics {
     pub node_writes: Counters<1>,
     pub audit_dropped: Counter,
     pub ready: Gauge,
+    pub cloud_stream_on: Gauge,
+    pub kubelet_port: Gauge,
 }
 
 impl Default for Metrics {
@@ -69,6 +71,8 @@ impl Default for Metrics {
             node_writes: counters(r, "node_writes", "Writes of a Node's kubelet port", "result", &["ok", "failed"]),
             audit_dropped: add(r, "audit_dropped", "Audit lines lost because their output was too slow or failed"),
             ready: add(r, "ready", "1 when /readyz passes"),
+            cloud_stream_on: add(r, "cloudstream_on", "1 while the gateway leaves its ports free for cloudStream"),
+            kubelet_port: add(r, "kubelet_port", "The port on Nodes that leads to this gateway; 0 with none"),
             registry,
         }
     }

@@ -67,8 +67,15 @@ impl TunnelServer {
     /// Ends idle tunnels, so that their edges redial another replica; with `all`, busy ones too.
     pub fn shed(&self, all: bool) {
         self.context.out_of_time.store(all, Ordering::Relaxed);
-        for session in self.registry.sessions().iter().filter(|session| all || session.open_streams() == 0) {
-            session.end(SHUTTING_DOWN);
+        match all {
+            true => self.registry.sessions().iter().for_each(|session| drop(session.end(SHUTTING_DOWN))),
+            false => self.end_idle_tunnels(SHUTTING_DOWN),
+        }
+    }
+
+    pub fn end_idle_tunnels(&self, reason: &str) {
+        for session in self.registry.sessions().iter().filter(|session| session.open_streams() == 0) {
+            session.end(reason);
         }
     }
 

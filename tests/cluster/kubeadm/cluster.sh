@@ -22,6 +22,7 @@ kubelet_when_ready() {
   await 120 test -s "$LAB/$1/root/var/lib/kubelet/kubeadm-flags.env" -a -s "$LAB/$1/root/var/lib/kubelet/config.yaml"
   # shellcheck disable=SC2016 # for the inner shell
   start "$1" kubelet sh -c '. /var/lib/kubelet/kubeadm-flags.env; exec kubelet $KUBELET_KUBEADM_ARGS --config=/var/lib/kubelet/config.yaml \
+    --enforce-node-allocatable= \
     --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf --kubeconfig=/etc/kubernetes/kubelet.conf'
 }
 

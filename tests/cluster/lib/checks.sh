@@ -75,3 +75,22 @@ certificate_at() {
 # kubelet HOST URL [CURL_FLAG...]: a verified request with the API server's certificate
 kubelet() { anonymous "$@" --cert "$PKI/kubelet-client.crt" --key "$PKI/kubelet-client.key"; }
 anonymous() { on "$1" curl -sS --max-time 10 --path-as-is --cacert "$PKI/server-ca.crt" -w ' status %{http_code}' "${@:2}"; }
+
+# run_suites FOLDER SUITE...: in the lab that is up, or else in one that lasts for this run
+run_suites() {
+  local suite
+  ((EUID == 0)) || { echo "The cluster tests make network namespaces, so they need root." >&2; exit 1; }
+  echo "Cluster tests with $(describe_edge)"
+  if [[ ! -e $LAB ]]; then
+    trap down EXIT
+    up
+  fi
+  for suite in "${@:2}"; do
+    echo "# $suite"
+    # shellcheck source=/dev/null
+    source "$1/$suite.sh"
+  done
+  check "edge-a never panicked" not grep -m1 '^\(Error: \)\?panic' "$LAB/edge-a/edge.log"
+  echo "cluster: $passed passed, $failed failed, $skipped skipped"
+  ((failed == 0))
+}

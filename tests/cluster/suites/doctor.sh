@@ -4,7 +4,7 @@
 doctor() { on "${FROM:-cp}" edgegate doctor "$@"; }
 
 # names CAUSE [PATTERN] [NODE]: it exits 1, with that first broken hop
-names() { await 40 fails_with "${2:-}.*First broken hop: [a-z]+ \($1\).  Fix: " doctor "${3:-edge-a}"; }
+names() { await 40 fails_with "${2:-}.*First broken hop: [a-z-]+ \($1\).  Fix: " doctor "${3:-edge-a}"; }
 mended() { await 40 reachable; }
 
 # With real KubeEdge, cloudcore's own; otherwise a TLS server that answers 404 to anyone.

@@ -1,0 +1,90 @@
+{{/*
+An account with its roles. Takes a dict: root, name, component, annotations, and rules as YAML.
+The rules have the key `cluster`, and a key for each namespace.
+*/}}
+{{- define "edgegate.account" -}}
+{{- $metadata := dict "labels" (include "edgegate.labels" (list .root .component) | fromYaml) "annotations" (.annotations | default dict) -}}
+{{- $namespace := .root.Release.Namespace -}}
+{{- $role := print "edgegate:" .component -}}
+{{- $rules := fromYaml .rules -}}
+{{- with $rules.Error }}{{ fail . }}{{ end }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- merge (dict "name" .name "namespace" $namespace) $metadata | toYaml | nindent 2 }}
+{{- range $where, $list := $rules }}
+{{- $kind := eq $where "cluster" | ternary "ClusterRole" "Role" }}
+{{- $own := merge (eq $where "cluster" | ternary (dict "name" $role) (dict "name" $role "namespace" $where)) $metadata }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata: {{- toYaml $own | nindent 2 }}
+rules: {{- toYaml $list | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{- toYaml $own | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ quote $role }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $.name }}, namespace: {{ quote $namespace }}}
+{{- end }}
+{{- end }}
+
+{{/* What decides which addresses are an edge node's own. */}}
+{{- define "edgegate.directoryRules" -}}
+- {apiGroups: [""], resources: [nodes, services], verbs: [list, watch]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [list, watch]}
+{{- end }}
+
+{{/* For finding the gateways. */}}
+{{- define "edgegate.serviceRules" -}}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+{{- end }}
+
+{{- define "edgegate.approvalRules" -}}
+- {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [patch]}
+- apiGroups: [certificates.k8s.io]
+  resources: [signers]
+  resourceNames: [{{ (include "edgegate.settings" . | fromJson).issuer.signerName | quote }}]
+  verbs: [approve]
+{{- end }}
+
+{{- define "edgegate.gatewayRules" -}}
+{{- $issuer := (include "edgegate.settings" . | fromJson).issuer -}}
+cluster:
+  {{- include "edgegate.directoryRules" . | nindent 2 }}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  {{- if eq (lower $issuer.kind) "csr" }}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, get, delete]}
+  {{- if eq (lower $issuer.approve) "internal" }}
+  {{- include "edgegate.approvalRules" . | nindent 2 }}
+  {{- end }}
+  {{- end }}
+kube-system:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [extension-apiserver-authentication], verbs: [list, watch]}
+{{- if ne .Release.Namespace "default" }}
+# Events about Nodes live here.
+default:
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+{{- end }}
+{{ quote .Release.Namespace }}:
+  {{- include "edgegate.serviceRules" . | nindent 2 }}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore, kube-root-ca.crt], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+{{- end }}
+
+{{- define "edgegate.relayRules" -}}
+cluster: {{- include "edgegate.directoryRules" . | nindent 2 }}
+{{ quote .Release.Namespace }}: {{- include "edgegate.serviceRules" . | nindent 2 }}
+{{- end }}
+
+{{- define "edgegate.approverRules" -}}
+cluster:
+  {{- include "edgegate.directoryRules" . | nindent 2 }}
+  {{- include "edgegate.approvalRules" . | nindent 2 }}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list, watch]}
+{{ quote .Release.Namespace }}: {{- include "edgegate.serviceRules" . | nindent 2 }}
+{{- end }}

@@ -1,0 +1,52 @@
+{{/* The value `settings`, with the chart's own keys and defaults, as JSON. */}}
+{{- define "edgegate.settings" -}}
+{{- $settings := .Values.settings | default dict | deepCopy -}}
+{{- if kindIs "string" $settings -}}
+  {{- $settings = fromYaml $settings -}}
+  {{- with $settings.Error }}{{ fail (print "settings is not valid YAML: " .) }}{{ end -}}
+{{- end -}}
+{{- range $key := list "kubeconfig" "nodes" "stateDir" -}}
+  {{- if hasKey $settings $key }}{{ fail (printf "settings.%s does not apply to the chart; remove it" $key) }}{{ end -}}
+{{- end -}}
+{{- range $key := list "namespace" "gatewayService" "advertiseAddress" "cloudcoreConfigFile" -}}
+  {{- if hasKey ($settings.cluster | default dict) $key }}{{ fail (printf "settings.cluster.%s does not apply to the chart; remove it" $key) }}{{ end -}}
+{{- end -}}
+
+{{/* With a relay on every node, no caller needs the fleet certificate. A short drain keeps an upgrade's gap short. */}}
+{{- $defaults := dict
+  "cluster" (dict "namespace" .Release.Namespace "gatewayService" "edgegate")
+  "certificates" (dict "fleet" false)
+  "issuer" (dict "kind" "csr" "signerName" "kubernetes.io/kubelet-serving" "approve" (.Values.approver.enabled | ternary "external" "internal"))
+  "tunnel" (dict "caFile" (include "edgegate.caCopy" .) "selfSigned" (empty ($settings.tunnel | default dict).certFile))
+  "listen" (dict "kubelet" 10003 "tunnel" 10004 "admin" (.Values.monitoring.serviceMonitor.enabled | ternary ":10005" "localhost:10005"))
+  "limits" (dict "drain" "2s") -}}
+{{- range $name, $keys := $defaults -}}
+  {{- $section := get $settings $name | default dict -}}
+  {{- range $key, $value := $keys -}}
+    {{- if not (hasKey $section $key) }}{{ $_ := set $section $key $value }}{{ end -}}
+  {{- end -}}
+  {{- $_ := set $settings $name $section -}}
+{{- end -}}
+{{- if and .Values.approver.enabled (ne (lower $settings.issuer.approve) "external") -}}
+  {{- fail "approver.enabled needs settings.issuer.approve to be external; remove that key" -}}
+{{- end -}}
+{{- toJson $settings -}}
+{{- end }}
+
+{{- define "edgegate.caCopy" -}}/etc/edgegate-ca/ca.crt{{- end }}
+
+{{/* Takes (list $ LISTENER), and gives its port. */}}
+{{- define "edgegate.port" -}}
+{{- $listen := (include "edgegate.settings" (first .) | fromJson).listen -}}
+{{- get $listen (last .) | toString | regexFind "[0-9]+$" -}}
+{{- end }}
+
+{{/* The relay and the approver keep to the gateway's ranges. */}}
+{{- define "edgegate.directoryArgs" -}}
+{{- $ranges := (include "edgegate.settings" . | fromJson).certificates.addressRanges | default list -}}
+- --namespace={{ .Release.Namespace }}
+- --gateway-service=edgegate
+{{- range kindIs "string" $ranges | ternary (list $ranges) $ranges }}
+- {{ print "--address-range=" . | quote }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,55 @@
+{{- $labels := include "edgegate.labels" (list . "relay") }}
+{{- include "edgegate.account" (dict "root" . "name" "edgegate-host-relay" "component" "relay" "rules" (include "edgegate.relayRules" .)) }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: edgegate-host-relay
+  namespace: {{ .Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  # The new pod shares the old one's port and takes over its rules, so no connection goes uncaptured.
+  updateStrategy:
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
+  selector:
+    matchLabels: {{- include "edgegate.selector" "relay" | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $labels | nindent 8 }}
+    spec:
+      serviceAccountName: edgegate-host-relay
+      {{- with .Values.relay.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- include "edgegate.relayPod" . | nindent 6 }}
+      containers:
+        - name: relay
+          {{- include "edgegate.image" . | nindent 10 }}
+          args:
+            - relay
+            - --hand-over
+            - --probe-socket=/tmp/probe
+            - --host-address=$(HOST_IPS)
+            - --backend={{ .Values.relay.backend }}
+            - --port={{ int .Values.relay.port }}
+            - --gateway-port={{ include "edgegate.port" (list . "kubelet") }}
+            {{- include "edgegate.directoryArgs" . | nindent 12 }}
+            {{- if .Values.relay.capture10250 }}
+            - --capture-10250
+            {{- end }}
+            {{- range .Values.relay.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            # On the host's network these are the host's. status.hostIPs needs Kubernetes 1.29.
+            - {name: HOST_IPS, valueFrom: {fieldRef: {fieldPath: status.podIPs}}}
+          {{- include "edgegate.readinessProbe" . | nindent 10 }}
+          {{- include "edgegate.livenessProbe" . | nindent 10 }}
+          resources: {{ toJson .Values.relay.resources }}
+          {{- include "edgegate.securityContext" (list "NET_ADMIN" "NET_RAW") | nindent 10 }}
+          volumeMounts:
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
+        - {name: tmp, emptyDir: {}}

@@ -1,0 +1,34 @@
+# Relays find the gateways in this Service's EndpointSlices, and so does Prometheus.
+apiVersion: v1
+kind: Service
+metadata:
+  name: edgegate
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "edgegate.labels" (list . "gateway") | nindent 4 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {{- include "edgegate.selector" "gateway" | nindent 4 }}
+  ports:
+    - {name: kubelet, port: {{ include "edgegate.port" (list . "kubelet") }}}
+    - {name: admin, port: {{ include "edgegate.port" (list . "admin") }}}
+{{- if not .Values.hostNetwork }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: edgegate-tunnel
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "edgegate.labels" (list . "tunnel") | nindent 4 }}
+  annotations: {{ toJson .Values.service.annotations }}
+spec:
+  type: {{ .Values.service.type }}
+  selector: {{- include "edgegate.selector" "gateway" | nindent 4 }}
+  ports:
+    - name: tunnel
+      port: {{ int .Values.service.port }}
+      targetPort: {{ include "edgegate.port" (list . "tunnel") }}
+      {{- with .Values.service.nodePort }}
+      nodePort: {{ int . }}
+      {{- end }}
+{{- end }}

@@ -1,0 +1,96 @@
+//! Which ports are cloudcore's. It exits when one of them is taken, and every edge then goes offline.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference};
+use kube::api::ListParams;
+use kube::{Api, Resource};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use crate::cluster::{CLOUDCORE, CloudcoreSettings, Cluster, Update, call, follow, only, record_warning};
+use crate::config::{KUBELET_PORT, TUNNEL_PORT};
+
+/// cloudcore takes longer than this from reading its file to binding its ports.
+const POLL: Duration = Duration::from_millis(500);
+/// Events expire after an hour.
+const REPEAT_EVENT: Duration = Duration::from_mins(30);
+
+/// Why each port must stay free. `None` until cloudcore's settings have been read.
+pub type Reservations = Option<BTreeMap<u16, String>>;
+
+fn publish(reservations: &watch::Sender<Reservations>, source: &str, settings: anyhow::Result<CloudcoreSettings>) {
+    let reserved = match settings {
+        Ok(settings) => (settings.ports().into_iter())
+            .map(|(port, module)| {
+                let fix = match module {
+                    "cloudStream" => "Set modules.cloudStream.enable to false there; with the chart, `helm upgrade` of edgegate does that",
+                    _ => "Give the gateway another port",
+                };
+                (port, format!("{source} has {module} on, so the port {port} is left free for cloudcore. {fix}"))
+            })
+            .collect(),
+        Err(error) => [KUBELET_PORT, TUNNEL_PORT]
+            .map(|port| (port, format!("cloudStream may be on in {source}, so the port {port} is left free: {error:#}")))
+            .into(),
+    };
+    let reserved = Some(reserved);
+    reservations.send_if_modified(|current| std::mem::replace(current, reserved.clone()) != reserved);
+}
+
+pub async fn follow_file(path: PathBuf, reservations: watch::Sender<Reservations>) {
+    loop {
+        let text = tokio::fs::read_to_string(&path).await.context("cannot read it; check cluster.cloudcoreConfigFile");
+        publish(&reservations, &path.display().to_string(), text.and_then(|text| CloudcoreSettings::parse(&text)));
+        sleep(POLL).await;
+    }
+}
+
+/// Also records an Event on the ConfigMap while it reserves one of `own_ports`.
+pub async fn follow_config_map(cluster: Cluster, own_ports: [u16; 2], reservations: watch::Sender<Reservations>) {
+    let api = Api::<ConfigMap>::namespaced(cluster.client.clone(), &cluster.namespace);
+    let source = format!("the ConfigMap {}/{CLOUDCORE}", cluster.namespace);
+    let assume_none = || {
+        if reservations.borrow().is_none() {
+            reservations.send_replace(Some(BTreeMap::new()));
+        }
+    };
+    let object = parking_lot::Mutex::new(None::<ObjectReference>);
+    let following = follow(api.clone(), only(CLOUDCORE), |update| match update {
+        Update::Put(_, map) => {
+            *object.lock() = Some(map.object_ref(&()));
+            publish(&reservations, &source, CloudcoreSettings::of(&map));
+        }
+        // A running cloudcore keeps its mounted copy, so a deletion frees nothing.
+        Update::Gone(_) => {}
+        Update::Listed => assume_none(),
+    });
+    // An account made for an earlier release may not read the ConfigMap, and must go on working.
+    let without_the_right = async {
+        let this_one = ListParams::default().fields(&format!("metadata.name={CLOUDCORE}"));
+        while reservations.borrow().is_none() {
+            if call(api.list(&this_one)).await.is_err_and(|error| error.code() == Some(403)) {
+                warn!("{source} cannot be read, so cloudcore is not protected should cloudStream be turned on");
+                assume_none();
+            }
+            sleep(POLL * 4).await;
+        }
+    };
+    let reporting = async {
+        let mut changes = reservations.subscribe();
+        loop {
+            let reason = (changes.borrow_and_update().as_ref())
+                .and_then(|reserved| own_ports.iter().find_map(|port| reserved.get(port)).cloned());
+            let event = object.lock().clone().zip(reason);
+            if let Some((object, reason)) = event {
+                record_warning(&cluster, object, "CloudStreamOn", &reason).await;
+            }
+            timeout(REPEAT_EVENT, changes.changed()).await.ok();
+        }
+    };
+    tokio::join!(following, without_the_right, reporting);
+}

@@ -1,0 +1,101 @@
+//! What is wrong with one container, from its pod's status, its log and its `/readyz`.
+
+use http::Request;
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::LogParams;
+use kube::{Api, ResourceExt};
+
+use super::workloads::{container_status, node_of};
+use crate::cluster::{Cluster, call};
+use crate::net::read_text;
+use crate::telemetry::printable;
+
+/// cloudcore runs for up to 10 s before it binds its ports, so a shorter run proves nothing.
+const STABLE_AFTER_SECONDS: i64 = 30;
+const RECENT_SECONDS: i64 = 3600;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Health {
+    Running,
+    /// It runs now, after a crash within the hour.
+    Recovered(String),
+    Down(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct PodHealth {
+    pub pod: String,
+    pub node: Option<String>,
+    pub health: Health,
+}
+
+impl PodHealth {
+    pub async fn gather(cluster: &Cluster, pod: &Pod, container: &str) -> Self {
+        let mut health = Self::of(pod, container, Timestamp::now());
+        if let (Health::Down(why) | Health::Recovered(why), Some(_)) = (&mut health.health, last_crash(pod, container))
+        {
+            let api = Api::<Pod>::namespaced(cluster.client.clone(), &cluster.namespace);
+            let previous =
+                container_status(pod, container).and_then(|it| it.state.as_ref()?.terminated.as_ref()).is_none();
+            let last_line =
+                LogParams { container: Some(container.into()), previous, tail_lines: Some(1), ..LogParams::default() };
+            if let Ok(line) = call(api.logs(&health.pod, &last_line)).await {
+                *why = format!("{why}; its last words were: {}", printable(line.trim()));
+            }
+        }
+        health
+    }
+
+    pub fn of(pod: &Pod, container: &str, now: Timestamp) -> Self {
+        let age = |time: &Option<Time>| time.as_ref().map_or(0, |time| now.as_second() - time.0.as_second());
+        let status = container_status(pod, container);
+        let (state, restarts) =
+            (status.and_then(|status| status.state.as_ref()), status.map_or(0, |it| it.restart_count));
+        let crash = last_crash(pod, container).filter(|crash| age(&crash.finished_at) < RECENT_SECONDS).map(|crash| {
+            format!(
+                "exited with code {} ({}), and has restarted {restarts} times",
+                crash.exit_code,
+                words(&[&crash.reason])
+            )
+        });
+        let health = match (state.and_then(|state| state.running.as_ref()), crash) {
+            (Some(_), None) => Health::Running,
+            (Some(run), Some(crash)) if age(&run.started_at) >= STABLE_AFTER_SECONDS => Health::Recovered(crash),
+            (_, Some(crash)) => Health::Down(crash),
+            (None, None) => Health::Down(format!("is not running ({})", why_not_started(pod, container))),
+        };
+        Self { pod: pod.name_any(), node: node_of(pod).map(String::from), health }
+    }
+}
+
+fn last_crash<'a>(pod: &'a Pod, container: &str) -> Option<&'a ContainerStateTerminated> {
+    let status = container_status(pod, container)?;
+    let last = [&status.state, &status.last_state].into_iter().find_map(|state| state.as_ref()?.terminated.as_ref());
+    last.filter(|end| end.exit_code != 0)
+}
+
+fn why_not_started(pod: &Pod, container: &str) -> String {
+    let status = pod.status.as_ref();
+    let setting_up = status.and_then(|status| status.init_container_statuses.as_ref()).into_iter().flatten();
+    let waiting = setting_up.chain(container_status(pod, container)).find_map(|it| it.state.as_ref()?.waiting.as_ref());
+    let mut conditions = status.and_then(|status| status.conditions.as_ref()).into_iter().flatten();
+    (waiting.map(|waiting| words(&[&waiting.reason, &waiting.message])))
+        .or_else(|| conditions.find(|it| it.status == "False").map(|it| words(&[&it.reason, &it.message])))
+        .unwrap_or_else(|| "it is starting".into())
+}
+
+fn words(parts: &[&Option<String>]) -> String {
+    printable(&parts.iter().filter_map(|part| part.as_deref()).collect::<Vec<_>>().join(": "))
+}
+
+/// The gateway's own reason for not being ready. The API server asks, so this works from anywhere.
+pub async fn unready_reason(cluster: &Cluster, pod: &Pod, health_port: u16) -> Option<String> {
+    let path = format!("/api/v1/namespaces/{}/pods/{}:{health_port}/proxy/readyz", cluster.namespace, pod.name_any());
+    let response = call(cluster.client.send(Request::get(path).body(kube::client::Body::empty()).ok()?)).await.ok()?;
+    // The API server's own errors are JSON.
+    let is_gateways = response.headers().get("content-type")?.as_bytes().starts_with(b"text/plain");
+    let (status, text) = read_text(response).await.ok()?;
+    (is_gateways && status == http::StatusCode::SERVICE_UNAVAILABLE).then(|| printable(text.trim()))
+}
