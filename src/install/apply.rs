@@ -30,7 +30,7 @@ pub async fn apply(cluster: &Cluster, step: &Step) -> anyhow::Result<()> {
         Step::CopyCa(pem) => {
             let map = json!({
                 "apiVersion": "v1", "kind": "ConfigMap",
-                "metadata": { "labels": { MANAGED_BY.0: MANAGED_BY.1 } },
+                "metadata": { "name": CA_COPY.0, "labels": { MANAGED_BY.0: MANAGED_BY.1 } },
                 "data": { CA_COPY.1: pem },
             });
             call(maps.patch(CA_COPY.0, &PatchParams::apply(GATEWAY).force(), &Patch::Apply(map))).await?;

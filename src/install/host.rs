@@ -14,8 +14,8 @@ use crate::doctor::workloads::{GATEWAY, Workloads, get};
 use crate::relay::remove_rules;
 
 const CLEANUP: &str = "edgegate-cleanup";
-/// A relay takes 5 s to stop.
-const RELAY_STOP: Duration = Duration::from_secs(20);
+/// A relay that hangs is killed after 10 s.
+const RELAY_STOP: Duration = Duration::from_secs(40);
 const PATIENCE: Duration = Duration::from_secs(45);
 
 /// A kubelet creates a host folder for root, and the gateway is not root.

@@ -1,11 +1,11 @@
 {{/*
-An account with its roles. Takes a dict: root, name, component, annotations, and rules as YAML.
-The rules have the key `cluster`, and a key for each namespace.
+An account with its roles. Takes a dict: root, name, component, rules as YAML, and optionally role
+and annotations. The rules have the key `cluster`, and a key for each namespace.
 */}}
 {{- define "edgegate.account" -}}
 {{- $metadata := dict "labels" (include "edgegate.labels" (list .root .component) | fromYaml) "annotations" (.annotations | default dict) -}}
 {{- $namespace := .root.Release.Namespace -}}
-{{- $role := print "edgegate:" .component -}}
+{{- $role := .role | default (print "edgegate:" .component) -}}
 {{- $rules := fromYaml .rules -}}
 {{- with $rules.Error }}{{ fail . }}{{ end }}
 ---

@@ -18,6 +18,8 @@ spec:
       labels: {{- $labels | nindent 8 }}
     spec:
       serviceAccountName: edgegate-host-relay
+      # It stops within 5 s.
+      terminationGracePeriodSeconds: 10
       {{- with .Values.relay.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}

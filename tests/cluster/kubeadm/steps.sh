@@ -60,7 +60,7 @@ names() { await 60 fails_with "edge-a.*First broken hop: [a-z-]+ \($1\).  Fix: [
 health() { on cp curl -sS --max-time 2 -w ' status %{http_code}' "http://$(cloudcore_pod .status.podIP):10006$1"; }
 cloud_stream_answers() { prints 'status 404' on cp curl -sk --max-time 2 -w 'status %{http_code}' "https://$(cloudcore_pod .status.podIP):10003/healthz"; }
 exec_works() { prints '^hi$' k exec web -- echo hi; }
-rules_on() { on "$1" sh -c 'nft list tables; iptables-save; iptables-legacy-save; ipset list -name' 2>/dev/null | grep -i edgegate; }
+rules() { for name in cp cloud; do on "$name" sh -ec 'nft list tables; iptables-save; iptables-legacy-save; ipset list -name' || return; done; }
 
 follow_logs() {
   start cp follower kubectl logs -f web
@@ -79,7 +79,16 @@ logs_stay_up() {
   at_most "$(($1 * 1000))" ms "$(sort -n "$LAB/cp/reader.log" | awk 'NR > 1 && $1 - last > gap { gap = $1 - last } { last = $1 } END { print gap + 0 }')" && return $status
 }
 
-# Every object with edgegate in its name, except Helm's record of a release.
-leftovers() {
-  k get -A -o name pods,services,serviceaccounts,configmaps,deployments,daemonsets,jobs,poddisruptionbudgets,roles,rolebindings,clusterroles,clusterrolebindings,csr | grep edgegate
+objects() {
+  k get -A -o name pods,services,serviceaccounts,configmaps,deployments,daemonsets,jobs,poddisruptionbudgets,roles,rolebindings,clusterroles,clusterrolebindings,csr
+}
+
+sidecar() { on cp "$REPO/deploy/install" "$@"; }
+plain_relay() { sed "s|localhost/edgegate:0.1.0|$IMAGE:1|" "$REPO/deploy/relay.yaml" | k apply -f - >/dev/null; }
+
+# sidecar_settings YAML
+sidecar_settings() {
+  local settings=$1
+  ! has_shared_identity || settings+=$'\ntunnel: {allowSharedIdentity: true}'
+  cloud create configmap edgegate --from-literal "edgegate.yaml=$settings" --dry-run=client -o yaml | cloud apply -f - >/dev/null
 }

@@ -40,6 +40,13 @@ exits_printing() {
   return 1
 }
 
+# lacks PATTERN COMMAND...: it succeeds, and no line of its output matches
+lacks() {
+  local output
+  output=$("${@:2}" 2>&1) || { echo "failed: $output"; return 1; }
+  ! grep -E "$1" <<<"$output"
+}
+
 # logged HOST NAME PATTERN
 logged() { await 20 grep -qE "$3" "$LAB/$1/$2.log" || { tail -n 5 "$LAB/$1/$2.log"; return 1; }; }
 

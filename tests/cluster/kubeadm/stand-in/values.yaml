@@ -1,6 +1,8 @@
 cloudCore:
   image: {tag: "1"}
   hostNetWork: true
+  replicaCount: 1
+  strategy: {}
   tolerations: []
   nodeSelector: {}
   modules:

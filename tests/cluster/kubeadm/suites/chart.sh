@@ -22,15 +22,15 @@ check "cloudcore was restarted inside its pod, so it cannot have moved" test "$(
 check "one word of its settings changed" prints $'^[0-9c]+\n< +enable: true\n---\n> +enable: false$' \
   eval "diff <(echo \"\$stock_settings\") <(cloudcore_settings) || true"
 has_control_link
-check "helm test runs doctor" await 60 prints 'ok +edged.*0 of 1 edge nodes have a fault' h test edgegate
-check "which finds nothing to warn of" await 60 not eval 'doctor | grep -E "warning|BROKEN"'
+check "helm test runs doctor" await 60 prints 'ok +edged.*0 of 1 edge nodes have a fault' h test edgegate --logs
+check "which finds nothing to warn of" await 60 lacks 'warning|BROKEN' doctor
 
 may() { k auth can-i --as system:serviceaccount:kubeedge:edgegate -n kubeedge "$@"; }
 for right in 'get secrets/casecret' 'list secrets' 'watch secrets/cloudcoresecret' 'watch configmaps/tunnelport' 'create pods'; do
   # shellcheck disable=SC2086 # two words
   check "the gateway may not $right" fails_with '^no' may $right
 done
-check "the hooks' accounts are gone" not eval 'leftovers | grep -E "installer|(account|role|binding).*doctor"'
+check "the hooks' accounts are gone" lacks 'edgegate.installer|(account|role).*edgegate.doctor' objects
 
 issued() { metric 'issuances_total{result="ok"}' "$HUB"; }
 link=$(control_link) pods=$(gateway_pods)
@@ -95,10 +95,10 @@ check "an upgrade of the chart mends that too" prints 'restart cloudcore.*Verifi
 relay=$(cloud get pods -l app.kubernetes.io/component=relay --field-selector spec.nodeName=cp -o 'jsonpath={.items[0].status.containerStatuses[0].containerID}')
 on cp ctr -n k8s.io task kill --signal STOP "${relay#*//}"
 check "helm uninstall" uninstall
-check "restores cloudcore's settings" prints '^true $' eval "echo \$(cloud_stream_setting) \"\$(cloud get configmap cloudcore -o yaml | grep edgegate/)\""
+check "restores cloudcore's settings" prints '^true$' cloud_stream_setting
 check "and cloudStream runs again" await 30 cloud_stream_answers
-check "no rule is left, not even a killed relay's" not eval 'rules_on cp || rules_on cloud'
-check "no key is left" not eval "find $LAB/{cp,cloud}/root/var/lib/edgegate -type f | grep ."
-check "no object is left" await 30 not leftovers
-check "no annotation is left" not eval 'k get node edge-a -o yaml | grep edgegate/holder'
+check "no rule is left, not even a killed relay's" lacks 'edgegate|EDGEGATE' rules
+check "no key is left" lacks . find "$LAB"/{cp,cloud}/root/var/lib/edgegate -type f
+check "no object is left" await 30 lacks edgegate objects
+check "no annotation is left" lacks edgegate/ k get node/edge-a configmap/cloudcore -n kubeedge -o yaml
 replace_cloudcore

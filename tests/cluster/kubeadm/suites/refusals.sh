@@ -28,4 +28,4 @@ check "a dry run prints the plan" prints 'Would do: set cloudStream off.*Would d
   on cp edgegate install prepare --dry-run --skip old-edges
 check "and changes nothing" test "$(untouched)" == "$before"
 check "uninstalling a refused release changes nothing either" eval "uninstall && [[ \$(untouched) == \"\$before\" ]]"
-check "and leaves nothing" await 30 not leftovers
+check "and leaves nothing" await 30 lacks edgegate objects

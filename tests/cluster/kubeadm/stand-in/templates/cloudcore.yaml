@@ -24,6 +24,10 @@ metadata:
   name: cloudcore
   labels: {kubeedge: cloudcore}
 spec:
+  replicas: {{ $core.replicaCount }}
+  {{- with $core.strategy }}
+  strategy: {{ toJson . }}
+  {{- end }}
   selector:
     matchLabels: {kubeedge: cloudcore}
   template:
