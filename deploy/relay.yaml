@@ -1,5 +1,5 @@
 # The relay, on every host that is not an edge. It needs the roles in rbac.yaml.
-# docs/topologies.md says when to use it.
+# It is for the sidecar or a service on a host; the chart has its own. See docs/topologies.md.
 ---
 apiVersion: v1
 kind: ServiceAccount

@@ -18,7 +18,7 @@ const NONE: &str = "-";
 /// Show each edge node's tunnel and certificate, as the gateway on this host sees them
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  kubectl -n kubeedge exec deploy/cloudcore -c edgegate -- edgegate nodes\n  edgegate nodes -o json"
+    after_help = "Examples:\n  kubectl -n kubeedge exec deploy/edgegate -c edgegate -- edgegate nodes\n  edgegate nodes -o json"
 )]
 pub struct Arguments {
     /// The gateway's admin listener, on loopback

@@ -51,7 +51,7 @@ fn replace_cloud_stream(cluster: &ClusterFacts) -> String {
         Some(workloads) if workloads.chart.is_some() => format!("Run `{UPGRADE}`, which restarts cloudcore without cloudStream."),
         Some(workloads) if workloads.has_gateway() => "Restart cloudcore, which reads its settings only at start.".into(),
         Some(workloads) if workloads.cloudcore.is_some() => INSTALL.into(),
-        _ => "Turn cloudStream off (modules.cloudStream.enable: false) and run edgegate beside cloudcore, as docs/install.md shows.".into(),
+        _ => "Turn cloudStream off (modules.cloudStream.enable: false) and run edgegate beside cloudcore, as docs/other-installs.md shows.".into(),
     }
 }
 

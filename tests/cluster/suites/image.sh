@@ -4,16 +4,16 @@
 IMAGE=example.com/edgegate:test
 
 # contained [CTR_FLAG...] IMAGE NAME [COMMAND...]: on the host `cloud`, with a read-only root
-contained() { on cloud ctr -n k8s.io run --rm --read-only --net-host --mount type=tmpfs,src=tmpfs,dst=/tmp "$@"; }
+contained() { on cloud ctr -n k8s.io run --rm --read-only="${READ_ONLY:-true}" --net-host --mount type=tmpfs,src=tmpfs,dst=/tmp "$@"; }
+# image_serves [CTR_FLAG...]
 image_serves() {
   local account=$LAB/cloud/account
   mkdir -p "$account"
-  command install -d -m 777 "$LAB/cloud/empty-dir"
   cp "$LAB/cloudcore.token" "$account/token"
   cp "$PKI/server-ca.crt" "$account/ca.crt"
   echo kubeedge >"$account/namespace"
   stop cloud gateway
-  contained --env KUBERNETES_SERVICE_HOST=10.77.0.2 --env KUBERNETES_SERVICE_PORT=6443 --mount "type=bind,src=$LAB/cloud/empty-dir,dst=/var/lib/edgegate,options=rbind:rw" \
+  contained --env KUBERNETES_SERVICE_HOST=10.77.0.2 --env KUBERNETES_SERVICE_PORT=6443 "$@" \
     --mount "type=bind,src=$account,dst=/var/run/secrets/kubernetes.io/serviceaccount,options=rbind:ro" "$IMAGE" gateway &
   await 40 reachable && on cloud sh -c 'ps -o uid= -C edgegate' | grep -q 65532
   local status=$?
@@ -41,7 +41,9 @@ fi
 check "the image builds" "$REPO/docker/build-archive" "$BUILD/edgegate" "$LAB/edgegate.tar" "$IMAGE"
 await 30 on cloud ctr -n k8s.io images import "$LAB/edgegate.tar"
 check "it runs the demo" prints 'hello from edge-a' contained "$IMAGE" demo edgegate demo
-check "it serves an edge, as non-root with a read-only root" image_serves
+command install -d -m 777 "$LAB/cloud/empty-dir"
+check "it serves an edge, as non-root with a read-only root" image_serves --mount "type=bind,src=$LAB/cloud/empty-dir,dst=/var/lib/edgegate,options=rbind:rw"
+READ_ONLY=false check "and with no volume for its state" image_serves
 gateway cloud
 for backend in nftables iptables iptables-legacy; do
   check "it relays with $backend" image_relays "$backend"

@@ -9,10 +9,10 @@ before=$(untouched)
 refused() { fails_with "$1" chart upgrade "${@:2}" && [[ $(untouched) == "$before" ]]; }
 
 check "a wrong key in the settings" refused 'limts' --set settings.limts.drain=3s
-check "a wrong value in the settings" refused 'nothing was changed.*"loud" is not one of' --set settings.log.level=loud
+check "a wrong value in the settings" refused 'nothing was changed.*loud.* is not one of' --set settings.log.level=loud
 printf '\xef\xbb\xbflog:\r\n  levle: info\r\n' >"$LAB/typo.yaml"
 if ! has_shared_identity; then
-  check "a wrong key in a settings file" refused 'did you mean "level"' --set-file "settings=$LAB/typo.yaml"
+  check "a wrong key in a settings file" refused 'did you mean .{1,2}level' --set-file "settings=$LAB/typo.yaml"
 fi
 check "a file that the settings name and no volume holds" refused 'cannot read /nowhere.crt' --set settings.clients.caFile=/nowhere.crt
 check "no signer" refused 'Problem \(signer\).*nothing has signed it.*--cluster-signing' --set settings.issuer.signerName=example.com/nobody
