@@ -19,6 +19,7 @@ use kube::Api;
 use kube::api::ListParams;
 
 pub use attempt::Attempt;
+pub use pod_health::STOPPED_ANNOTATION;
 pub use probe::Probe;
 pub use report::Report;
 pub use setup::{CA_COPY, kubeedge_ca};

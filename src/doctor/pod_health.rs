@@ -12,6 +12,8 @@ use crate::cluster::{Cluster, call};
 use crate::net::read_text;
 use crate::telemetry::printable;
 
+/// The id of the container that an install stopped. cloudcore exits 1 on SIGTERM, and that is no crash.
+pub const STOPPED_ANNOTATION: &str = "edgegate/stopped-container";
 /// cloudcore runs for up to 10 s before it binds its ports, so a shorter run proves nothing.
 const STABLE_AFTER_SECONDS: i64 = 30;
 const RECENT_SECONDS: i64 = 3600;
@@ -73,7 +75,8 @@ impl PodHealth {
 fn last_crash<'a>(pod: &'a Pod, container: &str) -> Option<&'a ContainerStateTerminated> {
     let status = container_status(pod, container)?;
     let last = [&status.state, &status.last_state].into_iter().find_map(|state| state.as_ref()?.terminated.as_ref());
-    last.filter(|end| end.exit_code != 0)
+    let stopped = pod.annotations().get(STOPPED_ANNOTATION);
+    last.filter(|end| end.exit_code != 0 && (stopped.is_none() || end.container_id.as_ref() != stopped))
 }
 
 fn why_not_started(pod: &Pod, container: &str) -> String {
@@ -98,4 +101,39 @@ pub async fn unready_reason(cluster: &Cluster, pod: &Pod, health_port: u16) -> O
     let is_gateways = response.headers().get("content-type")?.as_bytes().starts_with(b"text/plain");
     let (status, text) = read_text(response).await.ok()?;
     (is_gateways && status == http::StatusCode::SERVICE_UNAVAILABLE).then(|| printable(text.trim()))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_crash_loop_is_down_even_between_crashes_and_a_deliberate_stop_is_none() {
+        let now: Timestamp = "2026-01-01T12:00:00Z".parse().unwrap();
+        let running = |since: &str| json!({ "running": { "startedAt": format!("2026-01-01T{since}Z") } });
+        let crash = |at: &str| json!({ "terminated": { "exitCode": 1, "containerID": "old", "finishedAt": format!("2026-01-01T{at}Z") } });
+        for (state, last, stopped, expected) in [
+            (running("11:59:55"), Value::Null, "", "Running"),
+            (running("11:59:55"), crash("11:59:50"), "", "Down"),
+            (running("11:59:55"), crash("11:59:50"), "older", "Down"),
+            (running("11:59:55"), crash("11:59:50"), "old", "Running"),
+            (running("11:50:00"), crash("11:49:50"), "", "Recovered"),
+            (running("10:00:00"), crash("09:59:50"), "", "Running"),
+            (
+                json!({ "waiting": { "reason": "ImagePullBackOff" } }),
+                Value::Null,
+                "",
+                "Down(\"is not running (ImagePullBackOff)",
+            ),
+        ] {
+            let pod = json!({
+                "metadata": { "annotations": { STOPPED_ANNOTATION: stopped } },
+                "status": { "containerStatuses": [{ "name": "main", "state": state, "lastState": last }] },
+            });
+            let health = format!("{:?}", PodHealth::of(&serde_json::from_value(pod).unwrap(), "main", now).health);
+            assert!(health.starts_with(expected), "{state} {last} {stopped}: {health}");
+        }
+    }
 }

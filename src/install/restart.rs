@@ -17,6 +17,7 @@ use tokio::time::timeout;
 
 use super::until;
 use crate::cluster::{CLOUDCORE, CLOUDCORE_FILE, CloudcoreSettings, Cluster, call};
+use crate::doctor::STOPPED_ANNOTATION;
 use crate::doctor::workloads::{address_of, container_status, is_running};
 use crate::telemetry::timestamp;
 
@@ -52,28 +53,29 @@ pub async fn mounted_settings(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Cl
 
 pub async fn reload(cluster: &Cluster, pod: &Pod, cloud_stream: bool, restart: bool) -> anyhow::Result<()> {
     let (pods, name) = (Api::<Pod>::namespaced(cluster.client.clone(), &cluster.namespace), pod.name_any());
-    let nudge = async |value: Option<String>| {
-        let patch = Patch::Merge(json!({ "metadata": { "annotations": { NUDGE: value } } }));
+    let annotate = async |key: &str, value: Option<String>| {
+        let patch = Patch::Merge(json!({ "metadata": { "annotations": { key: value } } }));
         call(pods.patch(&name, &PatchParams::default(), &patch)).await
     };
-    nudge(Some(timestamp(SystemTime::now()))).await?;
+    annotate(NUDGE, Some(timestamp(SystemTime::now()))).await?;
     let settings = until(REFRESH, async || {
         let settings = mounted_settings(cluster, pod).await?;
         ensure!(settings.cloud_stream == cloud_stream, "the pod still has the old settings");
         Ok(settings)
     })
     .await?;
-    let restarts = |pod: &Pod| container_status(pod, CLOUDCORE).map(|status| status.restart_count);
-    let before = restarts(&nudge(None).await?);
+    let container = |pod: &Pod| container_status(pod, CLOUDCORE)?.container_id.clone();
+    let old = container(&annotate(NUDGE, None).await?);
     if !restart {
         return Ok(());
     }
+    annotate(STOPPED_ANNOTATION, old.clone()).await?;
     // The container may end before the command does, so only the restart shows success.
     run(cluster, pod, &["sh", "-c", "kill 1"]).await.ok();
     let restarted = until(RESTART, async || {
         let pod = call(pods.get(&name)).await?;
         ensure!(
-            restarts(&pod) > before && is_running(&pod, CLOUDCORE),
+            container(&pod) != old && is_running(&pod, CLOUDCORE),
             "it has not restarted; `edgegate doctor` says why"
         );
         Ok(pod)
