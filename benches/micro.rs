@@ -11,7 +11,7 @@ use criterion::{BatchSize, Criterion, Throughput, criterion_group, criterion_mai
 use edgegate::internals::frame::{Decoder, Frame};
 use edgegate::internals::message::{Kind, Message};
 use edgegate::internals::{
-    ClientCheck, Directory, NamePolicy, Node, Serving, Spec, Subject, TestCa, choose, provider, server_config,
+    Directory, HTTP_1, NamePolicy, Node, Serving, Spec, Subject, TestCa, choose, provider, server_config,
 };
 use rustls::{ClientConfig, ClientConnection, ConnectionCommon, RootCertStore, ServerConnection};
 
@@ -69,8 +69,7 @@ fn handshake(criterion: &mut Criterion) {
     criterion.bench_function("handshake/both ends", |bencher| {
         bencher.iter(|| {
             let mut client = ClientConnection::new(client.clone(), "edge-0".try_into().unwrap()).unwrap();
-            let mut server =
-                ServerConnection::new(server_config(key.clone(), ClientCheck::deferred()).unwrap()).unwrap();
+            let mut server = ServerConnection::new(server_config(key.clone(), &[HTTP_1]).unwrap()).unwrap();
             while server.is_handshaking() {
                 transfer(&mut client, &mut server);
                 transfer(&mut server, &mut client);

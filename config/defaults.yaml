@@ -58,6 +58,7 @@ audit:
 limits:
   handshake: 10s
   requestHead: 10s
+  idle: 90s
   requestHeadSize: 512KiB
   firstByte: 30s
   tunnelSilence: 25s

@@ -37,7 +37,7 @@ pub mod internals {
     pub use crate::net::{proxy_header, raise_descriptor_limit};
     pub use crate::nodes::{Directory, NamePolicy, Node};
     pub use crate::pki::{
-        ClientCheck, Serving, Spec, Subject, Summary, certified_key, choose, provider, server_config, sha256,
+        HTTP_1, Serving, Spec, Subject, Summary, certified_key, choose, provider, server_config, sha256,
     };
     pub use crate::sim::*;
     pub use crate::tunnel::{EdgeRequest, frame, message};

@@ -10,7 +10,7 @@ use bytes::BytesMut;
 use edgegate::internals::frame::{Decoder, Frame, accept_key};
 use edgegate::internals::message::{Kind, Message};
 use edgegate::internals::{
-    Caller, ClientCheck, Dial, Dialler, EdgeRequest, Exec, Identity, Protocol, Received, TestCa, certified_key,
+    Caller, Dial, Dialler, EdgeRequest, Exec, HTTP_1, Identity, Protocol, Received, TestCa, certified_key,
     server_config,
 };
 use futures::{StreamExt, TryStreamExt, stream};
@@ -111,8 +111,7 @@ async fn type_into(Exec { mut input, mut output }: Exec, keys: usize) -> anyhow:
 /// The least that any cloud end could do, and so the ceiling that the edge's own CPU sets.
 async fn sink(listen: SocketAddr, path: String, query: String) -> anyhow::Result<Duration> {
     let (chain, key) = TestCa::new("sink")?.server("sink", &[])?.parse()?;
-    let acceptor =
-        tokio_rustls::TlsAcceptor::from(server_config(certified_key(chain, key)?.into(), ClientCheck::deferred())?);
+    let acceptor = tokio_rustls::TlsAcceptor::from(server_config(certified_key(chain, key)?.into(), &[HTTP_1])?);
     let socket = TcpListener::bind(listen).await?.accept().await?.0;
     let mut tls = acceptor.accept(socket).await?;
     let mut head = Vec::new();

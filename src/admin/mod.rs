@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::{Method, Request, Response, StatusCode};
-use hyper::body::Incoming;
 use rustls::sign::CertifiedKey;
 
 pub use status::{NodeStatus, Status};
@@ -54,7 +53,7 @@ enum Page {
 }
 
 impl Page {
-    fn of(request: &Request<Incoming>) -> Result<Self, RouteError> {
+    fn of<B>(request: &Request<B>) -> Result<Self, RouteError> {
         match (request.method(), request.uri().path()) {
             (&Method::GET, "/metrics") => Ok(Self::Metrics),
             (&Method::GET, "/nodes") => Ok(Self::Nodes),
@@ -187,9 +186,9 @@ impl Handler for Admin {
         })
     }
 
-    async fn handle(&self, request: Request<Incoming>, caller: Arc<Caller>) -> Response<Body> {
+    async fn handle(&self, request: Request<()>, caller: Arc<Caller>) -> Response<Body> {
         let mut tally = Tally::new(caller, "admin");
-        let (page, (head, _)) = (Page::of(&request), request.into_parts());
+        let (page, (head, ())) = (Page::of(&request), request.into_parts());
         match self.authorize(page, &head.headers, &mut tally).await {
             Ok(page) => {
                 (tally.record.decision, tally.record.status) = (Decision::Allow, Some(StatusCode::OK.as_u16()));

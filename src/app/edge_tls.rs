@@ -6,7 +6,7 @@ use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
 use rustls::sign::CertifiedKey;
 
-use crate::pki::{ClientCheck, Distrust, Live, Summary, Trust, self_signed, server_config};
+use crate::pki::{Distrust, HTTP_1, Live, Summary, Trust, self_signed, server_config};
 use crate::tunnel::{TunnelTls, VerifiedEdge};
 
 pub struct EdgeTls {
@@ -39,7 +39,7 @@ impl TunnelTls for EdgeTls {
         let mut cached = self.config.lock();
         match &*cached {
             Some((built_for, config)) if *built_for == generation => Ok(config.clone()),
-            _ => Ok(cached.insert((generation, server_config(self.certificate(), ClientCheck::deferred())?)).1.clone()),
+            _ => Ok(cached.insert((generation, server_config(self.certificate(), &[HTTP_1])?)).1.clone()),
         }
     }
 

@@ -15,7 +15,7 @@ use tracing::warn;
 
 use super::cache::ExpiringCache;
 use super::{Identity, ReviewFailed};
-use crate::cluster::call;
+use crate::cluster::call_retrying;
 use crate::nodes::NodeName;
 use crate::pki::sha256;
 use crate::telemetry::Throttle;
@@ -103,7 +103,7 @@ impl Reviewer {
     where
         K: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
     {
-        let created = Box::pin(call(async {
+        let created = Box::pin(call_retrying(|| async {
             let _turn = turns.acquire().await;
             Api::<K>::all(self.client.clone()).create(&PostParams::default(), &review).await
         }));

@@ -10,7 +10,7 @@ use super::say;
 use crate::app::App;
 use crate::config::Config;
 use crate::kubelet::upgrade::Protocol;
-use crate::pki::{ClientCheck, certified_key, server_config};
+use crate::pki::{HTTP_1, certified_key, server_config};
 use crate::sim::{Caller, Dial, Setup};
 
 const CLOUDCORE: &str = "10.77.0.3";
@@ -62,7 +62,7 @@ impl Arguments {
 
 async fn fixed_certificate_failure(setup: &Setup) -> anyhow::Result<String> {
     let (chain, key) = setup.server_ca.server("cloudcore", &[CLOUDCORE])?.parse()?;
-    let acceptor = TlsAcceptor::from(server_config(certified_key(chain, key)?.into(), ClientCheck::deferred())?);
+    let acceptor = TlsAcceptor::from(server_config(certified_key(chain, key)?.into(), &[HTTP_1])?);
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let caller = setup.caller(listener.local_addr()?, Some(&setup.api_server))?;
     let serving = async { acceptor.accept(listener.accept().await?.0).await };

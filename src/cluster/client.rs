@@ -12,6 +12,9 @@ use super::kubeconfig;
 use crate::pki::accept_version_1_identities;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_MILLIS: [u64; 4] = [100, 300, 900, 1800];
+/// Whatever Retry-After says, so that every attempt fits in the deadline.
+const LONGEST_PAUSE_MILLIS: u64 = 2000;
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -94,6 +97,11 @@ pub enum ApiError {
 }
 
 impl ApiError {
+    /// Whether the same request may work later.
+    pub fn is_passing(&self) -> bool {
+        self.code().is_none_or(is_passing)
+    }
+
     pub fn code(&self) -> Option<u16> {
         match self {
             Self::Refused(status) => Some(status.code),
@@ -117,4 +125,33 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
         Ok(answer) => Ok(answer?),
         Err(_) => Err(ApiError::Unreachable(format!("no answer in {CALL_TIMEOUT:?}"))),
     }
+}
+
+/// A request that is safe to repeat. As a kubelet does, it is tried again while the API server is
+/// busy or restarting, all within the deadline of one call.
+pub async fn call_retrying<T, Request>(request: impl Fn() -> Request) -> Result<T, ApiError>
+where
+    Request: Future<Output = kube::Result<T>>,
+{
+    call(async {
+        let mut pauses = RETRY_MILLIS.into_iter();
+        loop {
+            let answer = request().await;
+            let asked_for = match &answer {
+                Err(kube::Error::Api(status)) if is_passing(status.code) => {
+                    status.details.as_ref().map_or(0, |details| u64::from(details.retry_after_seconds) * 1000)
+                }
+                Err(kube::Error::Service(_) | kube::Error::HyperError(_)) => 0,
+                _ => return answer,
+            };
+            let Some(pause) = pauses.next() else { return answer };
+            let pause = asked_for.clamp(pause, LONGEST_PAUSE_MILLIS) + fastrand::u64(..pause / 4);
+            tokio::time::sleep(Duration::from_millis(pause)).await;
+        }
+    })
+    .await
+}
+
+fn is_passing(code: u16) -> bool {
+    code == 429 || code >= 500
 }

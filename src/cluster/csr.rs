@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::approver::{condition, decide};
-use super::{ApiError, Cluster, call};
+use super::{ApiError, Cluster, call, call_retrying};
 use crate::config::{self, Approve};
 use crate::nodes::Directory;
 use crate::pki::{ApprovalPolicy, Epoch, Issued, Issuer, Live, Spec, USAGES, certificates, new_key, short_digest};
@@ -114,17 +114,18 @@ impl CsrIssuer {
             status: None,
         };
         let params = PostParams::default();
-        match call(self.api.create(&params, &request)).await {
+        match call_retrying(|| self.api.create(&params, &request)).await {
             Err(error) if error.code() == Some(409) => {
                 self.delete(&name).await?;
-                Ok(call(self.api.create(&params, &request)).await?)
+                Ok(call_retrying(|| self.api.create(&params, &request)).await?)
             }
             created => Ok(created?),
         }
     }
 
     async fn delete(&self, name: &str) -> Result<(), ApiError> {
-        match call(self.api.delete(name, &DeleteParams::default())).await {
+        let params = DeleteParams::default();
+        match call_retrying(|| self.api.delete(name, &params)).await {
             Err(error) if error.code() != Some(404) => Err(error),
             _ => Ok(()),
         }
@@ -152,7 +153,7 @@ impl CsrIssuer {
             pause = pause.mul_f32(1.4).min(SLOWEST_POLL);
             match call(self.api.get(&request.name_any())).await {
                 Ok(current) if current.uid() == request.uid() => request = current,
-                Err(ApiError::Unreachable(_)) => {}
+                Err(error) if error.is_passing() => {}
                 Err(error) => return Err(error.into()),
                 Ok(_) => bail!("someone replaced it"),
             }

@@ -16,7 +16,7 @@ mod record;
 mod watch;
 
 pub use approver::{approve_forever, condition, record_verdict};
-pub use client::{ApiError, Cluster, call};
+pub use client::{ApiError, Cluster, call, call_retrying};
 pub use cloudcore::{CLOUDCORE, CLOUDCORE_FILE, CloudcoreSettings, cloudcore_file, with_cloud_stream};
 pub use csr::{CsrIssuer, MANAGED_BY, request_spec};
 pub use discovery::{follow_client_ca, follow_cloudcore_certificate, follow_root_ca, follow_tunnel_ca};

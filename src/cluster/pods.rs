@@ -5,7 +5,7 @@ use kube::api::GetParams;
 use kube::{Api, Client};
 use tokio::sync::Semaphore;
 
-use super::{ApiError, call};
+use super::{ApiError, call_retrying};
 use crate::nodes::NodeName;
 
 const CONCURRENT_LOOKUPS: usize = 32;
@@ -22,7 +22,7 @@ impl Pods {
 
     /// From the API server's cache, and never kept: a pod's name can come back on another node.
     pub async fn node_of(&self, namespace: &str, name: &str) -> Result<Option<NodeName>, ApiError> {
-        let found = Box::pin(call(async {
+        let found = Box::pin(call_retrying(|| async {
             let _turn = self.turns.acquire().await;
             Api::<Pod>::namespaced(self.client.clone(), namespace).get_with(name, &GetParams::any()).await
         }));

@@ -14,6 +14,8 @@ pub struct Limits {
     pub handshake: Duration,
     #[serde(deserialize_with = "duration")]
     pub request_head: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub idle: Duration,
     pub request_head_size: Size,
     #[serde(deserialize_with = "duration")]
     pub first_byte: Duration,
@@ -42,6 +44,7 @@ impl Default for Limits {
         Self {
             handshake: Duration::from_secs(10),
             request_head: Duration::from_secs(10),
+            idle: Duration::from_secs(90),
             request_head_size: Size::kib(512),
             first_byte: Duration::from_secs(30),
             tunnel_silence: Duration::from_secs(25),
@@ -60,10 +63,16 @@ impl Default for Limits {
 }
 
 impl Limits {
+    /// This also covers reading the next head, so it is never shorter than `requestHead`.
+    pub fn between_requests(&self) -> Duration {
+        self.idle.max(self.request_head)
+    }
+
     pub(super) fn validate(&self) -> anyhow::Result<()> {
         for (key, wait) in [
             ("handshake", self.handshake),
             ("requestHead", self.request_head),
+            ("idle", self.idle),
             ("firstByte", self.first_byte),
             ("tunnelSilence", self.tunnel_silence),
             ("callerSilence", self.caller_silence),

@@ -175,7 +175,7 @@ fn an_install_restarts_cloudcore_only_to_stop_cloud_stream() {
         facts.workloads.chart = object(json!({}));
         facts
     };
-    for (facts, expected) in [
+    let cases = vec![
         (cluster(ON, ON, None), format!("{RECORD_ON}; {RESTART}")),
         (cluster(OFF, OFF, None), "set cloudStream off in cloudcore's ConfigMap, and record that it was off".into()),
         // An earlier run was cut off between its two steps.
@@ -185,7 +185,8 @@ fn an_install_restarts_cloudcore_only_to_stop_cloud_stream() {
             upgrade(cluster(ON, OFF, Some(OFF))),
             format!("{RECORD_ON}; refresh the settings file in cloudcore-1, with no restart"),
         ),
-    ] {
+    ];
+    for (facts, expected) in cases {
         assert_eq!(words(plan::for_install(&facts, &wanted("{}"))), expected);
     }
     let mut takeover = cluster(OFF, OFF, None);

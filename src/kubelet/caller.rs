@@ -2,9 +2,10 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use http::header::AUTHORIZATION;
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
 use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
@@ -12,24 +13,30 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::Refusal;
 use super::server::HttpsServer;
-use super::socket::Breaker;
+use super::upgrade::Protocol;
 use crate::auth::Identity;
 use crate::net::Seat;
 use crate::nodes::Claim;
-use crate::pki::Summary;
+use crate::pki::{CallerTrust, Summary};
 use crate::telemetry::Held;
 
 /// An OIDC token with hundreds of groups fits.
 const MAX_TOKEN: usize = 32 << 10;
+/// A full lobby can each hold this much before anyone has authenticated.
+const HEAD_WITHOUT_CERTIFICATE: usize = 96 << 10;
+/// A browser cannot set a header on a WebSocket, so it passes its token as a subprotocol.
+const TOKEN_SUBPROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 
 pub struct Caller {
     pub peer: SocketAddr,
     pub claimed_source: Option<SocketAddr>,
     pub(super) claims: Vec<Claim>,
-    pub(super) breaker: Breaker,
     pub(super) seat: Arc<Seat>,
     pub(super) server: Arc<HttpsServer>,
-    pub(super) certificate: Option<ClientCertificate>,
+    /// `Err` says why the certificate that it showed is rejected. As on a kubelet, a token may still do.
+    pub(super) certificate: Option<Result<ClientCertificate, String>>,
+    /// As in `HTTP/1.1`.
+    pub(super) protocol: &'static str,
     pub(super) admitted: Mutex<Option<(OwnedSemaphorePermit, Held)>>,
 }
 
@@ -42,11 +49,16 @@ pub(super) struct ClientCertificate {
 }
 
 impl ClientCertificate {
-    pub fn new(verified_chain: &[CertificateDer<'static>], generation: u64) -> Option<Self> {
-        let summary = Summary::of(verified_chain.first()?)?;
-        Some(Self {
-            chain: verified_chain.to_vec(),
-            identity: Arc::new(Identity::of_certificate(&summary)?),
+    pub fn verify(chain: &[CertificateDer<'static>], trust: &CallerTrust) -> Result<Self, String> {
+        const UNREADABLE: &str = "the client certificate cannot be parsed";
+        let generation = trust.generation();
+        let (leaf, intermediates) = chain.split_first().ok_or(UNREADABLE)?;
+        let summary = Summary::of(leaf).ok_or(UNREADABLE)?;
+        let rejected = |why: &dyn std::fmt::Display| format!("the client certificate {summary} is rejected: {why}");
+        trust.verify(leaf, intermediates).map_err(|distrust| rejected(&distrust))?;
+        Ok(Self {
+            chain: chain.to_vec(),
+            identity: Arc::new(Identity::of_certificate(&summary).ok_or_else(|| rejected(&"it has no common name"))?),
             not_after: summary.not_after,
             verified_under: Mutex::new(generation),
         })
@@ -57,7 +69,7 @@ impl Caller {
     pub async fn authenticate(&self, headers: &HeaderMap) -> Result<Arc<Identity>, Refusal> {
         let identity = match (self.certificate_identity(), bearer_token(headers)) {
             (Some(identity), _) => Some(identity),
-            (None, Some(token)) => self.server.gatekeeper.identify_token(token).await.map_err(|_| {
+            (None, Some(token)) => self.server.gatekeeper.identify_token(&token).await.map_err(|_| {
                 Refusal::new(
                     StatusCode::INTERNAL_SERVER_ERROR,
                     "the token could not be checked; the gateway's log says why",
@@ -65,15 +77,42 @@ impl Caller {
             })?,
             (None, None) => None,
         };
-        let identity = identity
-            .ok_or_else(|| Refusal::new(StatusCode::UNAUTHORIZED, "give a valid client certificate or bearer token"))?;
+        let identity = identity.ok_or_else(|| {
+            let rejection = self.certificate.as_ref().and_then(|shown| shown.as_ref().err());
+            let rejection = rejection.map(|why| format!("; {why}")).unwrap_or_default();
+            Refusal::new(
+                StatusCode::UNAUTHORIZED,
+                format!("give a valid client certificate or bearer token{rejection}"),
+            )
+        })?;
         self.leave_lobby()?;
         Ok(identity)
     }
 
+    pub(super) fn has_certificate(&self) -> bool {
+        matches!(self.certificate, Some(Ok(_)))
+    }
+
+    /// The most that a request's line and headers may take.
+    pub(super) fn head_limit(&self) -> usize {
+        let limit = self.server.limits.request_head_size.in_memory();
+        if self.has_certificate() { limit } else { limit.min(HEAD_WITHOUT_CERTIFICATE) }
+    }
+
+    /// How long the connection may wait for its next request.
+    pub(super) fn idle_limit(&self) -> Duration {
+        let limits = &self.server.limits;
+        if self.admitted.lock().is_some() { limits.between_requests() } else { limits.request_head }
+    }
+
     /// A connection can outlive its certificate, or the CA that signed it.
     fn certificate_identity(&self) -> Option<Arc<Identity>> {
-        let certificate = self.certificate.as_ref().filter(|certificate| SystemTime::now() <= certificate.not_after)?;
+        let certificate = self
+            .certificate
+            .as_ref()?
+            .as_ref()
+            .ok()
+            .filter(|certificate| SystemTime::now() <= certificate.not_after)?;
         let generation = self.server.trust.generation();
         let mut verified_under = certificate.verified_under.lock();
         if *verified_under != generation {
@@ -97,7 +136,16 @@ impl Caller {
     }
 }
 
-fn bearer_token(headers: &HeaderMap) -> Option<&str> {
-    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    Some(token.trim()).filter(|token| scheme.eq_ignore_ascii_case("bearer") && (1..=MAX_TOKEN).contains(&token.len()))
+fn bearer_token(headers: &HeaderMap) -> Option<String> {
+    let in_header = || {
+        let mut words = headers.get(AUTHORIZATION)?.to_str().ok()?.split_whitespace();
+        words.next().filter(|scheme| scheme.eq_ignore_ascii_case("bearer")).and(words.next()).map(String::from)
+    };
+    let as_subprotocol = || {
+        let offered = headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|value| value.to_str().ok());
+        let encoded = offered.flat_map(|list| list.split(',')).find_map(|it| it.trim().strip_prefix(TOKEN_SUBPROTOCOL));
+        let is_websocket = headers.get(UPGRADE).and_then(Protocol::named) == Some(Protocol::WebSocket);
+        String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(encoded.filter(|_| is_websocket)?).ok()?).ok()
+    };
+    in_header().or_else(as_subprotocol).filter(|token| (1..=MAX_TOKEN).contains(&token.len()))
 }

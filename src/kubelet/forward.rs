@@ -1,5 +1,6 @@
 //! Opens the stream, and turns edged's answer into the caller's response.
 
+use std::io;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
@@ -107,9 +108,12 @@ impl Answer {
                 Rest::RefusedUpgrade(EdgeBody { stream, input, decoder: BodyDecoder::of(&head)? }.beginning().await?)
             }
             (false, None) => {
-                let decoder = BodyDecoder::of(&head)?;
+                let mut decoder = BodyDecoder::of(&head)?;
                 if let BodyDecoder::Length(length) = decoder {
                     headers.insert(CONTENT_LENGTH, length.into());
+                }
+                if outbound.request.method == "HEAD" {
+                    decoder = BodyDecoder::Done;
                 }
                 let is_log_text = outbound.action == Some(PodAction::Logs)
                     && !headers.contains_key(CONTENT_LENGTH)
@@ -135,7 +139,7 @@ impl Answer {
             Rest::Streamed { body, .. } if body.decoder == BodyDecoder::Done => finished(Bytes::new(), tally),
             Rest::Streamed { body, is_log_text } => {
                 let frames = futures::stream::unfold(Relay { body, tally, is_log_text }, async |mut relay| {
-                    Some((Ok(Frame::data(relay.next().await?)), relay))
+                    Some((relay.next().await?.map(Frame::data), relay))
                 });
                 StreamBody::new(frames).boxed_unsync()
             }
@@ -214,7 +218,8 @@ struct Relay {
 }
 
 impl Relay {
-    async fn next(&mut self) -> Option<Bytes> {
+    /// An error breaks the connection or resets the stream, so that a cut never looks complete.
+    async fn next(&mut self) -> Option<io::Result<Bytes>> {
         if self.tally.record.ending != Ending::Cut {
             match self.body.next().await {
                 Ok(piece) => {
@@ -222,18 +227,17 @@ impl Relay {
                     if self.body.decoder == BodyDecoder::Done {
                         self.tally.end(Ending::Complete, None);
                     }
-                    return piece;
+                    return piece.map(Ok);
                 }
                 Err(cut) => {
                     self.tally.end(Ending::Cut, Some(cut.to_string()));
                     // The API server hides a broken connection from `kubectl logs`, so say it in the text too.
                     if self.is_log_text {
-                        return Some(format!("\nedgegate: this log is cut short: {cut}\n").into());
+                        return Some(Ok(format!("\nedgegate: this log is cut short: {cut}\n").into()));
                     }
                 }
             }
         }
-        self.tally.caller.breaker.trip();
-        std::future::pending().await
+        Some(Err(io::ErrorKind::ConnectionAborted.into()))
     }
 }

@@ -6,11 +6,10 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use http::header::UPGRADE;
 use http::{Request, Response};
-use hyper::body::Incoming;
 
 use super::forward::Answer;
 use super::locate::Locator;
-use super::request::Outbound;
+use super::request::{Outbound, query_of};
 use super::route::{OptionalRoutes, Route};
 use super::tally::Tally;
 use super::{Body, Caller, Handler, Refusal, ServingCertificate};
@@ -44,15 +43,15 @@ impl Handler for Gateway {
         }
     }
 
-    async fn handle(&self, mut request: Request<Incoming>, caller: Arc<Caller>) -> Response<Body> {
+    async fn handle(&self, mut request: Request<()>, caller: Arc<Caller>) -> Response<Body> {
         let mut tally = Tally::new(caller, "unknown");
         let optional = OptionalRoutes { logs: self.edge.enable_logs, configz: self.edge.enable_configz };
-        let route = Route::parse(request.method(), request.uri().path(), optional);
-        if let Ok(route) = &route {
-            tally.describe(route, request.uri().query().unwrap_or_default());
-        }
         let upgrade = hyper::upgrade::on(&mut request);
-        let (head, _) = request.into_parts();
+        let (head, ()) = request.into_parts();
+        let route = Route::parse(&head.method, head.uri.path(), optional);
+        if let Ok(route) = &route {
+            tally.describe(route, query_of(&head));
+        }
         let known_route = route.as_ref().ok().cloned();
         match self.ask_edge(&head, route.map_err(Refusal::from), &mut tally).await {
             Ok(answer) => answer.into_response(upgrade, tally),
@@ -86,7 +85,7 @@ impl Gateway {
         tally.record.user = Some(identity.name.clone());
         let route = route?;
         let forbidden = || Refusal::forbidden(&identity.name, route.access());
-        let node = match self.locator.locate(&route, &caller.claims, &head.headers).await {
+        let node = match self.locator.locate(&route, &caller.claims, head).await {
             Ok(node) => node,
             // The explanation says which nodes and pods exist.
             Err(lost) if gatekeeper.allows_on_all_nodes(&identity, route.access()).await? => return Err(lost),

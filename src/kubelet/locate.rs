@@ -6,9 +6,10 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use http::StatusCode;
 use http::header::{HOST, UPGRADE};
+use http::request::Parts;
 use http::uri::Authority;
-use http::{HeaderMap, StatusCode};
 
 use super::Refusal;
 use super::route::{PodTarget, Route};
@@ -23,8 +24,8 @@ pub struct Locator {
 }
 
 impl Locator {
-    pub async fn locate(&self, route: &Route, connection: &[Claim], headers: &HeaderMap) -> Result<NodeName, Refusal> {
-        let candidates = (connection.iter().chain(&header_claim(headers)))
+    pub async fn locate(&self, route: &Route, connection: &[Claim], head: &Parts) -> Result<NodeName, Refusal> {
+        let candidates = (connection.iter().chain(&header_claim(head)))
             .try_fold(Candidates::Any, |left, claim| left.narrow(claim, &self.directory, self.shared_ports.as_ref()))
             .map_err(|mismatch| Refusal::new(StatusCode::NOT_FOUND, mismatch.to_string()))?;
         let candidates = match (candidates, route) {
@@ -61,13 +62,14 @@ impl Locator {
 }
 
 /// On an upgrade, both headers are the end user's and not the API server's.
-fn header_claim(headers: &HeaderMap) -> Option<Claim> {
+fn header_claim(Parts { headers, uri, .. }: &Parts) -> Option<Claim> {
     if headers.contains_key(UPGRADE) {
         return None;
     }
     let text = |name: &str| headers.get(name)?.to_str().ok();
     text("x-forwarded-uri").and_then(proxied_node).map(Claim::Named).or_else(|| {
-        let host: Authority = text(HOST.as_str())?.parse().ok()?;
+        // HTTP/2 has the host in the target.
+        let host: Authority = uri.authority().cloned().or_else(|| text(HOST.as_str())?.parse().ok())?;
         Some(Claim::Dialled(host.host().parse().ok()?, host.port_u16()))
     })
 }
@@ -100,7 +102,9 @@ mod tests {
     #[test]
     fn headers_name_a_node_except_on_an_upgrade() {
         let claim = |pairs: &[(&'static str, &str)]| {
-            header_claim(&pairs.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect())
+            let request =
+                pairs.iter().fold(http::Request::builder(), |request, (name, value)| request.header(*name, *value));
+            header_claim(&request.body(()).unwrap().into_parts().0)
         };
         let host = ("host", "[fd00::1]:10351");
         assert_eq!(claim(&[host]), Some(Claim::Dialled("fd00::1".parse().unwrap(), Some(10351))));

@@ -1,8 +1,11 @@
 //! The listener that the API server and scrapers dial, in a kubelet's place.
 
 mod caller;
+mod first_head;
 mod forward;
 mod gateway;
+mod http1;
+mod http2;
 mod locate;
 mod refusal;
 mod request;

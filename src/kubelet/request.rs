@@ -8,6 +8,7 @@ use http::{HeaderMap, Method, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::Refusal;
+use super::first_head::LongQuery;
 use super::route::{PodAction, Route};
 use super::upgrade::Protocol;
 use crate::tunnel::EdgeRequest;
@@ -36,10 +37,14 @@ impl Outbound {
             })?),
         };
         let request = EdgeRequest {
-            method: if head.method == Method::POST { "POST" } else { "GET" },
+            method: match head.method {
+                Method::POST => "POST",
+                Method::HEAD => "HEAD",
+                _ => "GET",
+            },
             port,
             path: route.edge_path(),
-            query: utf8_percent_encode(head.uri.query().unwrap_or_default(), UNSAFE_IN_QUERY).collect(),
+            query: utf8_percent_encode(query_of(head), UNSAFE_IN_QUERY).collect(),
             headers: headers_for_edge(&head.headers, upgrade),
         };
         let action = match route {
@@ -48,6 +53,10 @@ impl Outbound {
         };
         Ok(Self { request, upgrade, action })
     }
+}
+
+pub fn query_of(head: &Parts) -> &str {
+    head.extensions.get().map_or_else(|| head.uri.query().unwrap_or_default(), |LongQuery(query)| query)
 }
 
 fn headers_for_edge(given: &HeaderMap, upgrade: Option<Protocol>) -> BTreeMap<&'static str, Vec<String>> {

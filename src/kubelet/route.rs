@@ -97,7 +97,7 @@ impl Route {
             _ => fixed(path),
         };
         let route = route.ok_or(RouteError::Unknown)?;
-        match method == Method::GET || (method == Method::POST && route.upgrades()) {
+        match method == Method::GET || method == if route.upgrades() { Method::POST } else { Method::HEAD } {
             true => Ok(route),
             false => Err(RouteError::Method),
         }

@@ -1,17 +1,11 @@
 //! From an accepted socket to HTTP requests: the certificate, the handshake and their limits.
 
-use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, anyhow};
 use http::{Request, Response};
-use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use rustls::server::Acceptor;
 use rustls::sign::CertifiedKey;
@@ -25,17 +19,14 @@ use tokio_util::task::TaskTracker;
 use tracing::{debug, warn};
 
 use super::caller::ClientCertificate;
-use super::socket::{Breaker, CallerSocket, linger};
-use super::{Body, Caller};
+use super::socket::{CallerSocket, linger};
+use super::{Body, Caller, http1, http2};
 use crate::auth::Gatekeeper;
 use crate::config::Limits;
 use crate::net::{Listener, Lobby, Origin, Seat, detect_dead_peer, read_origin};
 use crate::nodes::Claim;
-use crate::pki::{CallerTrust, ClientCheck, Summary, server_config};
+use crate::pki::{CallerTrust, HTTP_1, HTTP_2, Summary, server_config};
 use crate::telemetry::{AuditLog, AuditRecord, Ending, Metrics, Throttle, timestamp};
-
-/// A full lobby can each hold this much before anyone has authenticated.
-const HEAD_WITHOUT_CERTIFICATE: usize = 96 << 10;
 
 /// What is served behind TLS.
 pub trait Handler: Send + Sync + 'static {
@@ -45,7 +36,7 @@ pub trait Handler: Send + Sync + 'static {
         destination: Option<SocketAddr>,
     ) -> impl Future<Output = anyhow::Result<ServingCertificate>> + Send;
 
-    fn handle(&self, request: Request<Incoming>, caller: Arc<Caller>) -> impl Future<Output = Response<Body>> + Send;
+    fn handle(&self, request: Request<()>, caller: Arc<Caller>) -> impl Future<Output = Response<Body>> + Send;
 }
 
 pub struct ServingCertificate {
@@ -92,7 +83,6 @@ impl HttpsServer {
     }
 
     async fn serve(self: Arc<Self>, socket: TcpStream, peer: SocketAddr, seat: Arc<Seat>, handler: Arc<impl Handler>) {
-        let generation = self.trust.generation();
         let Some(handshake) = self.draining.run_until_cancelled(Box::pin(self.handshake(socket, &*handler))).await
         else {
             return;
@@ -104,40 +94,27 @@ impl HttpsServer {
         };
         Metrics::count_result(&self.metrics.handshakes, true);
         detect_dead_peer(tls.get_ref().0, self.limits.caller_silence);
-        let breaker = Breaker::default();
+        let certificate =
+            tls.get_ref().1.peer_certificates().map(|chain| ClientCertificate::verify(chain, &self.trust));
+        if let Some(Err(rejection)) = &certificate
+            && self.complaints.allow()
+        {
+            warn!(%peer, "{rejection}");
+        }
+        let is_http_2 = tls.get_ref().1.alpn_protocol() == Some(HTTP_2);
         let caller = Arc::new(Caller {
             peer,
             claimed_source: origin.claimed_source,
             claims,
-            breaker: breaker.clone(),
             seat,
             server: self.clone(),
-            certificate: tls
-                .get_ref()
-                .1
-                .peer_certificates()
-                .and_then(|chain| ClientCertificate::new(chain, generation)),
+            certificate,
+            protocol: if is_http_2 { "HTTP/2" } else { "HTTP/1.1" },
             admitted: Mutex::default(),
         });
-        let head_limit = if caller.certificate.is_some() { usize::MAX } else { HEAD_WITHOUT_CERTIFICATE };
-        let service = service_fn(|request| {
-            let (handler, caller) = (handler.clone(), caller.clone());
-            Box::pin(async move { Ok::<_, Infallible>(handler.handle(request, caller).await) })
-        });
-        let mut connection = pin!(
-            http1::Builder::new()
-                .timer(TokioTimer::new())
-                .header_read_timeout(self.limits.request_head)
-                .max_buf_size(self.limits.request_head_size.in_memory().min(head_limit))
-                .serve_connection(TokioIo::new(CallerSocket::new(tls, breaker)), service)
-                .with_upgrades()
-        );
-        let served = match self.draining.run_until_cancelled(connection.as_mut()).await {
-            Some(served) => served,
-            None => {
-                connection.as_mut().graceful_shutdown();
-                connection.await
-            }
+        let served = match is_http_2 {
+            true => Box::pin(http2::serve(CallerSocket::new(tls), caller, handler)).await,
+            false => Box::pin(http1::serve(CallerSocket::new(tls), caller, handler)).await,
         };
         if let Err(error) = served {
             debug!(%peer, "connection ended: {error}");
@@ -165,14 +142,13 @@ impl HttpsServer {
                 .await
                 .context("the issuer gave no certificate within limits.handshake")??;
 
-        let check = ClientCheck::against(self.trust.clone());
         let finishing =
-            timeout_at(deadline, start.into_stream(server_config(key.clone(), check.clone())?).into_fallible());
+            timeout_at(deadline, start.into_stream(server_config(key.clone(), &[HTTP_2, HTTP_1])?).into_fallible());
         let failure = match finishing.await {
             Ok(Ok(tls)) => return Ok(Some(Handshake { tls, origin, claims })),
             Ok(Err((error, socket))) => {
                 linger(socket).await;
-                check.rejection().unwrap_or_else(|| error.to_string())
+                error.to_string()
             }
             Err(_) => "it did not finish within limits.handshake".into(),
         };

@@ -1,14 +1,15 @@
-//! A caller's connection, with two ways of closing that lose no bytes.
+//! A caller's connection, closed so that the caller loses no bytes.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::sync::Notify;
 use tokio::time::{Sleep, sleep, timeout};
 use tokio_rustls::server::TlsStream;
 
@@ -21,32 +22,29 @@ pub async fn linger(mut socket: TcpStream) {
     timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await.ok();
 }
 
-/// Breaks the connection once everything written so far has gone out, so that a cut response
-/// delivers all it has and still does not look complete.
-#[derive(Clone, Default)]
-pub struct Breaker(Arc<AtomicBool>);
-
-impl Breaker {
-    pub fn trip(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-}
-
 pub struct CallerSocket {
     tls: TlsStream<TcpStream>,
-    breaker: Breaker,
+    /// Bytes that were read ahead, and are read again first.
+    pub read_ahead: Bytes,
+    /// Notified whenever everything written so far has gone out.
+    pub flushed: Arc<Notify>,
     linger: Option<Pin<Box<Sleep>>>,
 }
 
 impl CallerSocket {
-    pub fn new(tls: TlsStream<TcpStream>, breaker: Breaker) -> Self {
-        Self { tls, breaker, linger: None }
+    pub fn new(tls: TlsStream<TcpStream>) -> Self {
+        Self { tls, read_ahead: Bytes::new(), flushed: Arc::default(), linger: None }
     }
 }
 
 impl AsyncRead for CallerSocket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.tls).poll_read(cx, buffer)
+        if self.read_ahead.is_empty() {
+            return Pin::new(&mut self.tls).poll_read(cx, buffer);
+        }
+        let size = self.read_ahead.len().min(buffer.remaining());
+        buffer.put_slice(&self.read_ahead.split_to(size));
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -69,10 +67,8 @@ impl AsyncWrite for CallerSocket {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut self.tls).poll_flush(cx))?;
-        match self.breaker.0.load(Ordering::Relaxed) {
-            true => Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into())),
-            false => Poll::Ready(Ok(())),
-        }
+        self.flushed.notify_waiters();
+        Poll::Ready(Ok(()))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

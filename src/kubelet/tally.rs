@@ -20,6 +20,7 @@ impl Tally {
         let record = AuditRecord {
             peer: Some(caller.peer),
             claimed_source: caller.claimed_source,
+            protocol: Some(caller.protocol),
             route,
             ..AuditRecord::default()
         };

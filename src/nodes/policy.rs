@@ -13,7 +13,7 @@ pub enum LeftOut {
     Malformed,
     #[error("it is a loopback, unspecified, link-local or multicast address")]
     NotRoutable,
-    #[error("names like localhost*, kubernetes* and *.svc* belong to the cluster")]
+    #[error("localhost, kubernetes, kubernetes.default and names under .svc belong to the cluster")]
     ClusterName,
     #[error("it is outside certificates.addressRanges")]
     OutsideRanges,
@@ -54,9 +54,26 @@ fn is_routable(ip: IpAddr) -> bool {
     !(local || ip.is_loopback() || ip.is_unspecified() || ip.is_multicast())
 }
 
+/// The names by which the API server, a Service or the local host is known.
 fn is_cluster_name(name: &str) -> bool {
-    name.starts_with("localhost")
-        || name.ends_with(".localhost")
-        || name.starts_with("kubernetes")
-        || name.contains(".svc")
+    let labels: Vec<_> = name.split('.').collect();
+    matches!(labels[..], ["localhost", ..] | [.., "localhost"] | ["kubernetes"] | ["kubernetes", "default", ..])
+        || labels.iter().skip(1).any(|label| *label == "svc")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_that_only_resembles_the_clusters_is_a_nodes_to_use() {
+        for name in ["kubernetes-e1", "kubernetes.example.com", "localhost-1", "edge.svc1.example.com", "svc"] {
+            assert!(!is_cluster_name(name), "{name}");
+        }
+        for name in
+            ["kubernetes", "kubernetes.default", "kubernetes.default.svc.cluster.local", "db.prod.svc", "a.localhost"]
+        {
+            assert!(is_cluster_name(name), "{name}");
+        }
+    }
 }

@@ -25,7 +25,7 @@ pub use pem::{certificates, encode_certificates, private_key};
 pub use spec::{Spec, Subject};
 pub use store::Store;
 pub use summary::Summary;
-pub use tls::{ClientCheck, certified_key, inspecting_client, provider, self_signed, server_config, serving_pair};
+pub use tls::{HTTP_1, HTTP_2, certified_key, inspecting_client, provider, self_signed, server_config, serving_pair};
 pub use trust::{CallerTrust, Distrust, Trust};
 
 /// P-256, where rcgen's own default is P-384, which makes every handshake several times slower.

@@ -3,7 +3,6 @@
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, anyhow};
-use parking_lot::Mutex;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
@@ -16,7 +15,6 @@ use rustls::{
 };
 
 use super::trust::version_1;
-use super::{CallerTrust, Distrust, Summary};
 
 pub fn provider() -> &'static Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> =
@@ -28,15 +26,20 @@ fn algorithms() -> &'static WebPkiSupportedAlgorithms {
     &provider().signature_verification_algorithms
 }
 
-pub fn server_config(key: Arc<CertifiedKey>, clients: Arc<ClientCheck>) -> Result<Arc<ServerConfig>, Error> {
+pub const HTTP_1: &[u8] = b"http/1.1";
+pub const HTTP_2: &[u8] = b"h2";
+
+/// `protocols` are offered by ALPN, the preferred one first. The handshake proves only that a client
+/// holds the key of the chain that it shows. Whether to trust that chain is decided afterwards.
+pub fn server_config(key: Arc<CertifiedKey>, protocols: &[&[u8]]) -> Result<Arc<ServerConfig>, Error> {
     let mut config = ServerConfig::builder_with_provider(provider().clone())
         .with_safe_default_protocol_versions()?
-        .with_client_cert_verifier(clients)
+        .with_client_cert_verifier(Arc::new(KeyPossession))
         .with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
     // A resumed session would restore the client's chain without checking it again.
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
-    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
     Ok(Arc::new(config))
 }
 
@@ -61,29 +64,9 @@ pub fn self_signed(name: &str) -> anyhow::Result<CertifiedKey> {
 
 /// Asks for a client certificate, and checks that the client holds its key.
 #[derive(Debug)]
-pub struct ClientCheck {
-    trust: Option<CallerTrust>,
-    rejection: Mutex<Option<String>>,
-}
+struct KeyPossession;
 
-impl ClientCheck {
-    /// For one caller's handshake, which fails on a chain that `trust` rejects.
-    pub fn against(trust: CallerTrust) -> Arc<Self> {
-        Arc::new(Self { trust: Some(trust), rejection: Mutex::default() })
-    }
-
-    /// Accepts any chain. The owner must verify it before it acts on the connection.
-    pub fn deferred() -> Arc<Self> {
-        Arc::new(Self { trust: None, rejection: Mutex::default() })
-    }
-
-    /// Which certificate was rejected, and why.
-    pub fn rejection(&self) -> Option<String> {
-        self.rejection.lock().clone()
-    }
-}
-
-impl ClientCertVerifier for ClientCheck {
+impl ClientCertVerifier for KeyPossession {
     fn client_auth_mandatory(&self) -> bool {
         false
     }
@@ -95,21 +78,11 @@ impl ClientCertVerifier for ClientCheck {
 
     fn verify_client_cert(
         &self,
-        leaf: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
         _: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        let Some(Err(distrust)) = self.trust.as_ref().map(|trust| trust.verify(leaf, intermediates)) else {
-            return Ok(ClientCertVerified::assertion());
-        };
-        *self.rejection.lock() =
-            Some(format!("the client certificate {} is rejected: {distrust}", Summary::describe(leaf)));
-        Err(Error::InvalidCertificate(match distrust {
-            Distrust::Expired => CertificateError::Expired,
-            Distrust::NotValidYet => CertificateError::NotValidYet,
-            Distrust::UnknownIssuer | Distrust::SignedForEdges | Distrust::NoCaYet => CertificateError::UnknownIssuer,
-            Distrust::Unusable(_) => CertificateError::InvalidPurpose,
-        }))
+        Ok(ClientCertVerified::assertion())
     }
 
     fn verify_tls12_signature(

@@ -148,7 +148,7 @@ pub struct CallerTrust {
 impl CallerTrust {
     pub fn verify(&self, leaf: &CertificateDer<'_>, intermediates: &[CertificateDer<'_>]) -> Result<(), Distrust> {
         self.clients.get().ok_or(Distrust::NoCaYet)?.verify_client(leaf, intermediates)?;
-        match self.edges.get().is_some_and(|edges| edges.verify_client(leaf, intermediates).is_ok()) {
+        match self.edges.get().ok_or(Distrust::NoCaYet)?.verify_client(leaf, intermediates).is_ok() {
             true => Err(Distrust::SignedForEdges),
             false => Ok(()),
         }

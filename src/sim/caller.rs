@@ -32,7 +32,7 @@ pub enum Dial<'a> {
 #[derive(Clone)]
 pub struct Caller {
     pub gateway: SocketAddr,
-    tls: TlsConnector,
+    tls: Arc<ClientConfig>,
 }
 
 impl Caller {
@@ -47,7 +47,14 @@ impl Caller {
             None => builder.with_no_client_auth(),
         };
         config.resumption = rustls::client::Resumption::disabled();
-        Ok(Self { gateway, tls: Arc::new(config).into() })
+        Ok(Self { gateway, tls: Arc::new(config) })
+    }
+
+    /// The same caller, offering these protocols by ALPN.
+    #[must_use]
+    pub fn offering(mut self, protocols: &[&str]) -> Self {
+        Arc::make_mut(&mut self.tls).alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
+        self
     }
 
     pub async fn handshake(&self, dial: Dial<'_>) -> anyhow::Result<TlsStream<TcpStream>> {
@@ -60,7 +67,7 @@ impl Caller {
                 destination.ip().into()
             }
         };
-        Ok(self.tls.connect(name, socket).await?)
+        Ok(TlsConnector::from(self.tls.clone()).connect(name, socket).await?)
     }
 
     pub async fn connect(&self, dial: Dial<'_>) -> anyhow::Result<Connection> {

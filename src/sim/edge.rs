@@ -57,11 +57,15 @@ impl Dialler {
         })
     }
 
-    /// A tunnel that nothing serves yet.
-    pub async fn dial(&self) -> anyhow::Result<TlsStream<TcpStream>> {
+    pub async fn handshake(&self) -> anyhow::Result<TlsStream<TcpStream>> {
         let socket = TcpStream::connect(self.gateway).await?;
         socket.set_nodelay(true)?;
-        let mut tls = self.tls.connect(self.gateway.ip().into(), socket).await?;
+        Ok(self.tls.connect(self.gateway.ip().into(), socket).await?)
+    }
+
+    /// A tunnel that nothing serves yet.
+    pub async fn dial(&self) -> anyhow::Result<TlsStream<TcpStream>> {
+        let mut tls = self.handshake().await?;
         let request = format!(
             "GET {CONNECT_PATH} HTTP/1.1\r\nHost: {}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\
              Sec-WebSocket-Key: c2ltdWxhdGVkIGVkZ2UuLg==\r\n{NAME_HEADER}: {}\r\nSessionInternalIP: 192.0.2.1\r\n\r\n",

@@ -84,12 +84,18 @@ async fn logs(node: &str, pod: &str, request: &Request, socket: DuplexStream) ->
     socket.write_all(b"HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nTransfer-Encoding: chunked\r\n\r\n").await?;
     let count = pod.strip_prefix("seq-").and_then(|count| count.parse::<u64>().ok());
     let tail = request.parameters("tailLines").find_map(|lines| lines.parse().ok()).unwrap_or(u64::MAX);
+    let mut bytes_left = request.parameters("limitBytes").find_map(|bytes| bytes.parse().ok()).unwrap_or(usize::MAX);
     for number in count.unwrap_or(1).saturating_sub(tail) + 1..=count.unwrap_or(1) {
-        let line = if count.is_some() { format!("{number}\n") } else { format!("hello from {node}\n") };
+        let mut line = if count.is_some() { format!("{number}\n") } else { format!("hello from {node}\n") };
+        line.truncate(bytes_left);
+        if line.is_empty() {
+            break;
+        }
+        bytes_left -= line.len();
         socket.write_all(format!("{:x}\r\n{line}\r\n", line.len()).as_bytes()).await?;
     }
     socket.flush().await?;
-    if request.flag("follow") {
+    if request.flag("follow") && bytes_left > 0 {
         socket.read_u8().await?;
     }
     if pod != "truncated" {

@@ -27,6 +27,8 @@ pub struct AuditRecord {
     pub peer: Option<SocketAddr>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub claimed_source: Option<SocketAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub protocol: Option<&'static str>,
     pub user: Option<String>,
     pub node: Option<NodeName>,
     pub namespace: Option<String>,

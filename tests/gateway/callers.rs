@@ -18,7 +18,10 @@ async fn strangers_never_reach_the_edge() {
 
     assert_eq!(get(None).await.unwrap().status, 401);
     assert_eq!(get(Some(&node)).await.unwrap().status, 403);
-    assert!(get(Some(&foreign)).await.is_err() && get(Some(&signed_for_an_edge)).await.is_err());
+    for rejected in [&foreign, &signed_for_an_edge] {
+        let page = get(Some(rejected)).await.unwrap();
+        assert!(page.status == 401 && page.text.contains("no trusted CA signed it"), "{page:?}");
+    }
     fleet.logs(&["CN=system:apiserver", "issuer CN=other", "no trusted CA"]).await;
     assert_eq!(fleet.requests_at_edge(), 0);
 }
@@ -165,4 +168,19 @@ async fn callers_past_the_connection_limit_are_told_so() {
     let _holder = fleet.exec(Protocol::Spdy, &["cat"]).await;
     let page = fleet.get("/healthz").await;
     assert!(page.status == 503 && page.text.contains("limits.connections"), "{page:?}");
+}
+
+#[tokio::test]
+async fn a_known_callers_idle_connection_is_kept_for_the_idle_limit_and_no_longer() {
+    let fleet = Fleet::with(json!({ "limits": { "requestHead": "1s", "idle": "1h" } })).await;
+    let mut scraper = fleet.caller().connect(A).await.unwrap();
+    scraper.get("/healthz", &[]).await.unwrap();
+    // A connection that was opened later and never sent a request is closed first.
+    assert!(fleet.caller().handshake(A).await.unwrap().read_u8().await.is_err());
+    assert_eq!(scraper.get("/healthz", &[]).await.unwrap().status, 200);
+
+    let fleet = Fleet::with(json!({ "limits": { "requestHead": "1s", "idle": "1s" } })).await;
+    let mut scraper = fleet.caller().connect(A).await.unwrap();
+    scraper.get("/healthz", &[]).await.unwrap();
+    fleet.metric_becomes("connections ", |open| open == 0).await;
 }

@@ -5,9 +5,11 @@
 mod admin;
 mod callers;
 mod certificates;
+mod cluster;
 mod commands;
 mod fixture;
 mod flow;
+mod http2;
 mod lifecycle;
 mod pki;
 mod rotation;

@@ -116,8 +116,9 @@ async fn an_x509_v1_client_certificate_needs_the_cas_signature_and_its_own_key()
     let fleet = Fleet::new().await;
     let (genuine, forged) = (version_1(&fleet.setup.client_ca), version_1(&TestCa::new("client-ca").unwrap()));
     for version in [&TLS12, &TLS13] {
-        for (certificate, key, accepted) in
-            [(&genuine.0, &genuine.1, true), (&forged.0, &forged.1, false), (&genuine.0, &forged.1, false)]
+        // The wrong key fails the handshake, so there is no answer at all.
+        for (certificate, key, status) in
+            [(&genuine.0, &genuine.1, Some("200")), (&forged.0, &forged.1, Some("401")), (&genuine.0, &forged.1, None)]
         {
             let key = provider().key_provider.load_private_key(key.parse().unwrap().1).unwrap();
             let mut roots = rustls::RootCertStore::empty();
@@ -138,11 +139,7 @@ async fn an_x509_v1_client_certificate_needs_the_cas_signature_and_its_own_key()
                 tls.write_all(b"GET /healthz HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n").await.ok();
                 tls.read_to_string(&mut answer).await.ok();
             }
-            assert!(
-                if accepted { answer.ends_with("ok") } else { answer.is_empty() },
-                "{version:?}: {answer}{}",
-                fleet.read("gateway.log")
-            );
+            assert_eq!(answer.split(' ').nth(1), status, "{version:?}: {answer}");
         }
     }
 }

@@ -21,7 +21,8 @@ async fn every_ca_can_be_replaced_while_streams_go_on() {
     let caller =
         Caller::new(fleet.kubelet, &server.identity.certificate, Some(&client.client("system:apiserver").unwrap()))
             .unwrap();
-    eventually("the new issuer and client CA", async || caller.get(A, "/healthz").await.ok()).await;
+    let is_served = async || caller.get(A, "/healthz").await.ok().filter(|page| page.status == 200);
+    eventually("the new issuer and client CA", is_served).await;
     let dialler = Dialler::new(fleet.tunnel, "edge-b", &edge.client("system:node:edge-b").unwrap()).unwrap();
     eventually("the new tunnel CA", async || dialler.dial().await.ok()).await;
 

@@ -4,6 +4,7 @@ use edgegate::internals::{Outcome, Protocol, Received, sequence};
 use futures::StreamExt;
 use http_body_util::BodyExt;
 use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 
 use crate::fixture::{A, Fleet, LOGS, PROTOCOLS, assert_contains};
 
@@ -103,4 +104,44 @@ async fn a_stream_past_the_nodes_limit_is_refused_until_one_closes() {
     drop(shells);
     fleet.streams_return_to_zero().await;
     assert_eq!(fleet.get("/healthz").await.text, "ok");
+}
+
+/// The answer as it arrives, one TLS record at a time.
+async fn records_of(fleet: &Fleet, request: &str) -> Vec<Vec<u8>> {
+    let mut tls = fleet.caller().handshake(A).await.unwrap();
+    tls.write_all(request.as_bytes()).await.unwrap();
+    let mut records = Vec::new();
+    while let Ok(record @ [_, ..]) = tls.fill_buf().await {
+        let size = record.len();
+        records.push(record.to_vec());
+        tls.consume(size);
+    }
+    records
+}
+
+/// The API server drops the bytes of a read that also reports the end, and Go reads one record at a time.
+#[tokio::test]
+async fn the_end_of_a_log_never_shares_a_tls_record_with_its_data() {
+    let fleet = Fleet::new().await;
+    for size in [1, 17, 4096, 16_384, 100_000].repeat(10) {
+        let path = format!("/containerLogs/default/seq-50000/main?limitBytes={size}");
+        let records = records_of(&fleet, &format!("GET {path} HTTP/1.1\r\nConnection: close\r\n\r\n")).await;
+        assert_eq!(records.last().unwrap(), b"0\r\n\r\n");
+    }
+}
+
+#[tokio::test]
+async fn a_long_argument_reaches_the_edge_and_one_past_the_limit_is_explained_and_audited() {
+    let fleet = Fleet::new().await;
+    let exec = |size| {
+        let target = format!("/exec/default/missing/main?command={}", "x".repeat(size));
+        format!("POST {target} HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: SPDY/3.1\r\n\r\n")
+    };
+    records_of(&fleet, &exec(70_000)).await;
+    let query = fleet.edge.0.observed.last_request.lock()["url"]["RawQuery"].clone();
+    assert!(query == format!("command={}", "x".repeat(70_000)));
+
+    let answer = String::from_utf8(records_of(&fleet, &exec(600_000)).await.concat()).unwrap();
+    assert_contains(&answer, &["HTTP/1.1 431", r#""kind":"Status""#, "limits.requestHeadSize", "stdin"]);
+    fleet.audited(&["system:apiserver", r#""status":431"#, "limits.requestHeadSize"]).await;
 }

@@ -1,5 +1,8 @@
 //! The real binary in a process of its own. The tests and the load driver share this.
 
+pub mod api_server;
+pub mod http2;
+
 use std::fs;
 use std::net::SocketAddr;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -103,11 +106,18 @@ impl Gateway {
 
     /// Waits for one log line that holds every part.
     pub async fn logs(&self, parts: &[&str]) {
+        self.has_line("gateway.log", parts).await;
+    }
+
+    /// Waits for one audit line that holds every part.
+    pub async fn audited(&self, parts: &[&str]) {
+        self.has_line("audit.log", parts).await;
+    }
+
+    async fn has_line(&self, file: &str, parts: &[&str]) {
         let matches = |line: &str| parts.iter().all(|part| line.contains(part));
-        eventually(&format!("a log line with {parts:?}"), async || {
-            self.read("gateway.log").lines().any(matches).then_some(())
-        })
-        .await;
+        let found = async || self.read(file).lines().any(matches).then_some(());
+        eventually(&format!("a line with {parts:?} in {file}"), found).await;
     }
 
     pub fn read(&self, file: &str) -> String {

@@ -88,7 +88,7 @@ check "a rotated signing CA takes effect within 10 s" within 10 prints second-ca
 
 leaf second-admin second-ca /O=system:masters/CN=admin clientAuth
 second_admin() { anonymous cp https://192.168.1.100:10351/healthz -k --cert "$PKI/second-admin.crt" --key "$PKI/second-admin.key"; }
-check "an unknown client CA is refused" not second_admin
+check "an unknown client CA is refused" prints 'no trusted CA.*status 401' second_admin
 cp "$PKI/client-ca.crt" "$PKI/client-ca.original"
 cat "$PKI/second-ca.crt" >>"$PKI/client-ca.crt"
 await 90 prints 'END.*END' k -n kube-system get configmap extension-apiserver-authentication -o 'jsonpath={.data.client-ca-file}'

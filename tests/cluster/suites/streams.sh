@@ -36,7 +36,7 @@ leaf node-own client-ca /O=system:nodes/CN=system:node:edge-a clientAuth
 edge_certificate forged /O=system:masters/CN=admin
 check "no certificate is 401" prints 'status 401' anonymous cp "$WEB_LOGS"
 check "a node's own certificate is 403" prints 'status 403' anonymous cp "$WEB_LOGS" --cert "$PKI/node-own.crt" --key "$PKI/node-own.key"
-check "KubeEdge's CA vouches for no caller" not anonymous cp "$WEB_LOGS" --cert "$PKI/forged.crt" --key "$PKI/forged.key"
+check "KubeEdge's CA vouches for no caller" prints 'is rejected.*status 401' anonymous cp "$WEB_LOGS" --cert "$PKI/forged.crt" --key "$PKI/forged.key"
 
 for round in 1 2 3; do
   set_port edge-a 10350 >/dev/null

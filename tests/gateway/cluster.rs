@@ -1,0 +1,109 @@
+//! Reviews, certificate requests and Node writes, against an API server that also fails.
+
+use edgegate::internals::{Page, Setup, TestCa};
+use serde_json::{Value, json};
+
+use crate::fixture::{A, Fleet, assert_contains};
+use crate::support::api_server::ApiServer;
+use crate::support::{Gateway, eventually};
+
+fn edge_node(name: &str, address: &str) -> Value {
+    json!({
+        "metadata": { "name": name, "labels": { "node-role.kubernetes.io/edge": "" } },
+        "status": { "addresses": [{ "type": "InternalIP", "address": address }] },
+    })
+}
+
+/// `prepare` runs before the gateway starts.
+async fn cluster(prepare: impl FnOnce(&ApiServer, &mut Value)) -> (ApiServer, Fleet) {
+    let mut setup = Setup::new(&[]).unwrap();
+    let api = ApiServer::start(setup.server_ca.identity.clone()).await;
+    std::fs::write(setup.path("kubeconfig"), api.kubeconfig().to_string()).unwrap();
+    let settings = setup.settings.as_object_mut().unwrap();
+    settings.retain(|key, _| !["nodes", "issuer"].contains(&key.as_str()));
+    settings.extend([
+        ("kubeconfig".into(), json!("kubeconfig")),
+        ("clients".into(), json!({ "caFile": "client-ca.crt" })),
+        ("cluster".into(), json!({ "kubeletPort": 10351 })),
+    ]);
+    api.put("nodes", edge_node("edge-a", "192.168.1.100"));
+    api.put("nodes", edge_node("edge-b", "192.168.2.100"));
+    api.grant("system:apiserver get proxy *");
+    api.grant("system:apiserver create proxy *");
+    prepare(&api, &mut setup.settings);
+    (api, Fleet::around(Gateway::start(setup).await).await)
+}
+
+async fn scrape(fleet: &Fleet, user: &str) -> Page {
+    let mut connection = fleet.setup.caller(fleet.kubelet, None).unwrap().connect(A).await.unwrap();
+    connection.get("/metrics", &[("Authorization", &format!("Bearer token-of-{user}"))]).await.unwrap()
+}
+
+#[tokio::test]
+async fn a_review_is_tried_again_after_a_429_or_a_500_and_then_cached() {
+    let (api, fleet) = cluster(|api, _| api.grant("scraper get metrics edge-a")).await;
+    api.fail("POST tokenreviews", &[429, 500]);
+    api.fail("POST subjectaccessreviews", &[503]);
+    for _ in 0..3 {
+        assert_eq!(scrape(&fleet, "scraper").await.status, 200);
+    }
+    assert_eq!([api.count("POST tokenreviews"), api.count("POST subjectaccessreviews")], [3, 2]);
+    assert_eq!(scrape(&fleet, "stranger").await.status, 403);
+}
+
+#[tokio::test]
+async fn a_review_that_keeps_failing_allows_nothing_and_is_not_remembered() {
+    let (api, fleet) = cluster(|api, _| api.grant("scraper get metrics *")).await;
+    api.fail("POST subjectaccessreviews", &[500; 5]);
+    let page = scrape(&fleet, "scraper").await;
+    assert_eq!((page.status.as_u16(), fleet.requests_at_edge()), (500, 0));
+    assert_contains(&page.text, &["cannot create a SubjectAccessReview"]);
+    assert_eq!(scrape(&fleet, "scraper").await.status, 200);
+}
+
+#[tokio::test]
+async fn a_token_counts_beside_a_rejected_certificate_and_not_beside_a_valid_one() {
+    let (_api, fleet) = cluster(|api, _| api.grant("scraper get metrics *")).await;
+    for (ca, status) in [(&TestCa::new("other").unwrap(), 200), (&fleet.setup.client_ca, 403)] {
+        let caller = fleet.setup.caller(fleet.kubelet, Some(&ca.client("someone").unwrap())).unwrap();
+        let token = [("Authorization", "Bearer token-of-scraper")];
+        assert_eq!(caller.connect(A).await.unwrap().get("/metrics", &token).await.unwrap().status, status);
+    }
+}
+
+#[tokio::test]
+async fn a_certificate_request_survives_errors_and_is_deleted_when_done() {
+    let (api, fleet) = cluster(|api, settings| {
+        settings["certificates"]["fleet"] = false.into();
+        api.fail("POST certificatesigningrequests", &[429, 500, 409]);
+        api.fail("PATCH certificatesigningrequests", &[409, 500]);
+        api.fail("GET certificatesigningrequests", &[429, 500]);
+        api.fail("DELETE certificatesigningrequests", &[500]);
+    })
+    .await;
+    fleet.assert_exec_works().await;
+    assert_eq!(fleet.metric("issuances_total{result=\"failed\"}").await, 0);
+    assert_eq!(api.list("certificatesigningrequests"), Vec::<Value>::new());
+}
+
+#[tokio::test]
+async fn a_node_write_is_repeated_after_errors_and_after_the_edge_resets_it() {
+    let (api, _fleet) = cluster(|api, _| api.fail("PATCH nodes", &[409, 429])).await;
+    let has_port = async || {
+        let node = api.list("nodes").remove(0);
+        (node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"] == 10351).then_some(node)
+    };
+    let node = eventually("the port", has_port).await;
+    assert_eq!(node["metadata"]["annotations"]["edgegate/holder"], r#"{"version":1}"#);
+    api.put("nodes", edge_node("edge-a", "192.168.1.100"));
+    eventually("the port again", has_port).await;
+}
+
+#[tokio::test]
+async fn a_node_deleted_while_the_watch_was_behind_loses_its_tunnel() {
+    let (api, fleet) = cluster(|_, _| {}).await;
+    let _edge = fleet.gateway.edge("edge-b").await;
+    api.delete_unseen("nodes", "edge-b");
+    fleet.logs(&["tunnel lost", "edge-b", "its Node was deleted"]).await;
+    fleet.assert_exec_works().await;
+}
