@@ -83,6 +83,11 @@ certificate_at() {
 kubelet() { anonymous "$@" --cert "$PKI/kubelet-client.crt" --key "$PKI/kubelet-client.key"; }
 anonymous() { on "$1" curl -sS --max-time 10 --path-as-is --cacert "$PKI/server-ca.crt" -w ' status %{http_code}' "${@:2}"; }
 
+prometheus_value() { on cloud curl -fsS http://127.0.0.1:9090/api/v1/query --data-urlencode "query=$1" | jq -r '.data.result[0].value[1]'; }
+
+# go_test NAME: runs that test of tests/clients/go on the API server's host
+go_test() { on cp env PKI="$PKI" DIFFERENCES="$REPO/docs/kubelet.md" "$CLIENTS/go.test" -test.run "^$1"; }
+
 # run_suites FOLDER SUITE...: in the lab that is up, or else in one that lasts for this run
 run_suites() {
   local suite

@@ -75,12 +75,13 @@ control_plane() {
   k create namespace kubeedge >/dev/null
 }
 
-# pod_manifest NAME NODE: a pod that logs a greeting, serves a page on 8080, and echoes its stdin
+# pod_manifest NAME NODE: a pod that logs a greeting, serves a page on 8080, and echoes its stdin.
+# POD_EDIT is a jq filter that changes it.
 pod_manifest() {
   jq -n --arg name "$1" --arg node "$2" '{apiVersion: "v1", kind: "Pod", metadata: {name: $name}, spec: {
     nodeName: $node, automountServiceAccountToken: false, terminationGracePeriodSeconds: 0, containers: [{
       name: "main", image: "lab.invalid/busybox:1", imagePullPolicy: "Never", stdin: true, command: ["sh", "-c",
-      "echo hello from \($node); echo page from \($node) >/tmp/index.html; httpd -p 8080 -h /tmp; cat"]}]}}'
+      "echo hello from \($node); echo page from \($node) >/tmp/index.html; httpd -p 8080 -h /tmp; cat"]}]}}' | jq "${POD_EDIT:-.}"
 }
 
 port_of() { k get node "$1" -o 'jsonpath={.status.daemonEndpoints.kubeletEndpoint.Port}'; }

@@ -80,8 +80,7 @@ scrape_configs:
 YAML
 dnat cloud
 start cloud prometheus prometheus --config.file "$LAB/prometheus.yaml" --storage.tsdb.path "$LAB/tsdb" --web.listen-address 127.0.0.1:9090
-query() { on cloud curl -fsS http://127.0.0.1:9090/api/v1/query --data-urlencode "query=$1" | jq -r '.data.result[0].value[1]'; }
-check "Prometheus scrapes cAdvisor with a token and verification on" await 40 prints '^[1-9]' query 'count(container_cpu_usage_seconds_total)'
-check "Prometheus scrapes the gateway" await 10 prints '^1$' query edgegate_tunnels
+check "Prometheus scrapes cAdvisor with a token and verification on" await 40 prints '^[1-9]' prometheus_value 'count(container_cpu_usage_seconds_total)'
+check "Prometheus scrapes the gateway" await 10 prints '^1$' prometheus_value edgegate_tunnels
 stop cloud prometheus
 undnat cloud
