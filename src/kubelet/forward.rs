@@ -4,7 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
-use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, UPGRADE};
+use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, LOCATION, UPGRADE};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
@@ -151,8 +151,19 @@ impl Answer {
 }
 
 fn passed_headers(from_edge: &HeaderMap) -> HeaderMap {
-    let passed = from_edge.iter().filter(|(name, _)| PASSED_HEADERS.contains(&name.as_str()));
+    let passed = from_edge
+        .iter()
+        .filter(|(name, value)| PASSED_HEADERS.contains(&name.as_str()) || (*name == LOCATION && is_subfolder(value)));
     passed.map(|(name, value)| (name.clone(), value.clone())).collect()
+}
+
+/// As in `pods/`, which is how `/logs` redirects to a folder. An edge may send a caller nowhere else.
+fn is_subfolder(location: &HeaderValue) -> bool {
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"._-".contains(byte);
+    location
+        .as_bytes()
+        .strip_suffix(b"/")
+        .is_some_and(|name| !matches!(name, [] | [b'.', ..]) && name.iter().all(is_plain))
 }
 
 /// The edge says nothing when it cannot reach edged.

@@ -13,8 +13,8 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use h2::server::{Builder, SendResponse};
 use h2::{Reason, SendStream};
-use http::header::{CONNECTION, CONTENT_LENGTH, DATE};
-use http::{Method, Request, Response};
+use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, DATE};
+use http::{HeaderValue, Method, Request, Response};
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
 use tokio::sync::mpsc;
@@ -88,6 +88,10 @@ async fn answer(
     head.headers.extend(httpdate::fmt_http_date(SystemTime::now()).try_into().map(|date| (DATE, date)));
     if let Some(length @ 1..) = body.size_hint().exact() {
         head.headers.insert(CONTENT_LENGTH, length.into());
+    }
+    // edged leaves this out of some errors. A kubelet's HTTP/2 server fills it in.
+    if head.status.is_client_error() && !body.is_end_stream() {
+        head.headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("text/plain; charset=utf-8"));
     }
     let has_body = wants_body && !body.is_end_stream();
     if let Ok(mut stream) = respond.send_response(Response::from_parts(head, ()), !has_body)

@@ -14,7 +14,8 @@ use super::upgrade::Protocol;
 use crate::tunnel::EdgeRequest;
 
 /// Only listed headers travel, so no credential can. They are spelled as Go looks them up.
-const PLAIN_HEADERS: [&str; 5] = ["Accept", "Accept-Encoding", "If-Modified-Since", "Range", "User-Agent"];
+const PLAIN_HEADERS: [&str; 7] =
+    ["Accept", "Accept-Encoding", "If-Modified-Since", "If-Range", "If-Unmodified-Since", "Range", "User-Agent"];
 const UPGRADE_HEADERS: [&str; 4] =
     ["Sec-Websocket-Key", "Sec-Websocket-Version", "User-Agent", "X-Stream-Protocol-Version"];
 const SUBPROTOCOLS: &str = "Sec-Websocket-Protocol";

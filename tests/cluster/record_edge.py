@@ -75,6 +75,8 @@ async def main():
     await asyncio.start_server(intercept, port=10004, ssl=context(ssl.Purpose.CLIENT_AUTH, "apiserver"))
     while len(events) < 2:
         await asyncio.sleep(QUIET)
+    # edged needs some seconds after a restart to find its pods again.
+    await asyncio.sleep(20)
     for name, messages in STEPS.items():
         note("connect", name.encode())
         tls = context(ssl.Purpose.SERVER_AUTH, "kubelet-client")

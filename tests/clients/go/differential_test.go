@@ -28,6 +28,10 @@ type outcome struct {
 	Ending  string
 }
 
+func (it outcome) String() string {
+	return fmt.Sprintf("%d %s, body %.300q, ending %.300q", it.Status, it.Headers, it.Body, it.Ending)
+}
+
 // A probe is sent to both twins, and their outcomes must be the same unless a difference stands.
 type probe struct {
 	name string
@@ -69,6 +73,8 @@ func (side twin) observe(it probe) outcome {
 	seen := it.send(side)
 	names := strings.NewReplacer(side.pod.Name, "POD", string(side.pod.UID), "UID", side.pod.Spec.NodeName, "NODE")
 	seen.Body, seen.Ending = volatile.ReplaceAllString(names.Replace(seen.Body), "*"), volatile.ReplaceAllString(names.Replace(seen.Ending), "*")
+	// edged and the kubelet are built with different releases of Prometheus's library.
+	seen.Headers = strings.Replace(seen.Headers, "escaping=values", "escaping=underscores", 1)
 	return seen
 }
 
@@ -91,12 +97,12 @@ func TestDifferential(t *testing.T) {
 			switch {
 			case row != "":
 				if got.Status != it.stands.status || got == wanted {
-					t.Errorf("%q no longer holds:\nkubelet %.300v\ngateway %.300v", row, wanted, got)
+					t.Errorf("%q no longer holds:\nkubelet %v\ngateway %v", row, wanted, got)
 				}
 			case got.Status == wanted.Status && strings.Contains(got.Body+got.Ending, "edgegate: "):
 				row = refusalWording
 			case got.Status != wanted.Status || (got != wanted && !edgeIsSimulated()):
-				t.Errorf("\nkubelet %#.300v\ngateway %#.300v", wanted, got)
+				t.Errorf("\nkubelet %v\ngateway %v", wanted, got)
 			}
 			if row != "" && !strings.Contains(manual, "\n| "+row) {
 				t.Errorf("the manual has no row %q", row)

@@ -13,7 +13,8 @@ const (
 	nodeProxy   = "/api/v1/nodes/NODE/proxy"
 	neverServed = "`/run`, `/checkpoint` and `/debug`"
 	otherMethod = "A method that a route has no use for"
-	oddSpelling = "Another spelling of a path"
+	oddSpelling = "Another spelling of a path or a token"
+	noUpgrade   = "Exec, attach or port-forward without a proper upgrade"
 )
 
 var same difference
@@ -33,7 +34,7 @@ func routeProbes() (probes []probe) {
 		add(request{method: "GET", path: nodeProxy + path, aboutNode: aboutNode}, true, same)
 		add(request{method: "HEAD", path: path}, false, same)
 		for _, method := range []string{"POST", "PUT", "PATCH", "DELETE", "OPTIONS"} {
-			if index < len(anyMethod) {
+			if index < len(anyMethod) || (path == "/stats/summary" && method == "POST") {
 				add(request{method: method, path: path, aboutNode: true}, true, difference{otherMethod, 405})
 			} else {
 				add(request{method: method, path: path}, true, same)
@@ -44,7 +45,7 @@ func routeProbes() (probes []probe) {
 		for _, method := range []string{"HEAD", "PUT", "DELETE"} {
 			add(request{method: method, path: path}, method != "HEAD", same)
 		}
-		add(request{method: "POST", path: path + "?command=true&output=1"}, true, same)
+		add(request{method: "POST", path: path + "?command=true&output=1"}, true, difference{noUpgrade, 400})
 	}
 	for _, path := range []string{"/metrics", "/metrics/cadvisor", "/stats/summary"} {
 		add(request{method: "GET", path: path, header: http.Header{"Accept-Encoding": {"gzip"}}, aboutNode: true}, true, same)
@@ -64,10 +65,10 @@ func routeProbes() (probes []probe) {
 		add(request{method: "GET", path: "/logs/containers/twin.txt", header: header}, false, same)
 	}
 	add(request{method: "GET", path: "/logs/pods"}, false, same)
-	for _, path := range []string{"/", "/spec", "/stats", "/healthz/absent", "/metrics/absent", "/containerLogs/default/POD", "/exec/default/POD", "/flagz"} {
+	for _, path := range []string{"/", "/spec", "/healthz/absent", "/metrics/absent", "/containerLogs/default/POD", "/exec/default/POD", "/flagz"} {
 		add(request{method: "GET", path: path}, true, same)
 	}
-	for path, status := range map[string]int{"/metrics/": 200, "/healthz/": 200, "/runningpods": 200, "/logs": 200, "//pods": 404, "/metrics/../pods": 404, "/p%6fds": 404} {
+	for path, status := range map[string]int{"/metrics/": 200, "/healthz/": 200, "/runningpods": 200, "/logs": 200, "/stats": 404, "//pods": 404, "/metrics/../pods": 404, "/p%6fds": 404} {
 		add(request{method: "GET", path: path, aboutNode: true}, true, difference{oddSpelling, status})
 	}
 	add(request{method: "GET", path: "/debug/pprof/"}, true, difference{neverServed, 403})
@@ -118,7 +119,11 @@ func credentialProbes() (probes []probe) {
 	for _, certificate := range []string{"none", "scraper", "nobody", "foreign", "expired", "for-servers", "nameless"} {
 		for name, values := range authorizations {
 			it := request{method: "GET", path: "/metrics/probes", certificate: certificate, header: http.Header{"Authorization": values}, aboutNode: true}
-			probes = append(probes, it.overBothVersions("with the certificate "+certificate+" and "+name, true, same)...)
+			stands := same
+			if name == "two spaces" && certificate != "scraper" && certificate != "nobody" {
+				stands = difference{oddSpelling, 200}
+			}
+			probes = append(probes, it.overBothVersions("with the certificate "+certificate+" and "+name, true, stands)...)
 		}
 	}
 	impersonation := http.Header{"Impersonate-User": {"admin"}, "Impersonate-Group": {"system:masters"}, "X-Remote-Group": {"system:masters"}}

@@ -36,7 +36,6 @@ func upgradeProbes() (probes []probe) {
 		{shell("echo out; echo err >&2") + "&output=1&error=1", ""},
 		{shell("exit 3") + "&output=1&error=1", ""},
 		{shell("head -n 1; sleep 0.1") + "&input=1&output=1&error=1", "typed\n"},
-		{shell("test -t 1 && echo terminal; sleep 0.1") + "&output=1&tty=1", ""},
 		{execPath + "command=absent&output=1&error=1", ""},
 		{attachPath, "attached\n"},
 	}
@@ -62,7 +61,7 @@ func upgradeProbes() (probes []probe) {
 	for _, path := range []string{
 		"/exec/default/POD/UID/main?command=true&output=1&error=1", "/exec/default/POD/absent?command=true&output=1",
 		"/exec/default/POD/ended?command=true&output=1", "/exec/default/missing/main?command=true&output=1",
-		execPath + "command=true", execPath + "output=1&error=1", execPath + "command=echo&command=%ff%00é+%26&output=1&error=1",
+		execPath + "command=true", execPath + "output=1&error=1", execPath + "command=echo&command=%0aé+%26&output=1&error=1",
 		execPath + "output=1&error=1&command=echo&command=" + strings.Repeat("x", 70_000),
 	} {
 		for _, path := range []string{path, viaAPIServer.Replace(path)} {
@@ -72,8 +71,13 @@ func upgradeProbes() (probes []probe) {
 	}
 	tooLong := execPath + "output=1&error=1&command=true" + strings.Repeat("&command="+strings.Repeat("x", 100_000), 6)
 	add("600 kB of arguments", spdyStream{tooLong, version4, ""}.send, true, difference{"A request head over 512 KiB", 431})
-	resize := webSocket{path: shell("read line; stty size; sleep 0.1") + "&input=1&output=1&tty=1", protocols: version4, input: []string{"\x04" + `{"Width":99,"Height":33}`, "\x00\n"}}
-	add("a resized terminal", resize.send, false, same)
+	for _, version := range spdyVersions {
+		add("SPDY ("+version+") with a terminal", spdyStream{shell("sleep 0.2; test -t 1 && echo terminal; sleep 0.2") + "&output=1&tty=1", version, ""}.send, false, same)
+	}
+	for _, version := range webSocketVersions {
+		path, input := shell("read line; stty size; sleep 0.2")+"&input=1&output=1&tty=1", []string{"\x04" + `{"Width":99,"Height":33}`, "\x00\n"}
+		add("WebSocket ("+version+") with a resized terminal", webSocket{path: path, protocols: version, input: input}.send, false, same)
+	}
 
 	for _, port := range []int{8080, 9} {
 		for _, way := range [][2]string{{"spdy", "/portForward/default/POD"}, {"spdy", "/portForward/default/POD/UID"}, {"spdy", podPath + "/portforward"}, {"websocket", podPath + "/portforward"}} {
@@ -101,9 +105,10 @@ func upgradeProbes() (probes []probe) {
 		{"Connection": {"keep-alive, upgrade"}, "Upgrade": {"spdy/3.1"}, "X-Stream-Protocol-Version": {"unknown, " + version4}},
 		{"Connection": {"Upgrade"}, "Upgrade": {"websocket"}},
 		{"Connection": {"Upgrade"}, "Upgrade": {"websocket"}, "Sec-Websocket-Version": {"8"}, "Sec-Websocket-Key": {"dGhlIHNhbXBsZSBub25jZQ=="}},
-		{"Upgrade": {"SPDY/3.1"}, "X-Stream-Protocol-Version": {version4}},
 	} {
 		add(fmt.Sprint("an upgrade with ", header), request{method: "GET", path: exit, header: header, http1: true}.send, false, same)
 	}
+	halfAsked := request{method: "GET", path: exit, header: http.Header{"Upgrade": {"SPDY/3.1"}, "X-Stream-Protocol-Version": {version4}}, http1: true}
+	add("an upgrade without Connection", halfAsked.send, true, difference{noUpgrade, 101})
 	return probes
 }

@@ -8,7 +8,7 @@ check "client-go: logs, and exec, attach and port-forward over both protocols" g
 library() {
   case $1 in
     Python) on cp timeout 20 "$CLIENTS/python/bin/python" "$REPO/tests/clients/python/client.py" "$2" ;;
-    JavaScript) on cp timeout 20 node "$REPO/tests/clients/javascript/client.js" "$2" ;;
+    JavaScript) on cp timeout 20 "$CLIENTS/node/bin/node" "$REPO/tests/clients/javascript/client.js" "$2" ;;
   esac
 }
 for language in Python JavaScript; do

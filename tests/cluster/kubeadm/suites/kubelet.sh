@@ -53,7 +53,7 @@ scrape_configs:
     tls_config: {ca_file: $PKI/server-ca.crt}
     kubernetes_sd_configs: [{role: node, kubeconfig_file: $LAB/prometheus.kubeconfig}]
 YAML
-start cloud prometheus prometheus --config.file "$LAB/prometheus.yaml" --storage.tsdb.path "$LAB/tsdb" --web.listen-address 127.0.0.1:9090
+start cloud prometheus "$CLIENTS/prometheus/bin/prometheus" --config.file "$LAB/prometheus.yaml" --storage.tsdb.path "$LAB/tsdb" --web.listen-address 127.0.0.1:9090
 check "Prometheus discovers the edge and scrapes it, with no relabelling" \
   await 40 prints '^[1-9]' prometheus_value 'count(container_cpu_usage_seconds_total{instance="edge-a"})'
 stop cloud prometheus
