@@ -13,7 +13,7 @@ use kube::{Api, Resource};
 use serde_json::json;
 
 use super::plan::Step;
-use super::record::{BEFORE_ANNOTATION, Before};
+use super::record::BEFORE_ANNOTATION;
 use super::verify::is_rolled_out;
 use super::{restart, until};
 use crate::cluster::{ApiError, CLOUDCORE, CLOUDCORE_FILE, Cluster, HOLDER_ANNOTATION, MANAGED_BY, call};
@@ -41,12 +41,16 @@ pub async fn apply(cluster: &Cluster, step: &Step) -> anyhow::Result<()> {
             delete::<Pod>(cluster, own, &["edgegate-doctor"]).await?;
         }
         Step::EditConfigMap { resource_version, file, before, .. } => {
-            let annotations = json!({ BEFORE_ANNOTATION: before.map(Before::encode) });
+            let annotations = json!({ BEFORE_ANNOTATION: before.encode() });
             let patch = json!({
                 "metadata": { "resourceVersion": resource_version, "annotations": annotations },
                 "data": { CLOUDCORE_FILE: file },
             });
             call(maps.patch(CLOUDCORE, &params, &Patch::Merge(patch))).await?;
+        }
+        Step::RemoveRecord => {
+            let patch = Patch::Merge(json!({ "metadata": { "annotations": { BEFORE_ANNOTATION: null } } }));
+            call(maps.patch(CLOUDCORE, &params, &patch)).await?;
         }
         Step::Reload { pod, cloud_stream, restart } => restart::reload(cluster, pod, *cloud_stream, *restart).await?,
         Step::DeletePlainRelay => {

@@ -217,7 +217,10 @@ fn sidecar_settings(facts: &Facts, wanted: &Wanted) -> Found {
     let lost = missing_keys(&old, &read(&wanted.settings)?, "settings");
     (!lost.is_empty()).then(|| {
         (
-            format!("the sidecar's ConfigMap edgegate has settings that the chart was not given: {}", lost.join(", ")),
+            format!(
+                "the sidecar's ConfigMap edgegate has settings that the chart lacks or has with other values: {}",
+                lost.join(", ")
+            ),
             "Copy them into the chart's value `settings`, or remove them from that ConfigMap.".into(),
         )
     })
@@ -229,9 +232,15 @@ fn missing_keys(old: &Value, new: &Value, path: &str) -> Vec<String> {
             let below = |(key, old)| missing_keys(old, new.get(key).unwrap_or(&Value::Null), &format!("{path}.{key}"));
             keys.iter().flat_map(below).collect()
         }
-        (old, Value::Null) if !old.is_null() => vec![path.to_owned()],
+        // One of the chart's own defaults may have taken its place.
+        (old, new) if !old.is_null() && spelling(old) != spelling(new) => vec![path.to_owned()],
         _ => Vec::new(),
     }
+}
+
+/// Quotes, case and brackets around a single item make no difference to a setting.
+fn spelling(value: &Value) -> String {
+    value.to_string().to_lowercase().replace(['"', '[', ']'], "")
 }
 
 /// Taking the sidecar out replaces cloudcore's pod. While the old one holds its host's ports, the
@@ -244,7 +253,9 @@ fn placement(facts: &Facts) -> Found {
     let hosts: Vec<_> = running(workloads).filter_map(node_of).collect();
     let (used, free): (Vec<_>, Vec<_>) =
         workloads.cloud_nodes.iter().partition(|node| hosts.contains(&&*node.name_any()));
-    let dialled = used.into_iter().find(|node| addresses_of(node).any(|own| advertised.iter().any(|it| it == own)))?;
+    // Behind NAT, edges dial an address that no Node lists.
+    let is_advertised = |node: &&&Node| addresses_of(node).any(|own| advertised.iter().any(|it| it == own));
+    let dialled = used.iter().find(is_advertised).or(used.first())?;
     let (dialled, other) = (dialled.name_any(), free.into_iter().find(|node| fits(template, node))?.name_any());
     Some((
         format!(

@@ -108,9 +108,10 @@ pub fn running(workloads: &Workloads) -> impl Iterator<Item = &Pod> {
 async fn is_streaming(workloads: &Workloads, pod: &Pod) -> Option<bool> {
     let port = workloads.cloudcore_settings()?.ok()?.stream_port;
     match Probe::of(SocketAddr::new(address_of(pod)?, port), None).await {
-        Probe::Answered { is_edgegate, .. } => Some(!is_edgegate),
         // cloudStream always has a certificate to show, which a gateway need not.
-        Probe::Closed | Probe::NoHandshake => Some(false),
+        Probe::Answered { is_edgegate: true, .. } | Probe::Closed | Probe::NoHandshake => Some(false),
+        // cloudStream answers anyone. A connection that just ends may be a gateway that is stopping.
+        Probe::Answered { wants_credentials, .. } => (!wants_credentials).then_some(true),
         Probe::Unreachable(_) => None,
     }
 }

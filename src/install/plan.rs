@@ -22,8 +22,10 @@ pub enum Step {
         resource_version: Option<String>,
         file: String,
         cloud_stream: bool,
-        before: Option<Before>,
+        before: Before,
     },
+    /// Last, so that an uninstall that failed can be run again.
+    RemoveRecord,
     /// Brings the pod's mounted copy of the ConfigMap up to date, so that a later crash finds the new one.
     Reload {
         pod: Box<Pod>,
@@ -54,7 +56,7 @@ pub fn for_install(facts: &Facts, wanted: &Wanted) -> anyhow::Result<Vec<Step>> 
                 resource_version: map.resource_version(),
                 file: with_cloud_stream(cloudcore_file(map)?, false)?,
                 cloud_stream: false,
-                before: Some(before),
+                before,
             });
         }
     }
@@ -89,12 +91,13 @@ pub fn for_uninstall(facts: &Facts) -> anyhow::Result<Vec<Step>> {
             resource_version: map.resource_version(),
             file: with_cloud_stream(cloudcore_file(map)?, cloud_stream)?,
             cloud_stream,
-            before: None,
+            before,
         });
         let is_streaming = |pod: &Pod| facts.streaming.get(&pod.name_any()) == Some(&Some(true));
         for pod in running(workloads).filter(|pod| cloud_stream && !is_streaming(pod)) {
             steps.push(Step::Reload { pod: Box::new(pod.clone()), cloud_stream, restart: true });
         }
+        steps.push(Step::RemoveRecord);
     }
     let has_changed_something = !steps.is_empty() || facts.ca_copy.is_some();
     let held: Vec<_> = facts.edges.iter().filter(|edge| edge.has_holder).map(|edge| edge.name.clone()).collect();
@@ -114,12 +117,10 @@ impl fmt::Display for Step {
                 f.write_str("delete the copy of KubeEdge's CA certificate, and the finished hooks")
             }
             Self::EditConfigMap { cloud_stream, before, .. } => {
-                write!(f, "set cloudStream {} in cloudcore's ConfigMap, ", state(cloud_stream))?;
-                match before {
-                    Some(before) => write!(f, "and record that it was {}", state(&before.cloud_stream)),
-                    None => f.write_str("and remove the install's record"),
-                }
+                let (now, before) = (state(cloud_stream), state(&before.cloud_stream));
+                write!(f, "set cloudStream {now} in cloudcore's ConfigMap, and record that it was {before} at first")
             }
+            Self::RemoveRecord => f.write_str("remove the install's record"),
             Self::Reload { pod, restart: true, .. } => write!(f, "restart cloudcore inside its pod {}", pod.name_any()),
             Self::Reload { pod, .. } => write!(f, "refresh the settings file in {}, with no restart", pod.name_any()),
             Self::DeletePlainRelay => f.write_str("delete the relay of deploy/relay.yaml, if it is there"),

@@ -28,6 +28,7 @@ const REFRESH: Duration = Duration::from_secs(100);
 /// A kubelet waits longer before each further restart within ten minutes.
 const RESTART: Duration = Duration::from_mins(3);
 const HUB_START: Duration = Duration::from_secs(40);
+const HUB_PROBE: Duration = Duration::from_secs(2);
 const COMMAND: Duration = Duration::from_secs(10);
 /// The largest ConfigMap.
 const MAX_OUTPUT: u64 = 1 << 20;
@@ -69,6 +70,10 @@ pub async fn reload(cluster: &Cluster, pod: &Pod, cloud_stream: bool, restart: b
     if !restart {
         return Ok(());
     }
+    let hub = SocketAddr::new(address_of(pod).context("the pod has no address")?, settings.hub_port);
+    let hub_answers = async || anyhow::Ok(timeout(HUB_PROBE, TcpStream::connect(hub)).await??);
+    // A network policy may hide the port.
+    let is_hub_visible = hub_answers().await.is_ok();
     annotate(STOPPED_ANNOTATION, old.clone()).await?;
     // The container may end before the command does, so only the restart shows success.
     run(cluster, pod, &["sh", "-c", "kill 1"]).await.ok();
@@ -78,12 +83,16 @@ pub async fn reload(cluster: &Cluster, pod: &Pod, cloud_stream: bool, restart: b
             container(&pod) != old && is_running(&pod, CLOUDCORE),
             "it has not restarted; `edgegate doctor` says why"
         );
-        Ok(pod)
+        Ok(container(&pod))
     })
     .await?;
-    // This spaces out the replicas' restarts. A network policy may hide the port, so it cannot be required.
-    let hub = SocketAddr::new(address_of(&restarted).context("the pod has no address")?, settings.hub_port);
-    until(HUB_START, async || Ok(timeout(COMMAND, TcpStream::connect(hub)).await??)).await.ok();
+    // The next replica must not be stopped while this one is down.
+    let has_hub = until(HUB_START, hub_answers).await.is_ok();
+    let pod = call(pods.get(&name)).await?;
+    ensure!(
+        (has_hub || !is_hub_visible) && container(&pod) == restarted && is_running(&pod, CLOUDCORE),
+        "it did not stay up, so no other replica was touched; `edgegate doctor` says why"
+    );
     Ok(())
 }
 

@@ -148,6 +148,13 @@ fn a_takeover_loses_no_setting_and_cannot_move_cloudcore() {
     };
     assert_eq!(refusals("certificates: {fleet: false}", with_settings), [Check::SidecarSettings]);
     assert_eq!(refusals("certificates: {addressRanges: [10.0.0.0/8]}", with_settings), []);
+    assert_eq!(refusals("certificates: {addressRanges: [0.0.0.0/0]}", with_settings), [Check::SidecarSettings]);
+    let behind_nat = |facts: &mut Facts| {
+        add_sidecar(facts);
+        facts.workloads.cloud_nodes =
+            vec![node("cloud", "172.16.0.3", &json!({})), node("other", "172.16.0.4", &json!({}))];
+    };
+    assert_eq!(refusals("{}", behind_nat), [Check::Placement]);
 
     let pinned = json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": [
         { "matchExpressions": [{ "key": "kubernetes.io/hostname", "operator": "In", "values": ["cloud"] }] },
@@ -169,7 +176,7 @@ fn a_takeover_loses_no_setting_and_cannot_move_cloudcore() {
 
 #[test]
 fn an_install_restarts_cloudcore_only_to_stop_cloud_stream() {
-    const RECORD_ON: &str = "set cloudStream off in cloudcore's ConfigMap, and record that it was on";
+    const RECORD_ON: &str = "set cloudStream off in cloudcore's ConfigMap, and record that it was on at first";
     const RESTART: &str = "restart cloudcore inside its pod cloudcore-1";
     let upgrade = |mut facts: Facts| {
         facts.workloads.chart = object(json!({}));
@@ -177,7 +184,10 @@ fn an_install_restarts_cloudcore_only_to_stop_cloud_stream() {
     };
     let cases = vec![
         (cluster(ON, ON, None), format!("{RECORD_ON}; {RESTART}")),
-        (cluster(OFF, OFF, None), "set cloudStream off in cloudcore's ConfigMap, and record that it was off".into()),
+        (
+            cluster(OFF, OFF, None),
+            "set cloudStream off in cloudcore's ConfigMap, and record that it was off at first".into(),
+        ),
         // An earlier run was cut off between its two steps.
         (cluster(OFF, ON, Some(ON)), RESTART.into()),
         (upgrade(cluster(OFF, OFF, Some(ON))), String::new()),
@@ -200,11 +210,12 @@ fn an_uninstall_restores_only_what_an_install_recorded() {
     let changes = |facts: &Facts| words(plan::for_uninstall(facts)).rsplit_once("; ").unwrap_or_default().0.to_owned();
     assert_eq!(
         changes(&cluster(OFF, OFF, Some(ON))),
-        "set cloudStream on in cloudcore's ConfigMap, and remove the install's record; restart cloudcore inside its pod cloudcore-1"
+        "set cloudStream on in cloudcore's ConfigMap, and record that it was on at first; \
+         restart cloudcore inside its pod cloudcore-1; remove the install's record"
     );
     assert_eq!(
         changes(&cluster(OFF, OFF, Some(OFF))),
-        "set cloudStream off in cloudcore's ConfigMap, and remove the install's record"
+        "set cloudStream off in cloudcore's ConfigMap, and record that it was off at first; remove the install's record"
     );
     assert_eq!(changes(&cluster(ON, ON, None)), "");
     let mut never_taken_over = cluster(OFF, OFF, Some(ON));

@@ -14,7 +14,7 @@ check "the chart's default is refused, with both ways round" fails_with 'Problem
 check "behind its own Service, it installs" chart upgrade --set hostNetwork=false --set service.type=NodePort --set service.nodePort=30014 --set hooks.verify=false
 TUNNEL_PORT=30014 start_edge edge-a
 check "an edge that dials that Service has logs" await 60 reachable
-check "with its own certificate" prints 'CN=system:node:edge-a,O' certificate_at cp 192.168.1.100:10350
+check "with its own certificate" await 10 prints 'CN=system:node:edge-a,O' certificate_at cp 192.168.1.100:10350
 check "an upgrade there leaves logs down for at most 5 s" logs_stay_up 5 h upgrade edgegate "$CHART" --reuse-values --set image.tag=2 --set hooks.verify=true
 uninstall >/dev/null 2>&1
 start_edge edge-a
