@@ -53,6 +53,7 @@ log:
 audit:
   enabled: true
   execArguments: false
+  starts: false
   # file: FILE                  # default: standard output
 
 limits:

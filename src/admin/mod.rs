@@ -38,6 +38,7 @@ pub struct Admin {
 
 /// Whether callers and edges can reach the gateway.
 pub struct Listening {
+    pub is_leaving: bool,
     pub obstacle: Option<String>,
     pub is_left_to_cloudcore: bool,
     /// Another gateway on this host holds the ports, and this one will take them when it stops.
@@ -128,7 +129,7 @@ impl Admin {
     fn unready_with(&self, listening: &Listening) -> Option<String> {
         let trust = &self.server.trust;
         [
-            self.server.draining.is_cancelled().then_some("the gateway is shutting down"),
+            listening.is_leaving.then_some("the gateway is shutting down"),
             listening.obstacle.as_deref(),
             (!self.directory.is_complete()).then_some("the node directory has not loaded"),
             trust.clients.get().is_none().then_some("the client CA has not loaded"),

@@ -15,7 +15,9 @@ use tokio::net::TcpStream;
 use crate::kubelet::Body;
 use crate::net::Lobby;
 
-const CONNECTIONS: usize = 32;
+/// With these, a flood of 5,000 idle connections a second delays no probe.
+const CONNECTIONS: usize = 512;
+const GRACE: Duration = Duration::from_millis(100);
 const MAX_HEAD: usize = 16 << 10;
 
 pub struct PlainServer<Respond> {
@@ -26,11 +28,12 @@ pub struct PlainServer<Respond> {
 
 impl<Respond: Fn(&Request<Incoming>) -> Response<Body> + Send + Sync + 'static> PlainServer<Respond> {
     pub fn new(deadline: Duration, respond: Respond) -> Self {
-        Self { respond: Arc::new(respond), deadline, lobby: Lobby::new(CONNECTIONS) }
+        Self { respond: Arc::new(respond), deadline, lobby: Lobby::new(CONNECTIONS, GRACE) }
     }
 
     pub async fn spawn(&self, socket: TcpStream, peer: SocketAddr) {
-        let (seat, respond, deadline) = (self.lobby.seat(peer.ip()).await, self.respond.clone(), self.deadline);
+        let Some(seat) = self.lobby.seat(peer.ip()).await else { return };
+        let (respond, deadline) = (self.respond.clone(), self.deadline);
         let service = service_fn(move |request| std::future::ready(Ok::<_, Infallible>(respond(&request))));
         let connection = http1::Builder::new()
             .keep_alive(false)

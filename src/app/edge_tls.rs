@@ -7,7 +7,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::sign::CertifiedKey;
 
 use crate::pki::{Distrust, HTTP_1, Live, Summary, Trust, self_signed, server_config};
-use crate::tunnel::{TunnelTls, VerifiedEdge};
+use crate::tunnel::{Rejection, TunnelTls, VerifiedEdge};
 
 pub struct EdgeTls {
     ca: Arc<Live<Trust>>,
@@ -43,10 +43,12 @@ impl TunnelTls for EdgeTls {
         }
     }
 
-    fn verify(&self, chain: &[CertificateDer<'_>]) -> Result<VerifiedEdge, String> {
-        let (leaf, intermediates) =
-            chain.split_first().ok_or("it showed no certificate. Check edgeStream.tlsTunnelCertFile on the edge")?;
-        let summary = Summary::of(leaf).ok_or("its certificate cannot be parsed. Join the edge again")?;
+    fn verify(&self, chain: &[CertificateDer<'_>]) -> Result<VerifiedEdge, Rejection> {
+        let stranger = |reason: &str| Rejection::OfStranger(reason.into());
+        let (leaf, intermediates) = (chain.split_first()).ok_or_else(|| {
+            stranger("it showed no certificate. If it is an edge, check edgeStream.tlsTunnelCertFile")
+        })?;
+        let summary = Summary::of(leaf).ok_or_else(|| stranger("its certificate cannot be parsed"))?;
         let verified = self.ca.get().ok_or(Distrust::NoCaYet).and_then(|ca| ca.verify_client(leaf, intermediates));
         let Err(distrust) = verified else {
             let description = summary.to_string();
@@ -56,14 +58,17 @@ impl TunnelTls for EdgeTls {
                 description,
             });
         };
-        let fix = match distrust {
-            Distrust::Expired => "Restart edgecore, which loads its tunnel certificate only at start",
-            Distrust::NoCaYet => "Start cloudcore, or set tunnel.caFile",
-            Distrust::NotValidYet => "The edge will be admitted when it is",
-            _ => {
-                "If KubeEdge's CA was replaced, delete /etc/kubeedge/ca and /etc/kubeedge/certs on the edge and join it again; with the chart, also run `helm upgrade`"
+        let reason = |fix: &str| format!("its certificate {summary} is rejected: {distrust}. {fix}");
+        Err(match distrust {
+            Distrust::Expired => {
+                Rejection::OfEdge(reason("Restart edgecore, which loads its tunnel certificate only at start"))
             }
-        };
-        Err(format!("its certificate {summary} is rejected: {distrust}. {fix}"))
+            Distrust::NotValidYet => Rejection::OfEdge(reason("The edge will be admitted when it is")),
+            Distrust::NoCaYet => Rejection::OfStranger(reason("Start cloudcore, or set tunnel.caFile")),
+            _ => Rejection::OfStranger(reason(
+                "If this is your edge and KubeEdge's CA was replaced, delete /etc/kubeedge/ca and /etc/kubeedge/certs \
+                 on it and join it again; with the chart, also run `helm upgrade`",
+            )),
+        })
     }
 }

@@ -41,15 +41,20 @@ use crate::tunnel::{self, Happening, Registry, SpoolSpace, TunnelServer};
 /// The end of the drain, kept for telling the remaining callers that they were cut.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 const RELEASE_EVERY: Duration = Duration::from_secs(1);
-const SHED_EVERY: Duration = Duration::from_millis(100);
+const SHED_EVERY: Duration = Duration::from_millis(50);
+/// A client sends its ClientHello right behind its connection, however long the round trip is.
+const HELLO_GRACE: Duration = Duration::from_millis(250);
 
 pub struct App {
     /// As bound, which differs from the settings for port 0.
     pub addresses: Listen,
     callers: Arc<HttpsServer>,
     edges: Arc<TunnelServer>,
-    /// Stopped first, so that edges and callers turn to another replica.
+    is_leaving: CancellationToken,
+    /// Stopped first, so that edges turn to another replica.
     accepting: JoinSet<()>,
+    /// The kubelet port, which stays open for as long as a tunnel does.
+    serving: JoinSet<()>,
     background: JoinSet<()>,
 }
 
@@ -62,16 +67,15 @@ struct Parts {
     tunnels: Arc<Registry>,
     metrics: Arc<Metrics>,
     tasks: TaskTracker,
-    /// Callers that have not authenticated can take only a part of the descriptors.
-    lobby_size: usize,
 }
 
 impl App {
     /// Fails on what an operator must mend. A fault that can pass is retried in the background.
     pub fn start(config: Config, probe_socket: Option<&Path>) -> anyhow::Result<Self> {
+        raise_descriptor_limit();
         let files = Files::load(&config)?;
         let cluster = connect(&config)?;
-        let (mut accepting, mut background) = (JoinSet::new(), JoinSet::new());
+        let [mut accepting, mut serving, mut background] = [(); 3].map(|()| JoinSet::new());
         let ports =
             Ports::new(&config.listen, cluster.is_none(), &reservations(&config, cluster.as_ref(), &mut background))?;
         let metrics = Arc::new(Metrics::default());
@@ -80,9 +84,6 @@ impl App {
             directory: Arc::new(Directory::new(config.name_policy())),
             tunnels: Registry::new(metrics.clone()),
             tasks: TaskTracker::new(),
-            lobby_size: usize::try_from(raise_descriptor_limit() / 8)
-                .unwrap_or(usize::MAX)
-                .clamp(1, config.limits.unauthenticated_connections),
             config,
             cluster,
             metrics,
@@ -93,7 +94,7 @@ impl App {
             Arc::new(EdgeTls::new(parts.material.trust.edges.clone(), parts.material.tunnel_certificate.clone())?);
         let (callers, edges) = (parts.callers()?, parts.edges(edge_tls.clone())?);
         let (server, gateway) = (callers.clone(), parts.gateway(certificates.clone()));
-        accepting
+        serving
             .spawn(ports.kubelet.clone().keep(move |listener| server.clone().accept_from(listener, gateway.clone())));
         // Only a gateway that edges can reach writes to their Nodes.
         let (server, writer) = (edges.clone(), publisher.clone());
@@ -105,9 +106,12 @@ impl App {
         // Stopped with the listeners, so that TunnelLost is not reported during shutdown.
         if let Some(cluster) = &parts.cluster {
             accepting.spawn(cluster::report_tunnel_events(cluster.clone(), parts.tunnels.clone()));
+            accepting.spawn(cluster::report_left_out_addresses(cluster.clone(), parts.directory.clone()));
         }
 
         let (addresses, watched) = (ports.addresses(), ports.clone());
+        let is_leaving = CancellationToken::new();
+        let leaving = is_leaving.clone();
         let status = Arc::new(Admin {
             directory: parts.directory,
             tunnels: parts.tunnels,
@@ -115,6 +119,7 @@ impl App {
             server: callers.clone(),
             own_certificate: Box::new(move || edge_tls.certificate()),
             listening: Box::new(move || Listening {
+                is_leaving: leaving.is_cancelled(),
                 obstacle: watched.obstacle(),
                 is_left_to_cloudcore: watched.are_left_to_cloudcore(),
                 is_standing_by: watched.are_held_by_another_gateway(),
@@ -129,7 +134,7 @@ impl App {
         }
         let Listen { kubelet, tunnel, admin, health } = &addresses;
         info!(%kubelet, %tunnel, %admin, %health, version = env!("CARGO_PKG_VERSION"), "listening");
-        Ok(Self { addresses, callers, edges, accepting, background })
+        Ok(Self { addresses, callers, edges, is_leaving, accepting, serving, background })
     }
 
     pub async fn run_until(mut self, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
@@ -138,6 +143,7 @@ impl App {
             // These tasks never end. Running on without one would be a silent outage.
             Some(ended) = self.background.join_next() => Err(anyhow!("a background task ended: {ended:?}")),
             Some(ended) = self.accepting.join_next() => Err(anyhow!("a listener ended: {ended:?}")),
+            Some(ended) = self.serving.join_next() => Err(anyhow!("the kubelet listener ended: {ended:?}")),
         };
         self.drain().await;
         ran
@@ -146,18 +152,23 @@ impl App {
     async fn drain(mut self) {
         let HttpsServer { limits, tasks, draining, audit, metrics, .. } = &*self.callers;
         info!("draining {} streams, for at most {:?}", metrics.streams.get(), limits.drain);
+        self.is_leaving.cancel();
         self.accepting.shutdown().await;
-        draining.cancel();
         tasks.close();
         let cut_at = Instant::now() + limits.drain.saturating_sub(LAST_WORDS).max(limits.drain / 2);
         let shedding = async {
             while !tasks.is_empty() {
                 self.edges.shed(Instant::now() >= cut_at);
+                if self.edges.registry.is_empty() {
+                    self.serving.shutdown().await;
+                    draining.cancel();
+                }
                 sleep(SHED_EVERY).await;
             }
         };
         timeout(limits.drain, shedding).await.ok();
-        audit.flush().await;
+        self.serving.shutdown().await;
+        tokio::task::block_in_place(|| audit.flush());
         self.background.shutdown().await;
         info!("stopped");
     }
@@ -253,7 +264,7 @@ impl Parts {
                 None => Gatekeeper::Subjects(config.clients.allowed_subjects.iter().cloned().collect()),
             },
             limits: config.limits.clone(),
-            lobby: Lobby::new(self.lobby_size),
+            lobby: Lobby::new(self.config.limits.unauthenticated_connections, HELLO_GRACE),
             connections: Arc::new(Semaphore::new(config.limits.connections)),
             tasks: self.tasks.clone(),
             draining: CancellationToken::new(),
@@ -277,8 +288,9 @@ impl Parts {
                 metrics: self.metrics.clone(),
                 out_of_time: false.into(),
             }),
-            lobby: Lobby::new(self.lobby_size),
+            lobby: Lobby::new(self.config.limits.unauthenticated_connections, HELLO_GRACE),
             pacer: Pacer::default(),
+            complaints_of_strangers: Throttle::default(),
             tasks: self.tasks.clone(),
             complaints: Throttle::default(),
         }))

@@ -4,7 +4,9 @@ mod cache;
 mod review;
 
 use std::collections::{BTreeMap, HashSet};
+use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -12,6 +14,10 @@ pub use review::Reviewer;
 
 use crate::nodes::NodeName;
 use crate::pki::Summary;
+use crate::telemetry::printable;
+
+/// An open stream's right is looked up this often, which the cache mostly answers.
+const RECHECK_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Identity {
@@ -37,10 +43,18 @@ pub struct Access {
     pub subresources: &'static [&'static str],
 }
 
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} nodes/{}", self.verb, self.subresources.join(" or nodes/"))
+    }
+}
+
 /// Proof that a caller may reach a node. Only this module makes one.
 #[derive(Debug)]
 pub struct Permit {
     node: NodeName,
+    caller: Arc<Identity>,
+    access: Access,
 }
 
 impl Permit {
@@ -70,11 +84,23 @@ impl Gatekeeper {
 
     pub async fn authorize(
         &self,
-        caller: &Identity,
+        caller: &Arc<Identity>,
         access: Access,
         node: NodeName,
     ) -> Result<Option<Permit>, ReviewFailed> {
-        Ok(self.allows(caller, access, Some(&node)).await?.then_some(Permit { node }))
+        Ok(self.allows(caller, access, Some(&node)).await?.then(|| Permit { node, caller: caller.clone(), access }))
+    }
+
+    /// Resolves, with the reason, once the right behind `permit` is gone. An API server that is
+    /// away revokes nothing.
+    pub async fn revocation(&self, permit: &Permit) -> String {
+        let Permit { node, caller, access } = permit;
+        loop {
+            tokio::time::sleep(RECHECK_EVERY).await;
+            if matches!(Box::pin(self.allows(caller, *access, Some(node))).await, Ok(false)) {
+                return format!("user \"{}\" may no longer {access} here", printable(&caller.name));
+            }
+        }
     }
 
     pub async fn allows_on_all_nodes(&self, caller: &Identity, access: Access) -> Result<bool, ReviewFailed> {

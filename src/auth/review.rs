@@ -1,7 +1,9 @@
 //! TokenReviews and SubjectAccessReviews, cached as a kubelet caches them.
 
 use std::fmt::Debug;
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
@@ -21,18 +23,22 @@ use crate::pki::sha256;
 use crate::telemetry::Throttle;
 
 const TOKEN_LIFETIME: Duration = Duration::from_mins(2);
-const ALLOW_LIFETIME: Duration = Duration::from_mins(5);
+/// With one recheck and one review, a revoked right ends its streams within a kubelet's five minutes.
+const ALLOW_LIFETIME: Duration = Duration::from_secs(280);
 const DENY_LIFETIME: Duration = Duration::from_secs(30);
 const CACHED_TOKENS: usize = 32_768;
 /// A few scrapers and the API server, on each of 30,000 nodes.
 const CACHED_DECISIONS: usize = 131_072;
 /// Each kind has its own, so that a flood of tokens holds up nobody who has authenticated.
 const CONCURRENT_REVIEWS: usize = 32;
+/// Anyone can send a token, and each request holds its head while it waits.
+const WAITING_TOKENS: usize = 1024;
 
 pub struct Reviewer {
     client: Client,
     tokens: ExpiringCache<Result<Option<Arc<Identity>>, ReviewFailed>>,
     decisions: ExpiringCache<Result<bool, ReviewFailed>>,
+    waiting_tokens: Semaphore,
     token_reviews: Semaphore,
     access_reviews: Semaphore,
     complaints: Throttle,
@@ -44,6 +50,7 @@ impl Reviewer {
             client,
             tokens: ExpiringCache::new(CACHED_TOKENS),
             decisions: ExpiringCache::new(CACHED_DECISIONS),
+            waiting_tokens: Semaphore::new(WAITING_TOKENS),
             token_reviews: Semaphore::new(CONCURRENT_REVIEWS),
             access_reviews: Semaphore::new(CONCURRENT_REVIEWS),
             complaints: Throttle::default(),
@@ -62,7 +69,14 @@ impl Reviewer {
             let lifetime = lifetime(identity.as_ref().map(Option::is_some).ok(), TOKEN_LIFETIME);
             (identity, lifetime)
         };
-        self.tokens.get(sha256(token.as_bytes()), fetch).await
+        let mut answer = pin!(self.tokens.get(sha256(token.as_bytes()), fetch));
+        if let Poll::Ready(cached) = futures::poll!(&mut answer) {
+            return cached;
+        }
+        let _waiting = self.waiting_tokens.try_acquire().map_err(|_| {
+            self.failure(format!("{WAITING_TOKENS} requests already wait for the API server to review a token"))
+        })?;
+        answer.await
     }
 
     pub(super) async fn access(
@@ -107,13 +121,14 @@ impl Reviewer {
             let _turn = turns.acquire().await;
             Api::<K>::all(self.client.clone()).create(&PostParams::default(), &review).await
         }));
-        created.await.map_err(|error| {
-            let reason = format!("the gateway cannot create a {}: {error}", K::kind(&()));
-            if self.complaints.allow() {
-                warn!("{reason}");
-            }
-            ReviewFailed(reason.into())
-        })
+        created.await.map_err(|error| self.failure(format!("the gateway cannot create a {}: {error}", K::kind(&()))))
+    }
+
+    fn failure(&self, reason: String) -> ReviewFailed {
+        if self.complaints.allow() {
+            warn!("{reason}");
+        }
+        ReviewFailed(reason.into())
     }
 }
 
@@ -122,5 +137,39 @@ fn lifetime(granted: Option<bool>, if_granted: Duration) -> Duration {
         Some(true) => if_granted,
         Some(false) => DENY_LIFETIME,
         None => Duration::ZERO,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+
+    use tokio::time::timeout;
+
+    use super::*;
+    use crate::auth::{Access, Gatekeeper};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_revoked_right_is_noticed_within_five_minutes_and_an_outage_revokes_nothing() {
+        static VERDICT: AtomicU16 = AtomicU16::new(200);
+        let api_server = tower::service_fn(async |_: http::Request<kube::client::Body>| {
+            let verdict = VERDICT.load(Relaxed);
+            let review = serde_json::json!({ "spec": {}, "status": { "allowed": verdict == 200 } });
+            let body = kube::client::Body::from(review.to_string().into_bytes());
+            http::Response::builder().status(if verdict == 403 { 200 } else { verdict }).body(body)
+        });
+        let gatekeeper = Gatekeeper::Cluster(Box::new(Reviewer::new(Client::new(api_server, "default"))));
+        let (caller, access) = (Arc::default(), Access { verb: "get", subresources: &["proxy"] });
+        let authorize = async |node: &str| gatekeeper.authorize(&caller, access, node.parse().unwrap()).await;
+
+        let permit = authorize("a").await.unwrap().unwrap();
+        for verdict in [500, 200] {
+            VERDICT.store(verdict, Relaxed);
+            assert!(timeout(Duration::from_mins(20), gatekeeper.revocation(&permit)).await.is_err());
+        }
+        let permit = authorize("b").await.unwrap().unwrap();
+        VERDICT.store(403, Relaxed);
+        let reason = timeout(Duration::from_mins(5), gatekeeper.revocation(&permit)).await.unwrap();
+        assert!(reason.contains("may no longer get nodes/proxy"));
     }
 }

@@ -17,6 +17,8 @@ use std::time::Duration;
 use clap::{CommandFactory, Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::telemetry::end_logging;
+
 /// A TLS gateway that makes KubeEdge nodes behave like any other kubelet
 #[derive(Parser)]
 #[command(version, max_term_width = 100, after_help = EXAMPLES)]
@@ -66,10 +68,8 @@ pub fn main() -> ExitCode {
         runtime.shutdown_timeout(Duration::from_millis(500));
         ran
     });
-    ran.unwrap_or_else(|error| {
-        writeln!(std::io::stderr(), "edgegate: {error:#}").ok();
-        ExitCode::FAILURE
-    })
+    end_logging(&ran.as_ref().err().map(|error| format!("edgegate: {error:#}\n")).unwrap_or_default());
+    ran.unwrap_or(ExitCode::FAILURE)
 }
 
 impl Command {

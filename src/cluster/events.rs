@@ -1,4 +1,4 @@
-//! Kubernetes Events: on a Node whose tunnel is refused or lost, and on other objects.
+//! Kubernetes Events: on a Node whose tunnel or address has a fault, and on other objects.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +13,8 @@ use tokio::sync::broadcast::error::RecvError;
 use tracing::warn;
 
 use super::{Cluster, call};
-use crate::nodes::NodeName;
+use crate::nodes::{Directory, NodeName};
+use crate::pki::sha256;
 use crate::telemetry::Throttle;
 use crate::tunnel::{Happening, Registry, TunnelEvent};
 
@@ -40,12 +41,38 @@ pub async fn report_tunnel_events(cluster: Cluster, tunnels: Arc<Registry>) {
             continue;
         }
         reported.insert((node.clone(), reason), Instant::now());
-        // Like a kubelet, with the name as the UID: `kubectl describe node` looks for that.
-        let name = Some(node.to_string());
-        let object =
-            ObjectReference { kind: Some("Node".into()), name: name.clone(), uid: name, ..ObjectReference::default() };
-        record_warning(&cluster, object, reason, &message).await;
+        record_warning(&cluster, node_reference(&node), reason, &message).await;
     }
+}
+
+/// Once for each change of what is left out of a node's certificate.
+pub async fn report_left_out_addresses(cluster: Cluster, directory: Arc<Directory>) {
+    directory.completed().await;
+    let (mut changes, throttle) = (directory.changes(), Throttle::default());
+    let (mut reported, mut suspects) = (HashMap::new(), directory.names());
+    loop {
+        for node in suspects {
+            let left_out = directory.listing(node.as_str()).into_iter().flat_map(|listing| listing.left_out);
+            let reasons: Vec<_> = left_out.map(|(address, why)| format!("{address}, because {why}")).collect();
+            let message = format!("The node cannot be reached at {}", reasons.join("; nor at "));
+            let digest = sha256(message.as_bytes());
+            if reasons.is_empty() {
+                reported.remove(&node);
+            } else if reported.insert(node.clone(), digest) != Some(digest) {
+                while !throttle.allow() {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+                record_warning(&cluster, node_reference(&node), "AddressLeftOut", &message).await;
+            }
+        }
+        suspects = changes.recv().await.map_or_else(|_| directory.names(), |change| vec![change.0]);
+    }
+}
+
+/// Like a kubelet, with the name as the UID: `kubectl describe node` looks for that.
+fn node_reference(node: &NodeName) -> ObjectReference {
+    let name = Some(node.to_string());
+    ObjectReference { kind: Some("Node".into()), name: name.clone(), uid: name, ..ObjectReference::default() }
 }
 
 pub async fn record_warning(cluster: &Cluster, object: ObjectReference, reason: &str, message: &str) {

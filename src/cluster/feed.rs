@@ -131,16 +131,12 @@ fn reported_addresses(node: &core::Node) -> impl Iterator<Item = &str> {
         .map(|address| address.address.as_str())
 }
 
+/// Only cluster IPs count. Whoever may edit a Service chooses its external IPs, and a load
+/// balancer may list edges' own addresses, so reserving those would take nodes away.
 fn put_service(directory: &Directory, key: String, service: Service) {
-    let spec = service.spec.unwrap_or_default();
+    let cluster_ips = service.spec.and_then(|spec| spec.cluster_ips).unwrap_or_default();
     // A headless Service's cluster IP is the word "None".
-    let own = spec.cluster_ips.iter().chain(&spec.external_ips).flatten().filter(|ip| *ip != "None");
-    directory.reserve(Owner::Service(key.clone()), addresses(own));
-    let ingress = service.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
-    directory.reserve(
-        Owner::LoadBalancer(key),
-        addresses(ingress.iter().flat_map(|entry| entry.ip.iter().chain(&entry.hostname))),
-    );
+    directory.reserve(Owner::Service(key), addresses(cluster_ips.iter().filter(|ip| *ip != "None")));
 }
 
 fn addresses(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<Address> {

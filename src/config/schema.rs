@@ -236,10 +236,12 @@ pub struct Audit {
     pub file: Option<PathBuf>,
     #[serde(deserialize_with = "units::switch")]
     pub exec_arguments: bool,
+    #[serde(deserialize_with = "units::switch")]
+    pub starts: bool,
 }
 
 impl Default for Audit {
     fn default() -> Self {
-        Self { enabled: true, file: None, exec_arguments: false }
+        Self { enabled: true, file: None, exec_arguments: false, starts: false }
     }
 }

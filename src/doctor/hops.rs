@@ -362,6 +362,13 @@ fn tunnel(_: &ClusterFacts, facts: &NodeFacts) -> Finding {
         ("not valid yet", "clock-skew"),
         ("was refused", "tunnel-refused"),
     ];
+    if facts.symptom == Symptom::Full {
+        return Finding::broken(
+            "limit-reached",
+            facts.answer.clone(),
+            "Close streams that are not needed, or raise the limit that is named.",
+        );
+    }
     if facts.symptom != Symptom::NoTunnel {
         return passed(facts, Symptom::NoTunnel, "the gateway holds the node's tunnel");
     }

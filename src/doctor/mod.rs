@@ -60,6 +60,7 @@ impl Doctor {
             Ok(setup) => setup.findings(&Surroundings {
                 record: cluster.record.as_ref(),
                 api_addresses: &cluster.api_addresses,
+                has_local_relay: cluster.rules.as_ref().is_some_and(|rules| rules.has_relay),
                 cannot_connect: facts.iter().any(|facts| facts.symptom == Symptom::NoConnection),
             }),
             Err(why) => vec![Hop { hop: "workloads", finding: Finding::unseen(format!("they cannot be read: {why}")) }],

@@ -35,6 +35,8 @@ pub struct Surroundings<'a> {
     pub record: Option<&'a TunnelPorts>,
     pub api_addresses: &'a [IpAddr],
     pub cannot_connect: bool,
+    /// A relay that is no pod can be seen only on this host.
+    pub has_local_relay: bool,
 }
 
 impl SetupFacts {
@@ -196,7 +198,14 @@ impl SetupFacts {
     fn relay(&self, around: &Surroundings<'_>) -> Option<Finding> {
         let workloads = &self.workloads;
         if self.relays.is_empty() && workloads.chart.is_none() {
-            return None;
+            let may_have_gateway = workloads.has_gateway() || workloads.cloudcore.is_none();
+            return (may_have_gateway && !around.has_local_relay).then(|| {
+                Finding::warning(
+                    "no-relay",
+                    "no relay is in sight, so a user who may create nodes/proxy on one edge node can port-forward to a pod on any other",
+                    "Run the relay, which the chart and deploy/relay.yaml bring, or give that right only to administrators.",
+                )
+            });
         }
         // Without cloudcore's Deployment, the gateway may be a service on a host.
         let is_alone = self.gateways.is_empty() && (workloads.cloudcore.is_some() || workloads.chart.is_some());

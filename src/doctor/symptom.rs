@@ -21,12 +21,15 @@ pub enum Symptom {
     GatewayLacksRights,
     ClientForbidden,
     NoTunnel,
+    Full,
     EdgedFailed,
     Healthy,
 }
 
-const BY_TEXT: [(&str, Symptom); 22] = [
+const BY_TEXT: [(&str, Symptom); 24] = [
     ("has no tunnel", Symptom::NoTunnel),
+    ("limits.streamsPerNode", Symptom::Full),
+    ("limits.connections", Symptom::Full),
     ("deploy/rbac.yaml", Symptom::GatewayLacksRights),
     ("edgegate: user", Symptom::ClientForbidden),
     ("edgegate: give a valid", Symptom::ClientRejected),

@@ -99,10 +99,15 @@ impl Caller {
         if self.has_certificate() { limit } else { limit.min(HEAD_WITHOUT_CERTIFICATE) }
     }
 
+    /// Whether any request on the connection has authenticated.
+    pub(super) fn is_admitted(&self) -> bool {
+        self.admitted.lock().is_some()
+    }
+
     /// How long the connection may wait for its next request.
     pub(super) fn idle_limit(&self) -> Duration {
         let limits = &self.server.limits;
-        if self.admitted.lock().is_some() { limits.between_requests() } else { limits.request_head }
+        if self.is_admitted() { limits.between_requests() } else { limits.request_head }
     }
 
     /// A connection can outlive its certificate, or the CA that signed it.
@@ -130,7 +135,7 @@ impl Caller {
                 Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway has too many callers (limits.connections)")
             })?;
             *admitted = Some((place, Held::new(&self.server.metrics.connections)));
-            self.seat.leave();
+            self.seat.leave_authenticated();
         }
         Ok(())
     }

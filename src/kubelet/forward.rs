@@ -1,6 +1,7 @@
 //! Opens the stream, and turns edged's answer into the caller's response.
 
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
@@ -60,14 +61,17 @@ enum Rest {
 
 impl Answer {
     pub async fn fetch(
-        permit: &Permit,
+        permit: Permit,
         outbound: Outbound,
         tunnels: &Registry,
-        server: &HttpsServer,
+        server: &Arc<HttpsServer>,
     ) -> Result<Self, Refusal> {
-        let node = permit.node();
+        let node = &permit.node().clone();
         let session = tunnels.session(node).map_err(|absence| Refusal::offline(node, &absence))?;
-        let stream = session.open(&outbound.request).map_err(|error| Refusal::cannot_open(node, &error))?;
+        let opening = session.open(&outbound.request, &outbound.purpose);
+        let mut stream = opening.map_err(|error| Refusal::cannot_open(node, &error))?;
+        let guard = server.clone();
+        stream.cut_when(async move { guard.gatekeeper.revocation(&permit).await });
         let opened = Instant::now();
         match timeout(server.limits.first_byte, Self::read(stream, &outbound)).await {
             Ok(Ok(answer)) => {
@@ -250,5 +254,17 @@ impl Relay {
             }
         }
         Some(Err(io::ErrorKind::ConnectionAborted.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_edge_cannot_set_a_cookie_or_redirect_a_caller() {
+        let sent = ["set-cookie", "location", "www-authenticate", "content-type"];
+        let passed = passed_headers(&sent.map(|name| (name.parse().unwrap(), 1.into())).into_iter().collect());
+        assert_eq!(passed.keys().collect::<Vec<_>>(), ["content-type"]);
     }
 }

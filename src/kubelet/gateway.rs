@@ -70,7 +70,10 @@ impl Gateway {
         let (route, permit) = self.authorize(head, route, tally).await?;
         tally.record.decision = Decision::Allow;
         let outbound = Outbound::new(&route, head, self.edge.port_of(permit.node()))?;
-        Answer::fetch(&permit, outbound, &self.tunnels, &tally.caller.server).await
+        if matches!(route, Route::Pod(..) | Route::NodeLogs(_)) {
+            tally.record_start();
+        }
+        Answer::fetch(permit, outbound, &self.tunnels, &tally.caller.server).await
     }
 
     async fn authorize(

@@ -46,7 +46,8 @@ pub async fn serve(socket: CallerSocket, caller: Arc<Caller>, handler: Arc<impl 
         .max_pending_accept_reset_streams(EARLY_RESETS)
         .max_local_error_reset_streams(Some(FORCED_RESETS))
         .handshake(socket);
-    let mut idle_until = Instant::now() + caller.idle_limit();
+    let strangers_deadline = Instant::now() + caller.idle_limit();
+    let mut idle_until = strangers_deadline;
     let mut connection = timeout(caller.idle_limit(), preface).await??;
     let (mut streams, mut is_closing) = (FuturesUnordered::new(), false);
     loop {
@@ -57,6 +58,10 @@ pub async fn serve(socket: CallerSocket, caller: Arc<Caller>, handler: Arc<impl 
                 continue;
             }
             Some(should_close) = streams.next() => should_close,
+            () = sleep_until(strangers_deadline), if !caller.is_admitted() => match caller.is_admitted() {
+                true => continue,
+                false => bail!("the caller did not authenticate within limits.requestHead"),
+            },
             () = caller.server.draining.cancelled(), if !is_closing => true,
             () = sleep_until(idle_until), if streams.is_empty() => match is_closing {
                 true => bail!("the caller did not answer our GOAWAY"),

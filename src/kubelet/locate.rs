@@ -6,15 +6,16 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use http::StatusCode;
-use http::header::{HOST, UPGRADE};
+use http::header::{CONNECTION, HOST, UPGRADE};
 use http::request::Parts;
 use http::uri::Authority;
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
 
 use super::Refusal;
+use super::request::query_of;
 use super::route::{PodTarget, Route};
 use crate::cluster::Pods;
-use crate::nodes::{Candidates, Claim, Directory, NodeName};
+use crate::nodes::{Candidates, Claim, Directory, Node, NodeName};
 
 pub struct Locator {
     pub directory: Arc<Directory>,
@@ -25,7 +26,7 @@ pub struct Locator {
 
 impl Locator {
     pub async fn locate(&self, route: &Route, connection: &[Claim], head: &Parts) -> Result<NodeName, Refusal> {
-        let candidates = (connection.iter().chain(&header_claim(head)))
+        let candidates = (connection.iter().chain(&header_claim(head)?))
             .try_fold(Candidates::Any, |left, claim| left.narrow(claim, &self.directory, self.shared_ports.as_ref()))
             .map_err(|mismatch| Refusal::new(StatusCode::NOT_FOUND, mismatch.to_string()))?;
         let candidates = match (candidates, route) {
@@ -37,7 +38,14 @@ impl Locator {
         };
         match (&candidates, route, &self.pods) {
             (Candidates::Among(names), ..) if let [only] = &names[..] => Ok(only.clone()),
-            (_, Route::Pod(_, pod), Some(pods)) => self.node_of(pod, pods, &candidates).await,
+            (_, Route::Pod(..), Some(_)) if is_from_node_proxy(route, head) => Err(Refusal::new(
+                StatusCode::FORBIDDEN,
+                "this upgrade does not show which node it is for. Use the pod's own subresource, not nodes/NAME/proxy",
+            )),
+            (_, Route::Pod(_, pod), Some(pods)) => {
+                let dialled_other_port = |node: &Node| route.upgrades() && self.has_other_port(node, connection);
+                self.node_of(pod, pods, |node| candidates.includes(&node.name) && !dialled_other_port(node)).await
+            }
             (Candidates::Among(names), ..) => Err(ambiguous(names)),
             (Candidates::Any, ..) => Err(Refusal::new(
                 StatusCode::NOT_FOUND,
@@ -46,13 +54,26 @@ impl Locator {
         }
     }
 
-    async fn node_of(&self, pod: &PodTarget, pods: &Pods, candidates: &Candidates) -> Result<NodeName, Refusal> {
+    /// A node with a port of its own was not meant by a dial to a neighbour's.
+    fn has_other_port(&self, node: &Node, connection: &[Claim]) -> bool {
+        let own = node.kubelet_port.filter(|port| self.shared_ports.as_ref().is_some_and(|range| range.contains(port)));
+        own.is_some_and(|own| {
+            connection.iter().any(|claim| matches!(claim, Claim::Dialled(_, Some(port)) if *port != own))
+        })
+    }
+
+    async fn node_of(
+        &self,
+        pod: &PodTarget,
+        pods: &Pods,
+        may_be_meant: impl Fn(&Node) -> bool,
+    ) -> Result<NodeName, Refusal> {
         let problem =
             |status, problem: String| Refusal::new(status, format!("pod {}/{} {problem}", pod.namespace, pod.name));
         match pods.node_of(&pod.namespace, &pod.name).await {
             Err(error) => Err(problem(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot be looked up: {error}"))),
             Ok(None) => Err(problem(StatusCode::NOT_FOUND, "does not exist, or has no node yet".into())),
-            Ok(Some(node)) if candidates.includes(&node) && self.directory.node(node.as_str()).is_some() => Ok(node),
+            Ok(Some(node)) if self.directory.node(node.as_str()).is_some_and(|node| may_be_meant(&node)) => Ok(node),
             Ok(Some(node)) => Err(problem(
                 StatusCode::NOT_FOUND,
                 format!("runs on {node}, which is not the edge node that was dialled"),
@@ -61,22 +82,40 @@ impl Locator {
     }
 }
 
+/// The API server passes on an upgrade through `nodes/NAME/proxy` with no trace of NAME, so the
+/// pod must not choose the node. It drops the query, and its pod subresources never send these
+/// forms. A POST looks like kubectl's port-forward, and only the dialled address can tell those apart.
+fn is_from_node_proxy(route: &Route, head: &Parts) -> bool {
+    is_upgrade(&head.headers) && (!route.upgrades() || (head.method == Method::GET && query_of(head).is_empty()))
+}
+
+/// The API server goes by `Connection` alone.
+fn is_upgrade(headers: &HeaderMap) -> bool {
+    let asks = |value: &HeaderValue| value.as_bytes().windows(7).any(|word| word.eq_ignore_ascii_case(b"upgrade"));
+    headers.contains_key(UPGRADE) || headers.get_all(CONNECTION).iter().any(asks)
+}
+
 /// On an upgrade, both headers are the end user's and not the API server's.
-fn header_claim(Parts { headers, uri, .. }: &Parts) -> Option<Claim> {
-    if headers.contains_key(UPGRADE) {
-        return None;
+fn header_claim(Parts { headers, uri, .. }: &Parts) -> Result<Option<Claim>, Refusal> {
+    if is_upgrade(headers) {
+        return Ok(None);
     }
-    let text = |name: &str| headers.get(name)?.to_str().ok();
-    text("x-forwarded-uri").and_then(proxied_node).map(Claim::Named).or_else(|| {
-        // HTTP/2 has the host in the target.
-        let host: Authority = uri.authority().cloned().or_else(|| text(HOST.as_str())?.parse().ok())?;
-        Some(Claim::Dialled(host.host().parse().ok()?, host.port_u16()))
-    })
+    if let Some(forwarded) = headers.get("x-forwarded-uri") {
+        // A user can take the node's name out of it with `..`, and then chooses `Host` and the pod too.
+        let node = proxied_node(&String::from_utf8_lossy(forwarded.as_bytes())).ok_or_else(|| {
+            Refusal::new(StatusCode::BAD_REQUEST, "X-Forwarded-Uri names no node; use /api/v1/nodes/NAME/proxy/PATH")
+        })?;
+        return Ok(Some(Claim::Named(node)));
+    }
+    // HTTP/2 has the host in the target.
+    let host: Option<Authority> = uri.authority().cloned().or_else(|| headers.get(HOST)?.to_str().ok()?.parse().ok());
+    Ok(host.and_then(|host| Some(Claim::Dialled(host.host().parse().ok()?, host.port_u16()))))
 }
 
 /// From `/api/v1/nodes/[SCHEME:]NAME[:PORT]/proxy/…`.
 fn proxied_node(uri: &str) -> Option<NodeName> {
-    let target = uri.strip_prefix("/api/v1/nodes/")?.split('/').next()?;
+    let (target, _) =
+        uri.strip_prefix("/api/v1/nodes/")?.split_once('/').filter(|(_, rest)| rest.starts_with("proxy"))?;
     match target.split(':').collect::<Vec<_>>()[..] {
         [name] | [name, _] | [_, name, _] => name.parse().ok(),
         _ => None,
@@ -104,14 +143,19 @@ mod tests {
         let claim = |pairs: &[(&'static str, &str)]| {
             let request =
                 pairs.iter().fold(http::Request::builder(), |request, (name, value)| request.header(*name, *value));
-            header_claim(&request.body(()).unwrap().into_parts().0)
+            header_claim(&request.body(()).unwrap().into_parts().0).map_err(|refusal| refusal.status)
         };
         let host = ("host", "[fd00::1]:10351");
-        assert_eq!(claim(&[host]), Some(Claim::Dialled("fd00::1".parse().unwrap(), Some(10351))));
+        assert_eq!(claim(&[host]), Ok(Some(Claim::Dialled("fd00::1".parse().unwrap(), Some(10351)))));
+        for collapsed in ["/api/v1/metrics", "/api/v1/nodes/metrics/cadvisor", "/metrics"] {
+            assert_eq!(claim(&[host, ("x-forwarded-uri", collapsed)]), Err(StatusCode::BAD_REQUEST));
+        }
         for target in ["a", "a:10351", "https:a:10351"] {
             let uri = format!("/api/v1/nodes/{target}/proxy/metrics");
-            assert_eq!(claim(&[host, ("x-forwarded-uri", &uri)]), Some(Claim::Named("a".parse().unwrap())));
-            assert_eq!(claim(&[host, ("x-forwarded-uri", &uri), ("upgrade", "SPDY/3.1")]), None);
+            assert_eq!(claim(&[host, ("x-forwarded-uri", &uri)]), Ok(Some(Claim::Named("a".parse().unwrap()))));
+            for upgrade in [("upgrade", "SPDY/3.1"), ("connection", "keep-alive, Upgrade")] {
+                assert_eq!(claim(&[host, ("x-forwarded-uri", &uri), upgrade]), Ok(None));
+            }
         }
     }
 }

@@ -31,11 +31,7 @@ impl Refusal {
 
     /// The same whether or not the node exists.
     pub fn forbidden(user: &str, access: Access) -> Self {
-        let subresources = access.subresources.join(" or nodes/");
-        Self::new(
-            StatusCode::FORBIDDEN,
-            format!("user \"{}\" may not {} nodes/{subresources} here", printable(user), access.verb),
-        )
+        Self::new(StatusCode::FORBIDDEN, format!("user \"{}\" may not {access} here", printable(user)))
     }
 
     pub fn offline(node: &NodeName, absence: &Absence) -> Self {
@@ -48,7 +44,8 @@ impl Refusal {
         let next_step = match &absence.refused {
             Some((time, reason)) => format!("{}, {reason}", when(time)),
             None => "Check that the node is up, that modules.edgeStream.enable is true in its edgecore.yaml, \
-                     and that edgeStream.server reaches this gateway's tunnel port"
+                     that edgeStream.server reaches this gateway's tunnel port, and that the gateway's log does not \
+                     show its address as an untrusted peer"
                 .into(),
         };
         Self::new(StatusCode::BAD_GATEWAY, format!("node {node} has no tunnel: {last_seen}. {next_step}"))
@@ -60,7 +57,7 @@ impl Refusal {
 
     pub fn cannot_open(node: &NodeName, error: &OpenError) -> Self {
         let status = match error {
-            OpenError::TooManyStreams(_) => StatusCode::TOO_MANY_REQUESTS,
+            OpenError::TooManyStreams { .. } => StatusCode::TOO_MANY_REQUESTS,
             OpenError::TooLong(_) => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
             OpenError::Ended(_) => StatusCode::BAD_GATEWAY,
         };

@@ -11,7 +11,7 @@ use super::Refusal;
 use super::first_head::LongQuery;
 use super::route::{PodAction, Route};
 use super::upgrade::Protocol;
-use crate::tunnel::EdgeRequest;
+use crate::tunnel::{EdgeRequest, Purpose, RequestKind, Share};
 
 /// Only listed headers travel, so no credential can. They are spelled as Go looks them up.
 const PLAIN_HEADERS: [&str; 7] =
@@ -27,6 +27,7 @@ pub struct Outbound {
     pub request: EdgeRequest,
     pub upgrade: Option<Protocol>,
     pub action: Option<PodAction>,
+    pub purpose: Purpose,
 }
 
 impl Outbound {
@@ -52,8 +53,24 @@ impl Outbound {
             Route::Pod(action, _) => Some(*action),
             _ => None,
         };
-        Ok(Self { request, upgrade, action })
+        Ok(Self { request, upgrade, action, purpose: purpose(route, query_of(head)) })
     }
+}
+
+fn purpose(route: &Route, query: &str) -> Purpose {
+    let Route::Pod(action, pod) = route else {
+        return Purpose { share: Share { kind: RequestKind::Node, namespace: None }, is_endless: false };
+    };
+    let follow = || form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "follow");
+    let (kind, is_endless) = match action {
+        // As Kubernetes reads a flag.
+        PodAction::Logs => {
+            (RequestKind::Logs, follow().is_some_and(|(_, value)| value != "0" && !value.eq_ignore_ascii_case("false")))
+        }
+        PodAction::Exec | PodAction::Attach => (RequestKind::Interactive, false),
+        PodAction::PortForward => (RequestKind::Interactive, true),
+    };
+    Purpose { share: Share { kind, namespace: Some(pod.namespace.clone()) }, is_endless }
 }
 
 pub fn query_of(head: &Parts) -> &str {

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, anyhow};
 use http::{Request, Response};
@@ -23,10 +23,13 @@ use super::socket::{CallerSocket, linger};
 use super::{Body, Caller, http1, http2};
 use crate::auth::Gatekeeper;
 use crate::config::Limits;
-use crate::net::{Listener, Lobby, Origin, Seat, detect_dead_peer, read_origin};
+use crate::net::{Listener, Lobby, Origin, Seat, bound_kernel_buffers, detect_dead_peer, read_origin};
 use crate::nodes::Claim;
 use crate::pki::{CallerTrust, HTTP_1, HTTP_2, Summary, server_config};
 use crate::telemetry::{AuditLog, AuditRecord, Ending, Metrics, Throttle, timestamp};
+
+/// Callers are in the cloud, so this is many round trips.
+const HANDSHAKE_GRACE: Duration = Duration::from_secs(1);
 
 /// What is served behind TLS.
 pub trait Handler: Send + Sync + 'static {
@@ -73,7 +76,8 @@ impl HttpsServer {
     }
 
     pub async fn spawn(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr, handler: Arc<impl Handler>) {
-        let (server, seat) = (self.clone(), Arc::new(self.lobby.seat(peer.ip()).await));
+        let Some(seat) = self.lobby.seat(peer.ip()).await else { return };
+        let (server, seat) = (self.clone(), Arc::new(seat));
         self.tasks.spawn(async move {
             tokio::select! {
                 () = server.serve(socket, peer, seat.clone(), handler) => {}
@@ -83,7 +87,8 @@ impl HttpsServer {
     }
 
     async fn serve(self: Arc<Self>, socket: TcpStream, peer: SocketAddr, seat: Arc<Seat>, handler: Arc<impl Handler>) {
-        let Some(handshake) = self.draining.run_until_cancelled(Box::pin(self.handshake(socket, &*handler))).await
+        let Some(handshake) =
+            self.draining.run_until_cancelled(Box::pin(self.handshake(socket, &seat, &*handler))).await
         else {
             return;
         };
@@ -93,6 +98,7 @@ impl HttpsServer {
             Err(error) => return self.report_failure(peer, &error),
         };
         Metrics::count_result(&self.metrics.handshakes, true);
+        bound_kernel_buffers(tls.get_ref().0, self.limits.stream_buffer.in_memory());
         detect_dead_peer(tls.get_ref().0, self.limits.caller_silence);
         let certificate =
             tls.get_ref().1.peer_certificates().map(|chain| ClientCertificate::verify(chain, &self.trust));
@@ -122,7 +128,12 @@ impl HttpsServer {
     }
 
     /// `None` for a peer that closes without a word, as port probes do.
-    async fn handshake(&self, mut socket: TcpStream, handler: &impl Handler) -> anyhow::Result<Option<Handshake>> {
+    async fn handshake(
+        &self,
+        mut socket: TcpStream,
+        seat: &Seat,
+        handler: &impl Handler,
+    ) -> anyhow::Result<Option<Handshake>> {
         let deadline = Instant::now() + self.limits.handshake;
         let hello = async {
             if socket.peek(&mut [0]).await? == 0 {
@@ -135,6 +146,7 @@ impl HttpsServer {
         let Some((origin, start)) = hello.context("it sent no usable TLS 1.2 or 1.3 ClientHello")? else {
             return Ok(None);
         };
+        seat.keep_safe_for(HANDSHAKE_GRACE);
 
         let server_name = start.client_hello().server_name().map(str::to_owned);
         let ServingCertificate { key, because, claims } =

@@ -39,6 +39,14 @@ impl Tally {
         }
     }
 
+    /// Leaves a trace that outlives a crash.
+    pub fn record_start(&mut self) {
+        self.record.id = Some(format!("{:016x}", fastrand::u64(..)));
+        (self.record.time, self.record.ending) = (timestamp(SystemTime::now()), Ending::Open);
+        self.caller.server.audit.write_start(&self.record);
+        self.record.ending = Ending::default();
+    }
+
     pub fn refuse(mut self, refusal: Refusal, route: Option<&Route>, is_upgrade: bool) -> Response<Body> {
         self.end(refusal.ending(), Some(refusal.message.clone()));
         let response = refusal.into_response(route, is_upgrade);

@@ -104,6 +104,17 @@ pub fn detect_dead_peer(stream: &TcpStream, silence: Duration) {
     }
 }
 
+/// Keeps what waits in the kernel, unread or unsent, near `size`. Otherwise a stalled connection
+/// holds megabytes there, out of memory that every socket on the host shares.
+pub fn bound_kernel_buffers(stream: &TcpStream, size: usize) {
+    // The kernel doubles the receive buffer that it is given.
+    let (socket, half) = (SockRef::from(stream), size / 2);
+    let bounded = socket.set_recv_buffer_size(half).and(socket.set_tcp_notsent_lowat(half.try_into().unwrap_or(0)));
+    if let Err(error) = bounded {
+        debug!("cannot bound a socket's buffers: {error}");
+    }
+}
+
 /// Asks the kernel, and sends nothing. Binding alone would pass with `ip_nonlocal_bind`, but a
 /// route from an address exists only if it is ours.
 pub fn is_local_address(ip: IpAddr) -> bool {

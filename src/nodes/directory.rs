@@ -65,7 +65,6 @@ pub struct Listing {
 pub enum Owner {
     ApiServer(String),
     Service(String),
-    LoadBalancer(String),
     CloudNode(String),
     Gateways,
 }
@@ -74,7 +73,7 @@ impl fmt::Display for Owner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::ApiServer(_) => f.write_str("the API server"),
-            Self::Service(name) | Self::LoadBalancer(name) => write!(f, "the Service {name}"),
+            Self::Service(name) => write!(f, "the Service {name}"),
             Self::CloudNode(name) => write!(f, "the non-edge node {name}"),
             Self::Gateways => f.write_str("a gateway"),
         }
@@ -288,22 +287,10 @@ impl Index {
 
     fn check(&self, address: &Address) -> Result<(), LeftOut> {
         self.policy.check(address)?;
-        match self.owners_of(address).find(|owner| !self.only_repeats_nodes(owner)) {
+        match self.owners.get(address).and_then(|owners| owners.first()) {
             Some(owner) => Err(LeftOut::Owned(owner.clone())),
             None => Ok(()),
         }
-    }
-
-    fn owners_of(&self, address: &Address) -> impl Iterator<Item = &Owner> {
-        self.owners.get(address).into_iter().flatten()
-    }
-
-    /// k3s's load balancer publishes the address of every node, edges too. That is not owning them.
-    fn only_repeats_nodes(&self, owner: &Owner) -> bool {
-        matches!(owner, Owner::LoadBalancer(_))
-            && (self.holdings.get(owner).into_iter().flatten())
-                .flat_map(|address| self.owners_of(address))
-                .any(|other| matches!(other, Owner::CloudNode(_)))
     }
 }
 
@@ -374,15 +361,6 @@ mod tests {
         assert_eq!(minted(&directory, "a"), ["a"]);
         assert!(directory.fleet_addresses().is_empty());
         directory.reserve(owner, Vec::new());
-        assert_eq!(minted(&directory, "a"), ["10.0.0.1", "a"]);
-    }
-
-    #[test]
-    fn a_load_balancer_that_lists_the_nodes_owns_none_of_them() {
-        let directory = Directory::of(&[("a", &["10.0.0.1", "10.0.0.9"])]);
-        directory.reserve(Owner::CloudNode("server".into()), addresses(&["10.0.0.2"]));
-        directory.reserve(Owner::LoadBalancer("traefik".into()), addresses(&["10.0.0.1", "10.0.0.2"]));
-        directory.reserve(Owner::LoadBalancer("vip".into()), addresses(&["10.0.0.9"]));
         assert_eq!(minted(&directory, "a"), ["10.0.0.1", "a"]);
     }
 

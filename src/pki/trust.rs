@@ -12,6 +12,7 @@ use x509_parser::prelude::{X509Certificate, X509Version, parse_x509_certificate}
 use super::{Live, Summary, provider};
 use crate::telemetry::timestamp;
 
+/// `Expired` and `NotValidYet` are said only of a certificate that a trusted CA signed.
 #[derive(Debug, thiserror::Error)]
 pub enum Distrust {
     #[error("it has expired")]
@@ -85,14 +86,16 @@ impl Trust {
         usage: KeyUsage,
     ) -> Result<(), Distrust> {
         let algorithms = provider().signature_verification_algorithms.all;
-        let verified = EndEntityCert::try_from(leaf).and_then(|leaf| {
-            leaf.verify_for_usage(algorithms, &self.anchors, intermediates, UnixTime::now(), usage, None, None)
-                .map(drop)
-        });
-        match verified {
+        let verify_at = |time| {
+            let leaf = EndEntityCert::try_from(leaf)?;
+            leaf.verify_for_usage(algorithms, &self.anchors, intermediates, time, usage, None, None).map(drop)
+        };
+        // webpki looks at the dates first, so anyone's certificate can fail on them.
+        let if_ever_valid = |time, distrust| Err(verify_at(time).map_or(Distrust::UnknownIssuer, |()| distrust));
+        match verify_at(UnixTime::now()) {
             Ok(()) => Ok(()),
-            Err(webpki::Error::CertExpired { .. }) => Err(Distrust::Expired),
-            Err(webpki::Error::CertNotValidYet { .. }) => Err(Distrust::NotValidYet),
+            Err(webpki::Error::CertExpired { not_after, .. }) => if_ever_valid(not_after, Distrust::Expired),
+            Err(webpki::Error::CertNotValidYet { not_before, .. }) => if_ever_valid(not_before, Distrust::NotValidYet),
             // A replaced CA often keeps its name, and then it is the signature that fails.
             Err(
                 webpki::Error::UnknownIssuer

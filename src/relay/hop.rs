@@ -14,12 +14,14 @@ use tokio_util::task::TaskTracker;
 use tracing::{debug, warn};
 
 use super::routes::Routes;
-use crate::net::{Listener, detect_dead_peer, original_destination, proxy_header};
+use crate::net::{Listener, bound_kernel_buffers, detect_dead_peer, original_destination, proxy_header};
 
 /// The gateway ends idle and unauthenticated connections, which frees their places here.
 const MAX_CONNECTIONS: usize = 16_384;
 const LINGER: Duration = Duration::from_secs(5);
 const BUFFER: usize = 16 << 10;
+/// The gateway's default for `limits.streamBuffer`.
+const KERNEL_BUFFER: usize = 256 << 10;
 // Together these stay inside the API server's 10 s for a handshake.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_ATTEMPTS: usize = 3;
@@ -66,8 +68,10 @@ async fn dial(routes: &Routes, peer: SocketAddr, destination: SocketAddr) -> any
 }
 
 async fn copy(mut caller: TcpStream, mut gateway: TcpStream) {
-    detect_dead_peer(&caller, PEER_SILENCE);
-    detect_dead_peer(&gateway, PEER_SILENCE);
+    for socket in [&caller, &gateway] {
+        detect_dead_peer(socket, PEER_SILENCE);
+        bound_kernel_buffers(socket, KERNEL_BUFFER);
+    }
     let ((from_caller, to_caller), (from_gateway, to_gateway)) = (caller.split(), gateway.split());
     let (mut answers, mut requests) =
         (pin!(copy_to_end(from_gateway, to_caller)), pin!(copy_to_end(from_caller, to_gateway)));

@@ -4,26 +4,28 @@ use std::fs::OpenOptions;
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
-use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use prometheus_client::metrics::counter::Counter;
 use serde::Serialize;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tracing::warn;
+use tracing::{info, warn};
 
-use super::Throttle;
+use super::logging::ALWAYS;
+use super::output::Output;
+use super::{Throttle, printable};
 use crate::config;
 use crate::nodes::NodeName;
 
 /// Past this many unwritten bytes, lines are dropped and counted: a stuck disk stops no shell.
-const BACKLOG_BYTES: u32 = 16 << 20;
+const BACKLOG_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AuditRecord {
     pub time: String,
+    /// Ties a stream's last line to the record of its start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
     pub peer: Option<SocketAddr>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub claimed_source: Option<SocketAddr>,
@@ -56,6 +58,8 @@ pub enum Decision {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Ending {
+    /// Only in the record of a start.
+    Open,
     Complete,
     /// The caller left first.
     #[default]
@@ -71,6 +75,7 @@ pub enum Ending {
 impl Ending {
     pub fn as_str(self) -> &'static str {
         match self {
+            Self::Open => "open",
             Self::Complete => "complete",
             Self::Cancelled => "cancelled",
             Self::Refused => "refused",
@@ -87,59 +92,55 @@ impl Serialize for Ending {
 }
 
 pub struct AuditLog {
-    lines: Option<mpsc::UnboundedSender<(Vec<u8>, OwnedSemaphorePermit)>>,
-    backlog: Arc<Semaphore>,
-    dropped: Counter,
+    /// `None` when the audit log is off.
+    output: Option<Output>,
+    holds_starts: bool,
     pub exec_arguments: bool,
 }
 
 impl AuditLog {
     pub fn open(settings: &config::Audit, dropped: Counter) -> anyhow::Result<Self> {
-        let lines = match (settings.enabled, &settings.file) {
+        let destination: Option<Box<dyn Write + Send>> = match (settings.enabled, &settings.file) {
             (false, _) => None,
-            (true, None) => Some(spawn_writer(io::stdout(), dropped.clone())?),
-            (true, Some(path)) => {
-                let file = (OpenOptions::new().append(true).create(true).mode(0o600).open(path))
-                    .with_context(|| format!("cannot open {}; change audit.file", path.display()))?;
-                Some(spawn_writer(file, dropped.clone())?)
+            (true, None) => Some(Box::new(io::stdout())),
+            (true, Some(path)) => Some(Box::new(
+                (OpenOptions::new().append(true).create(true).mode(0o600).open(path))
+                    .with_context(|| format!("cannot open {}; change audit.file", path.display()))?,
+            )),
+        };
+        let complaints = Throttle::default();
+        let complain = move |error| {
+            if complaints.allow() {
+                warn!("cannot write the audit log: {error}");
             }
         };
-        let backlog = Arc::new(Semaphore::new(BACKLOG_BYTES as usize));
-        Ok(Self { lines, backlog, dropped, exec_arguments: settings.exec_arguments })
+        let output = destination.map(|to| Output::spawn(to, BACKLOG_BYTES, dropped, complain)).transpose()?;
+        Ok(Self { output, holds_starts: settings.starts, exec_arguments: settings.exec_arguments })
     }
 
     pub fn write(&self, record: &AuditRecord) {
-        let Some(lines) = &self.lines else { return };
-        let queued = serde_json::to_vec(record).ok().and_then(|mut line| {
-            line.push(b'\n');
-            let room = self.backlog.clone().try_acquire_many_owned(line.len().try_into().ok()?).ok()?;
-            lines.send((line, room)).ok()
-        });
-        if queued.is_none() {
-            self.dropped.inc();
+        let Some(output) = &self.output else { return };
+        let mut line = serde_json::to_vec(record).unwrap_or_default();
+        line.push(b'\n');
+        match record.user {
+            Some(_) => output.push(line),
+            None => output.push_if_roomy(line),
         }
     }
 
-    pub async fn flush(&self) {
-        tokio::time::timeout(Duration::from_secs(1), self.backlog.acquire_many(BACKLOG_BYTES)).await.ok();
-    }
-}
-
-fn spawn_writer(
-    mut output: impl Write + Send + 'static,
-    dropped: Counter,
-) -> io::Result<mpsc::UnboundedSender<(Vec<u8>, OwnedSemaphorePermit)>> {
-    let (sender, mut lines) = mpsc::unbounded_channel::<(Vec<u8>, OwnedSemaphorePermit)>();
-    std::thread::Builder::new().name("audit".into()).spawn(move || {
-        let complaints = Throttle::default();
-        while let Some((line, _room)) = lines.blocking_recv() {
-            if let Err(error) = output.write_all(&line) {
-                dropped.inc();
-                if complaints.allow() {
-                    warn!("cannot write the audit log: {error}");
-                }
-            }
+    /// By default this goes to the ordinary log, because programs count on one audit line a request.
+    pub fn write_start(&self, record: &AuditRecord) {
+        if self.holds_starts || self.output.is_none() {
+            return self.write(record);
         }
-    })?;
-    Ok(sender)
+        let AuditRecord { id, peer, user, node, namespace, pod, container, route, .. } = record;
+        let (peer, node) = (peer.map(tracing::field::display), node.as_ref().map(NodeName::as_str));
+        let user = user.as_deref().map(printable);
+        info!(target: ALWAYS, id, peer, user, node, namespace, pod, container, route, "stream started");
+    }
+
+    /// Blocks for a second at most.
+    pub fn flush(&self) {
+        self.output.iter().for_each(Output::flush);
+    }
 }

@@ -1,29 +1,53 @@
 //! Log output, and keeping peers from flooding or forging it.
 
+use std::io::Write;
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use super::output::Output;
 use crate::config::{Log, LogFormat, LogLevel};
 
+/// Lines with this target are written whatever `log.level` says.
+pub(super) const ALWAYS: &str = "edgegate::always";
+const BACKLOG_BYTES: usize = 4 << 20;
+
+pub(super) static DROPPED_LINES: LazyLock<Counter> = LazyLock::new(Counter::default);
+static STDERR: OnceLock<Arc<Output>> = OnceLock::new();
+
 pub fn init_logging(settings: Log) {
+    let Ok(output) = Output::spawn(std::io::stderr(), BACKLOG_BYTES, DROPPED_LINES.clone(), drop) else { return };
+    let output = STDERR.get_or_init(|| Arc::new(output)).clone();
     let level = match settings.level {
         LogLevel::Error => LevelFilter::ERROR,
         LogLevel::Warn => LevelFilter::WARN,
         LogLevel::Info => LevelFilter::INFO,
         LogLevel::Debug => LevelFilter::DEBUG,
     };
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let lines = tracing_subscriber::fmt::layer().with_writer(output).with_target(false);
     let lines = match settings.format {
         LogFormat::Text => lines.boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
     // Libraries stay silent at every level: the API client would log bodies, tokens included.
-    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level).with_target(ALWAYS, LevelFilter::INFO);
     tracing_subscriber::registry().with(lines).with(ours).try_init().ok();
+}
+
+/// Writes the process's last words behind any lines that are still queued.
+pub fn end_logging(last_words: &str) {
+    match STDERR.get() {
+        Some(output) => {
+            output.push(last_words.into());
+            output.flush();
+        }
+        None => drop(std::io::stderr().write_all(last_words.as_bytes())),
+    }
 }
 
 /// A peer's text, made safe for one log line or terminal.

@@ -7,6 +7,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
+use super::logging::DROPPED_LINES;
+
 type Label = (&'static str, &'static str);
 type Counters<const LABELS: usize> = Family<[Label; LABELS], Counter>;
 
@@ -38,6 +40,7 @@ impl Default for Metrics {
         let r = &mut registry;
         let first_byte_seconds = Histogram::new(exponential_buckets(0.002, 2.5, 11));
         r.register("first_byte_seconds", "Time from opening a stream to the edge's answer", first_byte_seconds.clone());
+        r.register("log_dropped", "Log lines lost because their output was too slow or failed", DROPPED_LINES.clone());
         Self {
             first_byte_seconds,
             requests: add(r, "requests", "Finished requests, by route and by how they ended"),
@@ -59,7 +62,7 @@ impl Default for Metrics {
                 "tunnel_events",
                 "Tunnels connected, lost and refused",
                 "event",
-                &["connected", "lost", "refused"],
+                &["connected", "lost", "refused", "untrusted"],
             ),
             issuances: counters(r, "issuances", "Attempts to get a serving certificate", "result", &["ok", "failed"]),
             certificate_expiry: add(

@@ -18,7 +18,14 @@ pub trait TunnelTls: Send + Sync {
     fn server_config(&self) -> Result<Arc<ServerConfig>, rustls::Error>;
 
     /// Checks the chain against KubeEdge's CA. The error names the certificate, the cause and the fix.
-    fn verify(&self, chain: &[CertificateDer<'_>]) -> Result<VerifiedEdge, String>;
+    fn verify(&self, chain: &[CertificateDer<'_>]) -> Result<VerifiedEdge, Rejection>;
+}
+
+pub enum Rejection {
+    /// KubeEdge's CA signed its certificate, so the refusal is reported on the node that it names.
+    OfEdge(String),
+    /// Anyone can cause this and choose its words, so it goes only to the log.
+    OfStranger(String),
 }
 
 pub struct VerifiedEdge {

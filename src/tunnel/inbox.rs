@@ -24,6 +24,8 @@ pub enum Cut {
     Overflow(&'static str),
     #[error("its stdin was not being read, and the node needed its place (limits.streamsPerNode)")]
     Displaced,
+    #[error("{0}")]
+    Revoked(Arc<str>),
     #[error(
         "the caller read slowly, and the gateway could not spool its backlog: {0}; check the disk of spoolDir and the limit on open files"
     )]
@@ -46,6 +48,7 @@ pub struct Inbox {
 struct State {
     memory: Vec<u8>,
     spool: Spool,
+    is_writing: bool,
     end: Option<Result<(), Cut>>,
     last_heard: Instant,
     blocked_since: Option<Instant>,
@@ -59,6 +62,7 @@ impl Inbox {
         let state = State {
             memory: Vec::new(),
             spool: Spool::new(space.clone()),
+            is_writing: false,
             end: None,
             last_heard: Instant::now(),
             blocked_since: None,
@@ -71,11 +75,11 @@ impl Inbox {
         })
     }
 
-    /// Returns whether the memory buffer is now full and needs a `spill`.
+    /// Returns whether a `spill` is due: the memory buffer is full, or the stream was cut.
     pub fn put(&self, data: Vec<u8>) -> bool {
         let mut state = self.state.lock();
-        if state.end.is_some() {
-            return false;
+        if let Some(end) = &state.end {
+            return end.is_err();
         }
         match state.memory.is_empty() {
             true => state.memory = data,
@@ -86,24 +90,40 @@ impl Inbox {
         state.memory.len() >= self.memory_limit
     }
 
-    /// After an overflow nothing is lost, and it can be tried again.
-    pub async fn spill(&self) -> Result<(), Cut> {
+    /// Hands the memory buffer to the spool, and does not wait for the disk. After an overflow
+    /// nothing is lost, and it can be tried again.
+    pub async fn spill(self: &Arc<Self>) -> Result<(), Cut> {
         // A caller that keeps up may only be waiting for this thread.
         yield_now().await;
-        let write = {
-            let State { memory, spool, .. } = &mut *self.state.lock();
-            if memory.len() < self.memory_limit {
-                return Ok(());
+        let State { memory, spool, is_writing, end, .. } = &mut *self.state.lock();
+        end.clone().transpose()?;
+        if memory.len() >= self.memory_limit {
+            spool.queue(memory).map_err(Cut::Overflow)?;
+            if !std::mem::replace(is_writing, true) {
+                tokio::spawn(self.clone().write_queued());
             }
-            spool.begin_write(memory).map_err(Cut::Overflow)?
-        };
-        let file = spawn_blocking(write).await.map_err(io::Error::other)??;
-        self.state.lock().spool.end_write(file);
-        self.filled.notify_one();
+        }
         Ok(())
     }
 
-    /// Resolves when the caller has taken something, or left.
+    async fn write_queued(self: Arc<Self>) {
+        let next_write = || {
+            let mut state = self.state.lock();
+            let write = state.spool.begin_write();
+            state.is_writing = write.is_some();
+            write
+        };
+        while let Some(write) = next_write() {
+            match spawn_blocking(write).await.map_err(io::Error::other).flatten() {
+                Ok((file, size)) => self.state.lock().spool.end_write(file, size),
+                Err(error) => self.discard(Err(error.into())),
+            }
+            self.filled.notify_one();
+            self.emptied.notify_one();
+        }
+    }
+
+    /// Resolves when there may be room again, or the caller has left.
     pub async fn progress(&self) {
         self.emptied.notified().await;
     }
@@ -194,6 +214,31 @@ mod tests {
         assert!(inbox.put(vec![0; limits.stream_buffer.in_memory()]));
         inbox.spill().await.unwrap();
         assert_eq!(used.get(), 0);
+    }
+
+    #[test]
+    fn a_disk_that_hangs_holds_up_no_tunnel_and_takes_bounded_memory() {
+        let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).build().unwrap();
+        runtime.block_on(async {
+            let (release, hung) = std::sync::mpsc::channel::<()>();
+            spawn_blocking(move || hung.recv_timeout(Duration::from_secs(10)));
+            let inbox =
+                Inbox::new(&SpoolSpace::new(std::env::temp_dir(), &Limits::default(), Gauge::default()).unwrap());
+            for _ in 0..16 {
+                inbox.put(vec![7; 1 << 20]);
+                inbox.spill().await.unwrap();
+            }
+            inbox.put(vec![7; 1 << 20]);
+            assert!(inbox.spill().await.is_err_and(|cut| cut.to_string().contains("disk of spoolDir")));
+
+            drop(release);
+            inbox.finish(Ok(()));
+            let (mut taken, mut pending) = (0, None);
+            while let Some(data) = inbox.take(&mut pending).await.unwrap() {
+                taken += data.len();
+            }
+            assert_eq!(taken, 17 << 20);
+        });
     }
 
     proptest! {

@@ -242,7 +242,7 @@ impl Link {
                 Kind::Remove => {
                     let inbox = self.session.state.lock().mux.remove_from_edge(message.id)?;
                     self.full.take_if(|(id, _)| *id == message.id);
-                    inbox.inspect(|inbox| inbox.finish(Ok(())));
+                    inbox.inspect(|(inbox, _)| inbox.finish(Ok(())));
                 }
                 Kind::Close => {
                     return Err(LinkError::ClosedWith(printable(&String::from_utf8_lossy(&message.payload))));
@@ -263,7 +263,7 @@ impl Link {
 
     async fn deliver(&mut self, run: Option<(u64, Vec<u8>)>) -> Result<(), LinkError> {
         let Some((id, data)) = run else { return Ok(()) };
-        let inbox = self.session.state.lock().mux.data_from_edge(id)?.cloned();
+        let inbox = self.session.state.lock().mux.data_from_edge(id)?.map(|(inbox, _)| inbox.clone());
         if let Some(inbox) = inbox.filter(|inbox| inbox.put(data)) {
             self.make_room(id, inbox).await;
         }

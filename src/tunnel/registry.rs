@@ -61,6 +61,10 @@ impl Registry {
         self.entries.iter().filter_map(|entry| entry.session.clone()).collect()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.entries.iter().all(|entry| entry.session.is_none())
+    }
+
     pub fn events(&self) -> broadcast::Receiver<TunnelEvent> {
         self.events.subscribe()
     }
@@ -134,13 +138,12 @@ impl Registry {
 }
 
 /// cloudcore will sign one edge a certificate in another's name, and cloned disks share a key.
-/// So a session that answers gives way only to its own machine, or as a shared identity to a named one.
+/// So a session that answers gives way only to its own machine.
 async fn contest(old: &Session, new: &Session) -> Result<(), String> {
     match (old.credential.shared, new.credential.shared) {
         (false, true) => {
             Err(format!("it has a shared identity, and {} holds the tunnel with this node's own", old.peer))
         }
-        (true, false) => Ok(()),
         _ if old.credential == new.credential && old.peer.ip() == new.peer.ip() => Ok(()),
         _ if old.answers().await => Err(duplicate(old)),
         _ => Ok(()),

@@ -6,16 +6,17 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
+use rustls::server::Acceptor;
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::task::TaskTracker;
 use tracing::warn;
 
-use super::admission::{TunnelTls, admit};
+use super::admission::{Rejection, TunnelTls, admit};
 use super::link::Link;
 use super::session::SHUTTING_DOWN;
 use super::socket::EdgeSocket;
@@ -30,6 +31,8 @@ pub const NAME_HEADER: &str = "SessionHostNameOverride";
 const MAX_HEAD: usize = 8 << 10;
 /// An edge that is joining can dial before its Node reaches the directory.
 const REGISTRATION_WAIT: Duration = Duration::from_secs(5);
+/// Several round trips on a satellite link.
+const HANDSHAKE_GRACE: Duration = Duration::from_secs(5);
 const PRUNE_EVERY: Duration = Duration::from_secs(5);
 /// Keeps an upload from queueing in the kernel ahead of other streams' messages.
 const UNSENT_LIMIT: u32 = 32 << 10;
@@ -44,6 +47,8 @@ pub struct TunnelServer {
     pub pacer: Pacer,
     pub tasks: TaskTracker,
     pub complaints: Throttle,
+    /// Apart, so that strangers cannot crowd real edges' refusals out of the log.
+    pub complaints_of_strangers: Throttle,
 }
 
 impl TunnelServer {
@@ -51,8 +56,9 @@ impl TunnelServer {
         let accepting = async {
             loop {
                 let (socket, peer) = listener.accept().await;
-                let seat = self.lobby.seat(peer.ip()).await;
-                self.tasks.spawn(self.clone().serve(socket, peer, seat));
+                if let Some(seat) = self.lobby.seat(peer.ip()).await {
+                    self.tasks.spawn(self.clone().serve(socket, peer, seat));
+                }
             }
         };
         let pruning = async {
@@ -73,8 +79,9 @@ impl TunnelServer {
         }
     }
 
+    /// A tunnel counts as idle when its only streams would never end by themselves.
     pub fn end_idle_tunnels(&self, reason: &str) {
-        for session in self.registry.sessions().iter().filter(|session| session.open_streams() == 0) {
+        for session in self.registry.sessions().iter().filter(|session| !session.has_finite_streams()) {
             session.end(reason);
         }
     }
@@ -88,30 +95,30 @@ impl TunnelServer {
 
     async fn establish(&self, socket: TcpStream, peer: SocketAddr, seat: Seat) -> Option<(Box<Link>, Arc<Session>)> {
         let admitted = tokio::select! {
-            admitted = self.pacer.run(self.admit(socket, peer)) => admitted,
+            admitted = self.admit(socket, peer, &seat) => admitted,
             () = seat.evicted() => return None,
         };
         let (mut tls, greeting, session) = admitted
             .inspect_err(|error| {
-                if self.complaints.allow() {
+                if self.complaints_of_strangers.allow() {
                     warn!(%peer, "tunnel handshake failed: {error:#}");
                 }
             })
             .ok()?;
         let installed = match session {
             Ok(session) => {
-                drop(seat);
-                self.registry.install(&session).await.map(|()| session)
+                seat.leave_authenticated();
+                self.registry.install(&session).await.map(|()| session).map_err(Rejection::OfEdge)
             }
-            Err(reason) => Err(reason),
+            Err(rejection) => Err(rejection),
         };
         let response = match &installed {
             Ok(_) => format!(
                 "HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Accept: {}\r\n\r\n",
                 greeting.accept_key
             ),
-            Err(reason) => {
-                self.report_refusal(&greeting.node, peer, reason);
+            Err(rejection) => {
+                self.report_refusal(&greeting.node, peer, rejection);
                 "HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: 0\r\n\r\n".into()
             }
         };
@@ -125,17 +132,26 @@ impl TunnelServer {
         &self,
         socket: TcpStream,
         peer: SocketAddr,
-    ) -> anyhow::Result<(TlsStream<EdgeSocket>, Greeting, Result<Arc<Session>, String>)> {
+        seat: &Seat,
+    ) -> anyhow::Result<(TlsStream<EdgeSocket>, Greeting, Result<Arc<Session>, Rejection>)> {
         let limits = &self.context.limits;
         detect_dead_peer(&socket, limits.tunnel_silence * 2);
         SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_LIMIT).ok();
-        let handshake = TlsAcceptor::from(self.tls.server_config()?).accept(EdgeSocket::new(socket));
-        let mut tls = timeout(limits.handshake, handshake).await.context("TLS took longer than limits.handshake")??;
-        let greeting = timeout(limits.request_head, read_greeting(&mut tls))
-            .await
-            .context("no request within limits.requestHead")??;
-        let session = self.vet(&greeting.node, peer, &tls).await;
-        Ok((tls, greeting, session))
+        let hello = LazyConfigAcceptor::new(Acceptor::default(), EdgeSocket::new(socket));
+        let hello = timeout(limits.handshake, hello).await.context("no ClientHello within limits.handshake")??;
+        // The wait for our own pacer does not count against the edge.
+        seat.keep_safe_for(Duration::from_hours(1));
+        let admitting = async {
+            seat.keep_safe_for(HANDSHAKE_GRACE);
+            let handshake = timeout(limits.handshake, hello.into_stream(self.tls.server_config()?));
+            let mut tls = handshake.await.context("TLS took longer than limits.handshake")??;
+            let greeting = timeout(limits.request_head, read_greeting(&mut tls))
+                .await
+                .context("no request within limits.requestHead")??;
+            let session = self.vet(&greeting.node, peer, &tls).await;
+            Ok((tls, greeting, session))
+        };
+        self.pacer.run(admitting).await
     }
 
     async fn vet(
@@ -143,26 +159,38 @@ impl TunnelServer {
         node: &NodeName,
         peer: SocketAddr,
         tls: &TlsStream<EdgeSocket>,
-    ) -> Result<Arc<Session>, String> {
+    ) -> Result<Arc<Session>, Rejection> {
         let edge = self.tls.verify(tls.get_ref().1.peer_certificates().unwrap_or_default())?;
-        let credential = admit(node, &edge, self.allow_shared_identity)?;
+        let credential = admit(node, &edge, self.allow_shared_identity).map_err(Rejection::OfEdge)?;
         let deadline = Instant::now() + REGISTRATION_WAIT;
         while self.directory.node(node.as_str()).is_none() {
             if Instant::now() > deadline {
-                return Err("no edge node has that name. Check that its Node exists and has the label \
-                            node-role.kubernetes.io/edge, or that `nodes:` lists it"
-                    .into());
+                return Err(Rejection::OfEdge(
+                    "no edge node has that name. Check that its Node exists and has the label \
+                     node-role.kubernetes.io/edge, or that `nodes:` lists it"
+                        .into(),
+                ));
             }
             sleep(Duration::from_millis(50)).await;
         }
         Ok(Session::new(node.clone(), peer, credential, self.context.clone()))
     }
 
-    fn report_refusal(&self, node: &NodeName, peer: SocketAddr, reason: &str) {
-        if self.directory.node(node.as_str()).is_some() {
-            self.registry.record_refusal(node, peer.ip(), reason);
-        } else if self.complaints.allow() {
-            warn!(%node, "a tunnel from {} was refused: {reason}", peer.ip());
+    fn report_refusal(&self, node: &NodeName, peer: SocketAddr, rejection: &Rejection) {
+        match rejection {
+            Rejection::OfEdge(reason) if self.directory.node(node.as_str()).is_some() => {
+                self.registry.record_refusal(node, peer.ip(), reason);
+            }
+            Rejection::OfEdge(reason) if self.complaints.allow() => {
+                warn!(%node, "a tunnel from {} was refused: {reason}", peer.ip());
+            }
+            Rejection::OfEdge(_) => {}
+            Rejection::OfStranger(reason) => {
+                self.context.metrics.tunnel_events.get_or_create(&[("event", "untrusted")]).inc();
+                if self.complaints_of_strangers.allow() {
+                    warn!(%peer, "an untrusted peer was refused a tunnel: {reason}");
+                }
+            }
         }
     }
 }

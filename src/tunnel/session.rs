@@ -7,13 +7,14 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 use super::admission::Credential;
 use super::inbox::{Cut, Inbox};
 use super::message::EdgeRequest;
 use super::mux::Mux;
+use super::places::{Places, Share};
 use super::{SpoolSpace, Stream};
 use crate::config::{Limits, Size};
 use crate::nodes::NodeName;
@@ -26,12 +27,22 @@ const PROBE_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
-    #[error("it already has {0} open streams (limits.streamsPerNode); close some, or raise the limit")]
-    TooManyStreams(usize),
+    #[error(
+        "it has {total} open streams, {held} of them for {share}, and the rest of its {limit} \
+         (limits.streamsPerNode) are kept for other requests; close some, or raise the limit"
+    )]
+    TooManyStreams { total: usize, held: usize, share: Share, limit: usize },
     #[error("the request is longer than {0} (limits.requestHeadSize)")]
     TooLong(Size),
     #[error(transparent)]
     Ended(Cut),
+}
+
+#[derive(Clone, Debug)]
+pub struct Purpose {
+    pub share: Share,
+    /// It lasts until its caller leaves, so a drain does not wait for it.
+    pub is_endless: bool,
 }
 
 /// What every session shares.
@@ -53,12 +64,13 @@ pub struct Session {
     /// Tells the link to look at `state` again.
     pub(super) changed: Notify,
     pub(super) answered: Notify,
-    streams: Arc<Semaphore>,
 }
 
 #[derive(Default)]
 pub(super) struct State {
-    pub mux: Mux<Arc<Inbox>>,
+    pub mux: Mux<(Arc<Inbox>, Share)>,
+    places: Places,
+    finite_streams: usize,
     pub ping_wanted: bool,
     pub pushing_back: bool,
     pub round_trip: Option<Duration>,
@@ -75,41 +87,57 @@ impl Session {
             state: Mutex::default(),
             changed: Notify::new(),
             answered: Notify::new(),
-            streams: Arc::new(Semaphore::new(context.limits.streams_per_node)),
             context,
         })
     }
 
-    pub fn open(self: &Arc<Self>, request: &EdgeRequest) -> Result<Stream, OpenError> {
+    pub fn open(self: &Arc<Self>, request: &EdgeRequest, purpose: &Purpose) -> Result<Stream, OpenError> {
         let Context { limits, spool, metrics, .. } = &*self.context;
-        if self.streams.available_permits() <= limits.streams_per_node.div_ceil(8) {
-            self.displace_stuck_stream();
-        }
-        let slot =
-            self.streams.clone().try_acquire_owned().map_err(|_| OpenError::TooManyStreams(limits.streams_per_node))?;
+        let (share, limit) = (purpose.share.clone(), limits.streams_per_node);
+        self.displace_stuck_stream(&share);
         let inbox = Inbox::new(spool);
         let id = self.update(|state| {
             if let Some(reason) = &state.ended {
                 return Err(OpenError::Ended(Cut::TunnelEnded(reason.clone())));
             }
+            if state.places.room(&share, limit) == 0 {
+                let (total, held) = (state.places.total(), state.places.held_by(&share));
+                return Err(OpenError::TooManyStreams { total, held, share, limit });
+            }
             let payload = request.payload(state.mux.next_id());
             if payload.len() > limits.request_head_size.in_memory() {
                 return Err(OpenError::TooLong(limits.request_head_size));
             }
-            Ok(state.mux.open(payload, inbox.clone()))
+            state.places.take(share.clone());
+            state.finite_streams += usize::from(!purpose.is_endless);
+            Ok(state.mux.open(payload, (inbox.clone(), share)))
         })?;
-        Ok(Stream { session: self.clone(), id, inbox, pending: None, _counted: (slot, Held::new(&metrics.streams)) })
+        Ok(Stream::new(self.clone(), id, inbox, purpose.clone(), Held::new(&metrics.streams)))
     }
 
     /// containerd can hang for ever on a command that exits with stdin unread, and the API server
     /// then never notices that its client has gone. Such streams must not use up the node's places.
     /// No timer does this, because a command may rightly leave its stdin waiting for hours.
-    fn displace_stuck_stream(&self) {
-        let stuck = self.state.lock().mux.sinks().max_by_key(|inbox| inbox.stuck_for()).cloned();
+    fn displace_stuck_stream(&self, newcomer: &Share) {
+        let (state, limit) = (self.state.lock(), self.context.limits.streams_per_node);
+        let few = limit.div_ceil(8);
+        if state.places.room(newcomer, limit) > few {
+            return;
+        }
+        // A namespace that only fills its own share displaces nobody else's streams.
+        let is_node_full = limit - state.places.total() <= few;
+        let rivals = state.mux.sinks().filter(|(_, share)| is_node_full || share == newcomer);
+        let stuck = rivals.map(|(inbox, _)| inbox).max_by_key(|inbox| inbox.stuck_for());
         if let Some(inbox) = stuck.filter(|inbox| inbox.stuck_for() >= STUCK_AFTER) {
             inbox.set_input_blocked(false);
             inbox.finish(Err(Cut::Displaced));
         }
+    }
+
+    pub(super) fn give_back(&self, purpose: &Purpose) {
+        let mut state = self.state.lock();
+        state.places.give_back(&purpose.share);
+        state.finite_streams -= usize::from(!purpose.is_endless);
     }
 
     pub(super) fn send(&self, id: u64, data: Bytes) {
@@ -124,7 +152,7 @@ impl Session {
     pub(super) fn end(&self, reason: &str) -> Arc<str> {
         let (reason, inboxes) =
             self.update(|state| (state.ended.get_or_insert_with(|| reason.into()).clone(), state.mux.abandon_all()));
-        for inbox in inboxes {
+        for (inbox, _) in inboxes {
             inbox.finish(Err(Cut::TunnelEnded(reason.clone())));
         }
         self.answered.notify_waiters();
@@ -145,7 +173,11 @@ impl Session {
     }
 
     pub fn open_streams(&self) -> usize {
-        self.context.limits.streams_per_node - self.streams.available_permits()
+        self.state.lock().places.total()
+    }
+
+    pub(super) fn has_finite_streams(&self) -> bool {
+        self.state.lock().finite_streams > 0
     }
 
     pub fn round_trip(&self) -> Option<Duration> {

@@ -1,5 +1,6 @@
 //! Disk space for what a slow caller has not read yet.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -10,10 +11,15 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 use rustix::fs::{FallocateFlags, fallocate};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::config::Limits;
 
 const READ_SIZE: u64 = 128 << 10;
+/// What may wait in memory for the disk, for one stream and for all. A healthy disk needs a fraction.
+const UNWRITTEN_PER_STREAM: u64 = 16 << 20;
+const UNWRITTEN_TOTAL: u32 = 128 << 20;
+const SLOW_DISK: &str = "what the disk of spoolDir could take in time";
 
 /// The budget that all spools share.
 pub struct SpoolSpace {
@@ -22,6 +28,7 @@ pub struct SpoolSpace {
     per_stream: u64,
     total: u64,
     used: Mutex<u64>,
+    unwritten: Arc<Semaphore>,
     gauge: Gauge,
 }
 
@@ -36,6 +43,7 @@ impl SpoolSpace {
             per_stream: limits.spool_per_stream.bytes(),
             total: limits.spool_total.bytes(),
             used: Mutex::new(0),
+            unwritten: Arc::new(Semaphore::new(UNWRITTEN_TOTAL as usize)),
             gauge,
         }))
     }
@@ -71,11 +79,13 @@ pub struct Spool {
     read: u64,
     written: u64,
     reserved: u64,
+    /// The bytes from `written` to `reserved`, less those of a write that is under way.
+    queued: VecDeque<(Vec<u8>, OwnedSemaphorePermit)>,
 }
 
 impl Spool {
     pub fn new(space: Arc<SpoolSpace>) -> Self {
-        Self { space, file: None, read: 0, written: 0, reserved: 0 }
+        Self { space, file: None, read: 0, written: 0, reserved: 0, queued: VecDeque::new() }
     }
 
     /// Whether nothing is in the file or on its way there.
@@ -84,24 +94,34 @@ impl Spool {
     }
 
     /// Takes all of `data`, or returns the name of the limit that stands in the way.
-    pub fn begin_write(
-        &mut self,
-        data: &mut Vec<u8>,
-    ) -> Result<impl FnOnce() -> io::Result<Arc<File>> + use<>, &'static str> {
+    pub fn queue(&mut self, data: &mut Vec<u8>) -> Result<(), &'static str> {
         let size = data.len() as u64;
+        let permits = u32::try_from(size).unwrap_or(u32::MAX).min(UNWRITTEN_TOTAL);
+        let room = self.space.unwritten.clone().try_acquire_many_owned(permits).ok();
+        let room = room.filter(|_| self.reserved - self.written < UNWRITTEN_PER_STREAM).ok_or(SLOW_DISK)?;
         self.space.take(size, self.reserved - self.read + size)?;
-        let (data, offset, file, space) = (std::mem::take(data), self.reserved, self.file.clone(), self.space.clone());
+        self.queued.push_back((std::mem::take(data), room));
         self.reserved += size;
-        Ok(move || {
+        Ok(())
+    }
+
+    /// One write at a time. It gives the file and the size for `end_write`.
+    pub fn begin_write(&mut self) -> Option<impl FnOnce() -> io::Result<(Arc<File>, u64)> + use<>> {
+        let (data, room) = self.queued.pop_front()?;
+        let (offset, file, space) = (self.written, self.file.clone(), self.space.clone());
+        Some(move || {
             let file = file.map_or_else(|| tempfile::tempfile_in(&space.folder).map(Arc::new), Ok)?;
             file.write_all_at(&data, offset)?;
-            Ok(file)
+            drop(room);
+            Ok((file, data.len() as u64))
         })
     }
 
-    pub fn end_write(&mut self, file: Arc<File>) {
-        if !self.is_empty() {
-            (self.file, self.written) = (Some(file), self.reserved);
+    pub fn end_write(&mut self, file: Arc<File>, size: u64) {
+        self.file = Some(file);
+        match self.is_empty() {
+            true => self.clear(),
+            false => self.written += size,
         }
     }
 
@@ -129,6 +149,7 @@ impl Spool {
     pub fn clear(&mut self) {
         self.space.give_back(self.reserved - self.read);
         (self.read, self.written, self.reserved) = (0, 0, 0);
+        self.queued.clear();
         // Closing a large unlinked file frees its blocks, which can take a while.
         if let (Some(file), Ok(runtime)) = (self.file.take(), tokio::runtime::Handle::try_current()) {
             runtime.spawn_blocking(|| drop(file));
@@ -154,8 +175,8 @@ mod tests {
         let limits = Limits { spool_total: Size::kib(2048), ..Limits::default() };
         let space = SpoolSpace::new(std::env::temp_dir(), &limits, Gauge::default()).unwrap();
         let [mut stalled, mut lagging] = [(); 2].map(|()| Spool::new(space.clone()));
-        while stalled.begin_write(&mut vec![0; 4096]).is_ok() {}
-        assert!(lagging.begin_write(&mut vec![0; 4096]).is_ok());
+        while stalled.queue(&mut vec![0; 4096]).is_ok() {}
+        assert!(lagging.queue(&mut vec![0; 4096]).is_ok());
         drop((stalled, lagging));
         assert_eq!(space.gauge.get(), 0);
     }

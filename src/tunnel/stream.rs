@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::inbox::{Cut, Inbox, PendingRead};
-use super::session::{SHUTTING_DOWN, Session};
+use super::session::{Purpose, SHUTTING_DOWN, Session};
 use crate::telemetry::Held;
 
 /// Messages of one stream that may wait for the tunnel's socket.
@@ -16,14 +17,29 @@ const OUTBOX: usize = 4;
 
 /// Dropping it ends the stream on the edge, if the edge does not do so first.
 pub struct Stream {
-    pub(super) session: Arc<Session>,
-    pub(super) id: u64,
-    pub(super) inbox: Arc<Inbox>,
-    pub(super) pending: PendingRead,
-    pub(super) _counted: (OwnedSemaphorePermit, Held),
+    session: Arc<Session>,
+    id: u64,
+    inbox: Arc<Inbox>,
+    purpose: Purpose,
+    pending: PendingRead,
+    revocation: Option<AbortOnDropHandle<()>>,
+    _counted: Held,
 }
 
 impl Stream {
+    pub(super) fn new(session: Arc<Session>, id: u64, inbox: Arc<Inbox>, purpose: Purpose, counted: Held) -> Self {
+        Self { session, id, inbox, purpose, pending: None, revocation: None, _counted: counted }
+    }
+
+    /// Cuts the stream, backlog and all, when `revoked` resolves. That needs no help from the caller.
+    pub fn cut_when(&mut self, revoked: impl Future<Output = String> + Send + 'static) {
+        let (session, id, inbox) = (self.session.clone(), self.id, self.inbox.clone());
+        self.revocation = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+            inbox.discard(Err(Cut::Revoked(revoked.await.into())));
+            session.abandon(id);
+        })));
+    }
+
     /// The next bytes from edged, or `None` at their end. Safe to cancel.
     pub async fn recv(&mut self) -> Result<Option<Bytes>, Cut> {
         if self.session.context.out_of_time.load(Ordering::Relaxed) {
@@ -49,6 +65,7 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         self.session.abandon(self.id);
+        self.session.give_back(&self.purpose);
         self.inbox.discard(Ok(()));
     }
 }

@@ -61,3 +61,17 @@ async fn exec_arguments_are_audited_on_request_and_stay_text() {
     fleet.exec(Protocol::WebSocket, &command).await.finish().await.unwrap();
     assert_eq!(audit(&fleet, 1).await[0]["command"], json!(command));
 }
+
+#[tokio::test]
+async fn a_streams_start_is_recorded_and_tied_to_its_end() {
+    for (starts, file) in [(false, "gateway.log"), (true, "audit.log")] {
+        let fleet = Fleet::with(json!({ "audit": { "starts": starts } })).await;
+        let shell = fleet.exec(Protocol::Spdy, &["cat"]).await;
+        let is_start = |line: &Value| line["route"] == "exec" && line["user"] == "system:apiserver";
+        let start = eventually("the start", async || json_lines(&fleet.read(file)).into_iter().find(is_start)).await;
+        assert!(start["node"] == "edge-a" && start["pod"] == "web" && start["id"].is_string(), "{start}");
+        drop(shell);
+        let end = audit(&fleet, 1 + usize::from(starts)).await.pop().unwrap();
+        assert!(end["id"] == start["id"] && end["ending"] == "cancelled", "{end}");
+    }
+}

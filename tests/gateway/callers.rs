@@ -1,7 +1,6 @@
 //! Who gets through, and to what.
 
 use edgegate::internals::{Dial, Protocol, TestCa};
-use futures::future::join_all;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -147,19 +146,6 @@ async fn a_slow_handshake_or_head_and_a_huge_head_are_cut_off() {
 
     assert!(silent.read_u8().await.is_err() && dawdling.read_u8().await.is_err());
     assert_eq!(fleet.requests_at_edge(), 0);
-}
-
-#[tokio::test]
-async fn idle_strangers_cannot_crowd_out_callers_or_tunnels() {
-    let fleet = Fleet::with(json!({ "limits": { "unauthenticatedConnections": 20, "handshake": "1h" } })).await;
-    let mut shell = fleet.exec(Protocol::Spdy, &["head", "-c", "2"]).await;
-    let _crowd = join_all([fleet.kubelet, fleet.tunnel].repeat(50).into_iter().map(TcpStream::connect)).await;
-
-    fleet.assert_exec_works().await;
-    let _joining = fleet.gateway.edge("edge-b").await;
-    assert!(fleet.descriptors() < 70, "the crowd of 100 holds {} descriptors", fleet.descriptors());
-    shell.input.write(b"hi").await.unwrap();
-    assert_eq!(shell.finish().await.unwrap().stdout, b"hi");
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! Reviews, certificate requests and Node writes, against an API server that also fails.
 
-use edgegate::internals::{Page, Setup, TestCa};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use edgegate::internals::{Dial, Page, Setup, TestCa};
 use serde_json::{Value, json};
 
 use crate::fixture::{A, Fleet, assert_contains};
@@ -14,9 +15,7 @@ fn edge_node(name: &str, address: &str) -> Value {
     })
 }
 
-/// `prepare` runs before the gateway starts.
-async fn cluster(prepare: impl FnOnce(&ApiServer, &mut Value)) -> (ApiServer, Fleet) {
-    let mut setup = Setup::new(&[]).unwrap();
+async fn join_cluster(setup: &mut Setup) -> ApiServer {
     let api = ApiServer::start(setup.server_ca.identity.clone()).await;
     std::fs::write(setup.path("kubeconfig"), api.kubeconfig().to_string()).unwrap();
     let settings = setup.settings.as_object_mut().unwrap();
@@ -30,6 +29,13 @@ async fn cluster(prepare: impl FnOnce(&ApiServer, &mut Value)) -> (ApiServer, Fl
     api.put("nodes", edge_node("edge-b", "192.168.2.100"));
     api.grant("system:apiserver get proxy *");
     api.grant("system:apiserver create proxy *");
+    api
+}
+
+/// `prepare` runs before the gateway starts.
+async fn cluster(prepare: impl FnOnce(&ApiServer, &mut Value)) -> (ApiServer, Fleet) {
+    let mut setup = Setup::new(&[]).unwrap();
+    let api = join_cluster(&mut setup).await;
     prepare(&api, &mut setup.settings);
     (api, Fleet::around(Gateway::start(setup).await).await)
 }
@@ -106,4 +112,56 @@ async fn a_node_deleted_while_the_watch_was_behind_loses_its_tunnel() {
     api.delete_unseen("nodes", "edge-b");
     fleet.logs(&["tunnel lost", "edge-b", "its Node was deleted"]).await;
     fleet.assert_exec_works().await;
+}
+
+#[tokio::test]
+async fn only_a_cluster_ip_takes_an_address_from_a_node_and_that_gives_an_event() {
+    let service = json!({
+        "metadata": { "name": "s", "namespace": "tenant" },
+        "spec": { "clusterIPs": ["192.168.2.100"], "externalIPs": ["192.168.1.100"] },
+        "status": { "loadBalancer": { "ingress": [{ "ip": "192.168.1.100" }, { "hostname": "edge-a" }] } },
+    });
+    let (api, fleet) = cluster(|api, _| api.put("services", service)).await;
+    for host in ["192.168.1.100", "edge-a"] {
+        assert_eq!(fleet.caller().get(Dial::Host(host), "/healthz").await.unwrap().text, "ok");
+    }
+    assert!(fleet.caller().handshake(Dial::Host("192.168.2.100")).await.is_err());
+    let event = eventually("an Event", async || api.list("events").pop()).await;
+    assert_contains(&event.to_string(), &["AddressLeftOut", "edge-b", "192.168.2.100", "the Service tenant/s"]);
+}
+
+#[tokio::test]
+async fn an_upgrade_in_the_node_proxys_form_never_lets_the_pod_choose_the_node() {
+    let pod = json!({ "metadata": { "name": "web" }, "spec": { "nodeName": "edge-a", "containers": [] } });
+    let (_api, fleet) = cluster(|api, _| api.put("pods", pod)).await;
+    let relayed_to_b = Dial::Relayed("192.168.2.100:10351".parse().unwrap());
+    for (dial, method, path, status) in [
+        (Dial::Host("192.168.2.100"), "GET", "/portForward/default/web", 403),
+        (Dial::Host("192.168.2.100"), "GET", "/containerLogs/default/web/main", 403),
+        (relayed_to_b, "POST", "/portForward/default/web", 502),
+        // kubectl's own port-forward, where the destination was lost.
+        (Dial::Host("192.168.1.100"), "POST", "/portForward/default/web", 101),
+    ] {
+        let mut connection = fleet.caller().connect(dial).await.unwrap();
+        let response = connection.send(method, path, &[("Connection", "Upgrade"), ("Upgrade", "SPDY/3.1")]).await;
+        assert_eq!(response.unwrap().status(), status, "{method} {path}");
+    }
+    assert_eq!(fleet.requests_at_edge(), 1);
+}
+
+#[tokio::test]
+async fn kubeedges_ca_vouches_for_no_caller_before_or_after_it_has_loaded() {
+    let mut setup = Setup::new(&[]).unwrap();
+    let api = join_cluster(&mut setup).await;
+    setup.settings["tunnel"] = json!({});
+    setup.settings["clients"]["caFile"] = "edge-ca.crt".into();
+    let forged = setup.edge_ca.client("system:apiserver").unwrap();
+    let gateway = Gateway::start(setup).await;
+    let answer = async || gateway.setup.caller(gateway.kubelet, Some(&forged)).unwrap().get(A, "/pods").await.unwrap();
+    assert_contains(&answer().await.text, &["is rejected", "not loaded yet"]);
+
+    let der = BASE64_STANDARD.encode(&gateway.setup.edge_ca.identity.parse().unwrap().0[0]);
+    api.put("secrets", json!({ "metadata": { "name": "casecret" }, "data": { "cadata": der } }));
+    gateway.logs(&["loaded the Secret kubeedge/casecret"]).await;
+    assert_contains(&answer().await.text, &["is rejected", "KubeEdge's CA signed it"]);
 }

@@ -107,9 +107,20 @@ async fn commands_that_end_while_stdin_flows_never_harm_the_edge_or_fake_a_succe
             outcome = output.finish() => outcome.unwrap(),
             () = async { loop { input.write(&[b'x'; 4096]).await.unwrap(); } } => unreachable!(),
         };
-        assert!(outcome.exit.is_err() || outcome.stdout.len() == 5000);
+        match outcome.exit {
+            Ok(code) => assert_eq!((code, outcome.stdout.len()), (0, 5000)),
+            // The edge's own reset can discard the status, and nothing else may.
+            Err(failure) => assert_contains(&failure, &["before the command's exit status arrived"]),
+        }
     };
     futures::stream::iter(PROTOCOLS.repeat(100)).for_each_concurrent(4, run).await;
+    assert_eq!((fleet.requests_at_edge(), fleet.metric("tunnel_events_total{event=\"lost\"}").await), (200, 0));
+    // A command that ends while its stdin is open and quiet has no such excuse.
+    for protocol in PROTOCOLS.repeat(20) {
+        let mut exec = fleet.exec(protocol, &["head", "-c", "5000"]).await;
+        exec.input.write(&[b'x'; 8000]).await.unwrap();
+        assert_eq!(exec.finish().await.unwrap(), Outcome { stdout: [b'x'; 5000].into(), exit: Ok(0) });
+    }
     fleet.streams_return_to_zero().await;
 }
 
@@ -194,4 +205,20 @@ async fn a_caller_that_never_reads_again_is_dropped_with_its_spool() {
     let _vanished = fleet.exec(Protocol::Spdy, &["seq", "999999999999"]).await;
     fleet.streams_return_to_zero().await;
     eventually("its descriptors to close", async || (fleet.descriptors() <= idle).then_some(())).await;
+}
+
+#[tokio::test]
+async fn unread_stdin_holds_little_kernel_memory() {
+    let fleet = Fleet::new().await;
+    let mut deaf = fleet.exec(Protocol::Spdy, &["sleep", "600"]).await;
+    stuff(&mut deaf).await;
+    let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    let unread = sockets.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, local, _, _, queues, ..] if local == format!("0100007F:{:04X}", fleet.kubelet.port()) => {
+            u32::from_str_radix(queues.split_once(':')?.1, 16).ok()
+        }
+        _ => None,
+    });
+    let unread: u32 = unread.sum();
+    assert!((1..=288 << 10).contains(&unread), "{unread} bytes");
 }

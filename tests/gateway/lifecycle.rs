@@ -6,7 +6,8 @@ use rustix::process::Signal;
 use serde_json::json;
 use tokio::net::TcpStream;
 
-use crate::fixture::{A, Fleet, assert_contains, setup};
+use crate::fixture::{A, Fleet, LOGS, assert_contains, setup};
+use crate::support::http2::{Http2, read_to_end};
 use crate::support::{Gateway, eventually, plain_get};
 
 #[tokio::test]
@@ -17,11 +18,23 @@ async fn sigterm_lets_open_streams_finish_and_then_exits_zero() {
     fleet.signal(Signal::TERM);
 
     fleet.logs(&["tunnel lost", "edge-b", "shutting down"]).await;
-    assert!(fleet.caller().handshake(A).await.is_err());
+    assert!(fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.is_err());
+    // The node cannot move while its tunnel is here, so it is still served here.
+    fleet.assert_exec_works().await;
     assert_contains(&plain_get(fleet.health, "/readyz").await, &["503", "shutting down"]);
     shell.input.write(b"hi").await.unwrap();
     assert_eq!(shell.finish().await.unwrap().stdout, b"hi");
     assert!(fleet.gateway.exited().await.success());
+}
+
+#[tokio::test]
+async fn a_drain_does_not_wait_for_a_followed_log() {
+    let mut fleet = Fleet::with(json!({ "limits": { "drain": "1h" } })).await;
+    let connection = Http2::connect(&fleet.caller(), "edge-a").await.unwrap();
+    let followed = connection.send(&format!("{LOGS}?follow=true"), &[]).await.unwrap();
+    fleet.signal(Signal::TERM);
+    assert!(fleet.gateway.exited().await.success());
+    assert_contains(&read_to_end(followed.into_body()).await.0, &["cut short", "shutting down"]);
 }
 
 #[tokio::test]

@@ -7,11 +7,13 @@ mod callers;
 mod certificates;
 mod cluster;
 mod commands;
+mod fairness;
 mod fixture;
 mod flow;
 mod http2;
 mod lifecycle;
 mod pki;
+mod replay;
 mod rotation;
 mod streams;
 #[path = "../support/mod.rs"]

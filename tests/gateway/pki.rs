@@ -143,3 +143,23 @@ async fn an_x509_v1_client_certificate_needs_the_cas_signature_and_its_own_key()
         }
     }
 }
+
+#[tokio::test]
+async fn no_session_is_resumed_so_every_certificate_is_checked_anew() {
+    let fleet = Fleet::new().await;
+    for version in [&TLS12, &TLS13] {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add_parsable_certificates(fleet.setup.server_ca.identity.parse().unwrap().0);
+        let config = rustls::ClientConfig::builder_with_provider(provider().clone()).with_protocol_versions(&[version]);
+        let config = config.unwrap().with_root_certificates(roots).with_no_client_auth();
+        let connector = tokio_rustls::TlsConnector::from(Arc::new(config));
+        for _ in 0..2 {
+            let socket = tokio::net::TcpStream::connect(fleet.kubelet).await.unwrap();
+            let mut tls = connector.connect("edge-a".try_into().unwrap(), socket).await.unwrap();
+            assert_eq!(tls.get_ref().1.handshake_kind(), Some(rustls::HandshakeKind::Full));
+            // A ticket would arrive with the answer.
+            tls.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+            tls.read_to_end(&mut Vec::new()).await.unwrap();
+        }
+    }
+}

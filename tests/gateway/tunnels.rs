@@ -10,6 +10,7 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::fixture::{B, Fleet, LOGS, assert_contains};
+use crate::support::plain_get;
 
 async fn dial_as(fleet: &Fleet, name: &str, identity: &Identity) -> anyhow::Result<impl Sized + use<>> {
     Dialler::new(fleet.tunnel, name, identity)?.dial().await
@@ -38,11 +39,6 @@ async fn a_bad_certificate_is_refused_and_the_log_names_node_certificate_and_fix
     for (identity, parts) in [
         (ca.client("system:node:edge-a"), ["CN=system:node:edge-a", "names another node", "hostnameOverride"]),
         (expired, ["CN=system:node:edge-b", "has expired", "Restart edgecore"]),
-        (
-            TestCa::new("KubeEdge").unwrap().client("system:node:edge-b"),
-            ["issuer CN=KubeEdge", "no trusted CA", "join it again"],
-        ),
-        (fleet.setup.client_ca.client("system:node:edge-b"), ["issuer CN=client-ca", "no trusted CA", "join it again"]),
         (ca.client("kubeedge.io"), ["CN=kubeedge.io", "shared identity", "tunnel.allowSharedIdentity"]),
     ] {
         let identity = identity.unwrap();
@@ -51,6 +47,28 @@ async fn a_bad_certificate_is_refused_and_the_log_names_node_certificate_and_fix
         fleet.logs(&[&parts[..], &[r#""node":"edge-b""#]].concat()).await;
         assert_contains(&fleet.caller().get(B, LOGS).await.unwrap().text, &parts);
     }
+}
+
+#[tokio::test]
+async fn a_stranger_that_claims_a_nodes_name_is_logged_and_never_attributed_to_it() {
+    let fleet = Fleet::new().await;
+    let (now, day) = (SystemTime::now(), Duration::from_hours(24));
+    let lookalike = TestCa::new("KubeEdge").unwrap();
+    for identity in [
+        lookalike.client("chosen words"),
+        lookalike.client_with("chosen words", |params| params.not_after = (now - day).into()),
+        lookalike.client_with("chosen words", |params| params.not_before = (now + day).into()),
+        lookalike.server("chosen words", &[]),
+        fleet.setup.client_ca.client("chosen words"),
+    ] {
+        assert!(dial_as(&fleet, "edge-b", &identity.unwrap()).await.is_err());
+    }
+    fleet.logs(&["untrusted peer", "issuer CN=client-ca", "no trusted CA", "join it again"]).await;
+    assert!(!fleet.read("gateway.log").contains("edge-b"));
+    let page = fleet.caller().get(B, LOGS).await.unwrap();
+    let shown = [page.text, plain_get(fleet.admin, "/nodes").await].concat();
+    assert!(!shown.contains("chosen words"), "{shown}");
+    assert_eq!(fleet.metric("tunnel_events_total{event=\"untrusted\"}").await, 5);
 }
 
 #[tokio::test]
@@ -63,7 +81,7 @@ async fn a_name_outside_the_directory_is_refused_and_letter_case_is_not() {
 }
 
 #[tokio::test]
-async fn a_shared_identity_is_admitted_on_request_but_never_in_place_of_a_named_one() {
+async fn a_shared_identity_is_admitted_on_request_and_neither_kind_displaces_the_other() {
     let fleet = Fleet::with(json!({ "tunnel": { "allowSharedIdentity": true } })).await;
     let shared = fleet.setup.edge_ca.client("kubeedge.io").unwrap();
     assert!(dial_as(&fleet, "edge-a", &shared).await.is_err());
@@ -72,7 +90,9 @@ async fn a_shared_identity_is_admitted_on_request_but_never_in_place_of_a_named_
     let old = Dialler::new(fleet.tunnel, "edge-b", &shared).unwrap().start();
     old.connected().await.unwrap();
     assert_eq!(fleet.caller().get(B, "/healthz").await.unwrap().text, "ok");
-    fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.unwrap();
+    assert!(fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.is_err(), "a live tunnel was displaced");
+    drop(old);
+    fleet.gateway.edge("edge-b").await;
 }
 
 #[tokio::test]
@@ -153,11 +173,11 @@ async fn a_misbehaving_edge_loses_only_its_own_tunnel() {
 }
 
 #[tokio::test]
-async fn a_tunnel_that_drops_while_a_spdy_caller_opens_its_streams_leaves_nobody_waiting() {
+async fn a_command_whose_streams_the_edge_never_accepts_leaves_nobody_waiting() {
     const SWITCHING: &[u8] = b"HTTP/1.1 101 OK\r\nX-Stream-Protocol-Version: v4.channel.k8s.io\r\n\r\n";
     const ACCEPT_STREAM_1: &[u8] = b"\x80\x03\0\x02\0\0\0\x04\0\0\0\x01";
-    let fleet = Fleet::new().await;
-    for (last_words, refused) in [(&[][..], "error"), (ACCEPT_STREAM_1, "stdin")] {
+    let fleet = Fleet::with(json!({ "limits": { "firstByte": "3s", "tunnelSilence": "1h" } })).await;
+    for (last_words, hangs_up) in [(&[][..], true), (ACCEPT_STREAM_1, true), (ACCEPT_STREAM_1, false)] {
         let mut tunnel = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.unwrap();
         fleet.metric_becomes("tunnels ", |tunnels| tunnels == 2).await;
         let edge = async move {
@@ -174,12 +194,22 @@ async fn a_tunnel_that_drops_while_a_spdy_caller_opens_its_streams_leaves_nobody
                 Message { id, kind: Kind::Data, payload: answer.into() }.encode(&mut wire, true);
                 tunnel.write_all(&wire).await.unwrap();
             }
-            tunnel.shutdown().await.unwrap();
-            tunnel.read_to_end(&mut Vec::new()).await.ok();
+            if hangs_up {
+                tunnel.shutdown().await.unwrap();
+            }
+            tunnel
         };
-        let exec = fleet.caller().connect(B).await.unwrap().exec(Protocol::Spdy, "web", &["id"]);
-        let (exec, ()) = tokio::join!(tokio::time::timeout(Duration::from_secs(30), exec), edge);
-        assert_eq!(exec.unwrap().err().unwrap().to_string(), format!("the {refused} stream was refused"));
+        let connection = fleet.caller().connect(B).await.unwrap();
+        let exec = async { connection.exec(Protocol::Spdy, "web", &["id"]).await?.finish().await };
+        let (outcome, tunnel) = tokio::join!(tokio::time::timeout(Duration::from_secs(30), exec), edge);
+        // A stream that is opened after the cut is refused.
+        let failure = outcome.unwrap().map_or_else(|refused| refused.to_string(), |outcome| outcome.exit.unwrap_err());
+        match hangs_up {
+            true => assert!(failure.contains("was cut") || failure.contains("was refused"), "{failure}"),
+            false => assert_contains(&failure, &["did not start the command", "limits.firstByte"]),
+        }
+        fleet.metric_becomes("streams ", |open| open == 0).await;
+        drop(tunnel);
         fleet.metric_becomes("tunnels ", |tunnels| tunnels == 1).await;
     }
 }
@@ -190,16 +220,17 @@ async fn a_flooding_edge_holds_up_nobody_else() {
     let mut tunnel = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.unwrap();
     let mut flood = BytesMut::new();
     (0..5000).for_each(|_| encode(&mut flood, Opcode::Ping, true, &[&[0; 100]]));
+    // The flood is bounded, and service must come before it is over.
     let flooding = async {
-        for _ in 0..200 {
+        for _ in 0..2000 {
             tunnel.write_all(&flood).await.unwrap();
+            tokio::task::yield_now().await;
         }
-        std::future::pending::<()>().await;
     };
-    let working = async {
-        for _ in 0..10 {
+    let service = async {
+        for _ in 0..5 {
             fleet.assert_exec_works().await;
         }
     };
-    tokio::select! { () = working => {}, () = flooding => {} }
+    tokio::select! { () = flooding => panic!("there was no service during the flood"), () = service => {} }
 }

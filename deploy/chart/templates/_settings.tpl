@@ -27,6 +27,8 @@
   {{- end -}}
   {{- $_ := set $settings $name $section -}}
 {{- end -}}
+{{/* A port of its own is all that tells a node from another at the same address. */}}
+{{- if not (hasKey $settings "sharedAddressPorts") }}{{ $_ := set $settings "sharedAddressPorts" "10400-19999" }}{{ end -}}
 {{- if and .Values.approver.enabled (ne (lower $settings.issuer.approve) "external") -}}
   {{- fail "approver.enabled needs settings.issuer.approve to be external; remove that key" -}}
 {{- end -}}

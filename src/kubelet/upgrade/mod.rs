@@ -93,6 +93,10 @@ pub enum Step {
     Ping(Option<BytesMut>),
     /// The edge's answer to the ping with this number.
     Acknowledged(u32),
+    /// The caller opened a stream, and that moved to the output. It holds the frame that accepts it.
+    Opened(BytesMut),
+    /// The edge's own answer to an opened stream, which goes no further.
+    Accepted,
     /// The caller opened a stream after the end. It holds the frame that says no.
     Refused(BytesMut),
 }
@@ -112,6 +116,14 @@ pub trait Dialect: Send {
     fn probe_caller(&self, output: &mut BytesMut);
 
     fn progress(&self) -> Progress;
+    /// Whether the edge has yet to accept a stream that the caller has opened.
+    fn is_opening(&self) -> bool {
+        false
+    }
+    /// Whether the caller's next frame waits for that.
+    fn holds_input(&self) -> bool {
+        false
+    }
 
     /// The last frames for the caller: `failure` as the command's outcome, and a close.
     fn finish(&mut self, failure: Option<&str>, output: &mut BytesMut);

@@ -54,7 +54,8 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
         let mut ticks = interval_at(Instant::now() + TICK, TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut message, mut last_sent) = (None, Instant::now());
-        let mut arrived = Some(Bytes::new());
+        let (mut arrived, mut opening_since) = (Some(Bytes::new()), None);
+        let patience = tally.caller.server.limits.first_byte;
         loop {
             if let Some(bytes) = arrived.take() {
                 let before = self.outlet.pending.len();
@@ -84,6 +85,12 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                 },
                 written = self.outlet.advance(), if !self.outlet.is_idle() => written?,
                 _ = ticks.tick() => {
+                    // A runtime that has given up on a command's streams neither answers nor closes.
+                    if self.splice.is_opening() && opening_since.get_or_insert_with(Instant::now).elapsed() >= patience {
+                        return Ok(Some(format!(
+                            "the node did not start the command within {patience:?} (limits.firstByte); its link may be overloaded"
+                        )));
+                    }
                     if held_up {
                         // Its close would be queued behind the bytes that we are not reading.
                         self.splice.probe_caller();

@@ -1,4 +1,7 @@
 //! SPDY/3 framing. Header blocks stay compressed and unread.
+//!
+//! A client opens a command's streams one by one, and waits for each reply. On a slow link that
+//! can outlast the 30 s that the runtime allows. So the gateway replies at once, in its place.
 
 use bytes::{Buf, BufMut, BytesMut};
 
@@ -18,6 +21,10 @@ const MAX_CONTROL: usize = 64 << 10;
 const OUR_PINGS: u32 = 1 << 31 | 1;
 /// A command has an error stream, stdin, stdout, stderr and resize.
 const COMMAND_STREAMS: usize = 5;
+/// All header blocks in one direction form one zlib stream, which starts with these bytes.
+const ZLIB_START: &[u8] = b"\x78\x01";
+/// A stored zlib block that holds a count of no headers, and a flush marker.
+const NO_HEADERS: &[u8] = b"\0\x04\0\xfb\xff\0\0\0\0\0\0\0\xff\xff";
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Frame {
@@ -40,6 +47,11 @@ impl Frame {
 
     pub fn ping(id: u32) -> Self {
         Self::Control { kind: PING, flags: 0, body: id.to_be_bytes()[..].into() }
+    }
+
+    fn reply(stream: u32, is_first: bool) -> Self {
+        let body = [&stream.to_be_bytes()[..], if is_first { ZLIB_START } else { &[] }, NO_HEADERS].concat();
+        Self::Control { kind: SYN_REPLY, flags: 0, body: body[..].into() }
     }
 
     fn refusal(stream: u32) -> Self {
@@ -102,8 +114,10 @@ pub(super) struct Spdy {
     progress: Progress,
     /// A command's streams in the order opened. Kubernetes clients open the error stream first.
     streams: Vec<u32>,
-    /// A client that is opening a stream reads no outcome. Only a reply or a refusal ends its wait.
+    /// Those that the runtime has not accepted yet.
     unanswered: Vec<u32>,
+    /// The runtime may drop data until it has, so the caller's first data waits here.
+    held: Option<Frame>,
     finished: bool,
 }
 
@@ -116,6 +130,7 @@ impl Spdy {
             progress: Progress::at_start(outcome),
             streams: Vec::new(),
             unanswered: Vec::new(),
+            held: None,
             finished: false,
         }
     }
@@ -123,8 +138,16 @@ impl Spdy {
 
 impl Dialect for Spdy {
     fn step_from_caller(&mut self, input: &mut BytesMut, output: &mut BytesMut) -> Result<Step, BadFrame> {
-        let Some(frame) = self.from_caller.decode(input)? else { return Ok(Step::NeedMore) };
+        let frame = match self.held.take() {
+            None => self.from_caller.decode(input)?,
+            held => held,
+        };
+        let Some(frame) = frame else { return Ok(Step::NeedMore) };
         match &frame {
+            Frame::Data { .. } if self.is_opening() => {
+                self.held = Some(frame);
+                return Ok(Step::NeedMore);
+            }
             Frame::Control { kind: PING, body, .. } => {
                 let mut answer = BytesMut::new();
                 frame.encode(&mut answer);
@@ -136,12 +159,15 @@ impl Dialect for Spdy {
                     && let Some(stream) = stream_of(body) =>
             {
                 self.streams.push(stream);
+                let mut answer = BytesMut::new();
                 if self.finished {
-                    let mut answer = BytesMut::new();
                     Frame::refusal(stream).encode(&mut answer);
                     return Ok(Step::Refused(answer));
                 }
                 self.unanswered.push(stream);
+                Frame::reply(stream, self.streams.len() == 1).encode(&mut answer);
+                frame.encode(output);
+                return Ok(Step::Opened(answer));
             }
             _ => {}
         }
@@ -156,8 +182,11 @@ impl Dialect for Spdy {
                 let id = body.first_chunk().map(|id| u32::from_be_bytes(*id)).filter(|id| id & OUR_PINGS == OUR_PINGS);
                 return Ok(id.map_or(Step::Ping(None), |id| Step::Acknowledged((id ^ OUR_PINGS) >> 1)));
             }
-            Frame::Control { kind: SYN_REPLY | RST_STREAM, body, .. } => {
+            Frame::Control { kind: kind @ (SYN_REPLY | RST_STREAM), body, .. } if self.outcome.is_some() => {
                 self.unanswered.retain(|stream| Some(*stream) != stream_of(body));
+                if *kind == SYN_REPLY {
+                    return Ok(Step::Accepted);
+                }
             }
             Frame::Data { stream, body, .. } if self.streams.first() == Some(stream) && !body.is_empty() => {
                 self.progress = Progress::OutcomeSeen;
@@ -189,15 +218,21 @@ impl Dialect for Spdy {
         self.progress
     }
 
+    fn is_opening(&self) -> bool {
+        !self.unanswered.is_empty()
+    }
+
+    fn holds_input(&self) -> bool {
+        self.is_opening() && self.held.is_some()
+    }
+
     fn finish(&mut self, failure: Option<&str>, output: &mut BytesMut) {
         let mut outcome = failure.zip(self.outcome).map(|(message, format)| format.failure(message));
         for &stream in &self.streams {
             let body = outcome.take().unwrap_or_default().as_str().into();
-            match self.unanswered.contains(&stream) {
-                true => Frame::refusal(stream).encode(output),
-                false => Frame::Data { stream, flags: FIN, body }.encode(output),
-            }
+            Frame::Data { stream, flags: FIN, body }.encode(output);
         }
+        self.unanswered.clear();
         self.finished = true;
     }
 

@@ -43,7 +43,12 @@ impl Splice {
 
     /// Whether the caller has to wait for the edge to catch up.
     pub fn is_out_of_credit(&self) -> bool {
-        self.dialect.between_frames_to_edge() && self.credit.unacknowledged() >= WINDOW && !self.has_outcome()
+        let is_window_full = self.dialect.between_frames_to_edge() && self.credit.unacknowledged() >= WINDOW;
+        (is_window_full || self.dialect.holds_input()) && !self.has_outcome()
+    }
+
+    pub fn is_opening(&self) -> bool {
+        self.dialect.is_opening()
     }
 
     /// The next tunnel message from `from_caller`, if there is one and credit allows it.
@@ -60,7 +65,8 @@ impl Splice {
                     self.answers.extend_from_slice(&answer);
                     self.caller_pinged = true;
                 }
-                Step::Moved | Step::Ping(_) | Step::Acknowledged(_) | Step::Refused(_) => {}
+                Step::Opened(answer) => self.answers.extend_from_slice(&answer),
+                _ => {}
             }
         }
         Ok(self.spend(message))
@@ -92,7 +98,7 @@ impl Splice {
             match self.dialect.step_from_edge(&mut self.from_edge, to_caller)? {
                 Step::NeedMore => break,
                 Step::Acknowledged(number) => self.credit.acknowledge(number),
-                Step::Moved | Step::Ping(_) | Step::Refused(_) => {}
+                _ => {}
             }
         }
         if self.from_edge.is_empty() {
@@ -117,13 +123,18 @@ impl Splice {
     pub fn finish(&mut self, cut: Option<String>, to_caller: &mut BytesMut) -> Option<String> {
         let failure = match self.dialect.progress() {
             Progress::OutcomeSeen => None,
-            Progress::NoOutcomeDue if self.from_edge.is_empty() && !self.dialect.awaits_close() => cut,
+            Progress::NoOutcomeDue
+                if self.from_edge.is_empty() && !self.is_opening() && !self.dialect.awaits_close() =>
+            {
+                cut
+            }
             Progress::NoOutcomeDue => cut.or_else(|| Some("the node ended the stream abruptly".into())),
             Progress::OutcomeDue => {
                 cut.or_else(|| Some("the node ended the stream before the command's exit status arrived".into()))
             }
         };
         let message = failure.as_ref().map(|failure| format!("edgegate: the stream was cut: {failure}"));
+        self.take_answers(to_caller);
         self.dialect.finish(message.as_deref(), to_caller);
         failure
     }
@@ -134,7 +145,7 @@ impl Splice {
             match self.dialect.step_from_caller(&mut self.from_caller, &mut BytesMut::new())? {
                 Step::NeedMore => return Ok(()),
                 Step::Refused(answer) => to_caller.extend_from_slice(&answer),
-                Step::Moved | Step::Ping(_) | Step::Acknowledged(_) => {}
+                _ => {}
             }
         }
     }

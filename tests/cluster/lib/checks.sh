@@ -83,6 +83,20 @@ certificate_at() {
 kubelet() { anonymous "$@" --cert "$PKI/kubelet-client.crt" --key "$PKI/kubelet-client.key"; }
 anonymous() { on "$1" curl -sS --max-time 10 --path-as-is --cacert "$PKI/server-ca.crt" -w ' status %{http_code}' "${@:2}"; }
 
+# only_edge_a VERBS: gives the account `neighbour` those verbs on edge-a's node proxy
+only_edge_a() {
+  account neighbour
+  k create clusterrole neighbour --verb "$1" --resource nodes/proxy --resource-name edge-a --dry-run=client -o json | k apply -f -
+  k create clusterrolebinding neighbour --clusterrole neighbour --serviceaccount kubeedge:neighbour --dry-run=client -o json | k apply -f -
+  await 10 k --kubeconfig "$LAB/neighbour.kubeconfig" get --raw /api/v1/nodes/edge-a/proxy/healthz
+} >/dev/null
+
+# upgrade_via_edge_a METHOD PATH: as that account
+upgrade_via_edge_a() {
+  anonymous cp "$API/api/v1/nodes/edge-a/proxy/$2" -X "$1" --http1.1 --max-time 2 -H "Authorization: Bearer $(cat "$LAB/neighbour.token")" \
+    -H 'Connection: Upgrade' -H 'Upgrade: SPDY/3.1' -H 'X-Stream-Protocol-Version: portforward.k8s.io'
+}
+
 prometheus_value() { on cloud curl -fsS http://127.0.0.1:9090/api/v1/query --data-urlencode "query=$1" | jq -r '.data.result[0].value[1]'; }
 
 # go_test NAME: runs that test of tests/clients/go on the API server's host

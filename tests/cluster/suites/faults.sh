@@ -48,6 +48,45 @@ unread_stdin() {
   return $status
 }
 
+# Keep the count small: every socket on the machine shares the kernel's TCP memory.
+stdin_memory() {
+  unread_kib() { on cloud ss -Htn sport = :10003 | awk '{ unread += $2 } END { print int(unread / 1024) }'; }
+  on cp bash -c 'for _ in {1..8}; do timeout 10 kubectl exec -i web -- sleep 12 </dev/zero & done; wait' &>/dev/null &
+  sleep 8
+  at_most $((8 * 288)) "KiB unread in the kernel" "$(unread_kib)" || return
+  wait $!
+  within "${FREED_WITHIN:-100}" prints '^0 0$' eval 'echo "$(unread_kib) $(metric streams)"'
+}
+
+beside_download() {
+  local began took=() status=0
+  # A send buffer never shrinks, so the link must be slow from the start.
+  on edge-a tc qdisc add dev eth0 root tbf rate 1mbit burst 32kb latency 400ms
+  start_edge edge-a
+  await 90 reachable
+  in_background download "kubectl exec web -- cat /dev/zero >/dev/null"
+  sleep 15
+  for _ in 1 2 3; do
+    began=$(now_ms)
+    exec_works 60 || status=1
+    took+=($(($(now_ms) - began)))
+  done
+  note "${took[*]} ms, behind $(on edge-a ss -Htn dport = :10004 | awk '{ print int($3 / 1024) }') KiB queued on the edge"
+  abort download
+  on edge-a tc qdisc del dev eth0 root
+  [[ $SERVER == cloudcore ]] || await 30 prints '^0$' metric streams || status=1
+  return $status
+}
+
+# The account is allowed once, which the gateway caches, and then loses its right.
+revoked_right() {
+  only_edge_a get
+  in_background revoked "curl -sSN --cacert $PKI/server-ca.crt -H 'Authorization: Bearer $(cat "$LAB/neighbour.token")' \
+    'https://192.168.1.100:10351/containerLogs/default/web/main?follow=true'"
+  logged cp revoked hello && k delete clusterrolebinding neighbour || return
+  within 300 not running cp revoked && prints 'cut short: .*may no longer get nodes/proxy' finished revoked
+}
+
 gibibyte_copy() {
   [[ -f $LAB/gibibyte ]] || head -c 1G /dev/urandom >"$LAB/gibibyte"
   PATIENCE=300 k cp "$LAB/gibibyte" web:/tmp/gibibyte && PATIENCE=300 k cp web:/tmp/gibibyte "$LAB/returned" &&
@@ -179,6 +218,9 @@ stop cloud gateway
 [[ $SERVER == cloudcore ]] || { cloudcore cloud false; gateway cloud; }
 row reader "a reader of 100 MB stops for a minute" "" slow_reader
 row stdin "200 MB of stdin that is never read" "" unread_stdin
+row memory "eight execs whose stdin is never read" "" stdin_memory
+row crowded "exec beside a download at 1 Mbit/s" "" beside_download
+row revoked "a right is revoked under an open stream" websocket revoked_right
 CHECK=check_real row upload "1 GiB through kubectl cp, each way" "" gibibyte_copy
 row ending "250 execs end while stdin flows" "" ends_while_stdin_flows
 row tail "output on a link of 10 Mbit/s" "" slow_link

@@ -190,12 +190,26 @@ fn nothing_goes_to_the_edge_after_the_outcome_and_a_keepalive_needs_a_callers_pi
 }
 
 #[test]
-fn a_spdy_stream_that_the_edge_never_accepted_is_refused_whether_opened_before_or_after_the_end() {
+fn a_commands_streams_open_without_the_edge_and_its_stdin_waits_for_the_edge() {
+    let (mut splice, mut to_caller) = (splice(Protocol::Spdy), BytesMut::new());
+    let (opening, stdin) =
+        (control(spdy::SYN_STREAM, &[3]), Peer::new(Protocol::Spdy, true).encode(&Item::Data(vec![7])));
+    splice.from_caller.extend([&opening[..], &stdin].concat());
+    assert_eq!((splice.next_for_edge(), splice.next_for_edge()), (Ok(Some(opening.freeze())), Ok(None)));
+    splice.take_answers(&mut to_caller);
+    assert!(to_caller.starts_with(b"\x80\x03\0\x02") && splice.is_out_of_credit());
+
+    to_caller.clear();
+    splice.take_from_edge(control(spdy::SYN_REPLY, &[3]).freeze(), &mut to_caller).unwrap();
+    assert_eq!((to_caller.len(), splice.next_for_edge()), (0, Ok(Some(stdin.freeze()))));
+}
+
+#[test]
+fn a_spdy_stream_that_is_opened_after_the_end_is_refused() {
     let (mut splice, mut to_caller) = (splice(Protocol::Spdy), BytesMut::new());
     splice.from_caller = control(spdy::SYN_STREAM, &[3]);
     splice.next_for_edge().unwrap();
     splice.finish(Some("cut".into()), &mut to_caller);
-    assert!(to_caller.ends_with(&control(spdy::RST_STREAM, &[3, 3])));
 
     to_caller.clear();
     splice.from_caller = (2..100).flat_map(|index| control(spdy::SYN_STREAM, &[2 * index + 1])).collect();
@@ -210,4 +224,12 @@ fn a_websocket_port_forward_is_complete_only_after_the_edges_close() {
         splice.take_from_edge(Bytes::from_static(from_edge), &mut BytesMut::new()).unwrap();
         assert_eq!(splice.finish(None, &mut BytesMut::new()).is_some(), is_cut);
     }
+}
+
+#[test]
+fn a_command_that_never_started_is_a_failure_even_where_silence_means_success() {
+    let mut splice = Splice::new(Protocol::Spdy.dialect(&HeaderMap::new(), true), BytesMut::new());
+    splice.from_caller = control(spdy::SYN_STREAM, &[ERROR_STREAM]);
+    splice.next_for_edge().unwrap();
+    assert!(splice.finish(None, &mut BytesMut::new()).is_some());
 }

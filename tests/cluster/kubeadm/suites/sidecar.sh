@@ -13,6 +13,7 @@ check "deploy/relay.yaml is accepted" plain_relay
 settled
 check "logs" await 60 reachable
 check "cloudcore's container comes first" prints '^cloudcore$' cloudcore_pod '.spec.containers[0].name'
+check_real "cloudcore's account, which the sidecar shares, reads every Secret" k auth can-i get secrets -A --as system:serviceaccount:kubeedge:cloudcore
 
 follow_logs
 old_pod_goes() { PATIENCE=60 cloud delete pods -l kubeedge=cloudcore; }
