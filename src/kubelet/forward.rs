@@ -18,7 +18,7 @@ use super::request::Outbound;
 use super::response::{BodyDecoder, Head};
 use super::route::PodAction;
 use super::tally::Tally;
-use super::upgrade::{Splice, carry};
+use super::upgrade::{Splice, Upgraded, carry};
 use super::{Body, HttpsServer, Refusal};
 use crate::auth::Permit;
 use crate::telemetry::Ending;
@@ -50,7 +50,7 @@ pub struct Answer {
 }
 
 enum Rest {
-    Upgraded(Stream, Box<Splice>),
+    Upgraded(Box<Upgraded>),
     /// The API server wants the length of a refused upgrade's body up front.
     RefusedUpgrade(Bytes),
     Streamed {
@@ -104,7 +104,8 @@ impl Answer {
                 headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
                 headers.insert(UPGRADE, HeaderValue::from_static(protocol.name()));
                 let runs_command = outbound.action != Some(PodAction::PortForward);
-                Rest::Upgraded(stream, Box::new(Splice::new(protocol.dialect(&head.headers, runs_command), input)))
+                let splice = Splice::new(protocol.dialect(&head.headers, runs_command), input);
+                Rest::Upgraded(Box::new(Upgraded { stream, splice, hides_its_client: outbound.hides_its_client }))
             }
             (true, None) => anyhow::bail!("edged switched protocols unasked"),
             (false, Some(_)) => {
@@ -131,10 +132,10 @@ impl Answer {
     pub fn into_response(self, upgrade: OnUpgrade, mut tally: Tally) -> Response<Body> {
         tally.record.status = Some(self.status.as_u16());
         let body = match self.rest {
-            Rest::Upgraded(stream, splice) => {
+            Rest::Upgraded(upgraded) => {
                 tally.caller.server.tasks.clone().spawn(async move {
                     if let Ok(caller) = upgrade.await {
-                        carry(TokioIo::new(caller), stream, *splice, tally).await;
+                        carry(TokioIo::new(caller), *upgraded, tally).await;
                     }
                 });
                 whole(Bytes::new())

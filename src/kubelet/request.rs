@@ -28,6 +28,8 @@ pub struct Outbound {
     pub upgrade: Option<Protocol>,
     pub action: Option<PodAction>,
     pub purpose: Purpose,
+    /// The API server translates kubectl's WebSocket to SPDY, and passes no probe on to kubectl.
+    pub hides_its_client: bool,
 }
 
 impl Outbound {
@@ -53,7 +55,9 @@ impl Outbound {
             Route::Pod(action, _) => Some(*action),
             _ => None,
         };
-        Ok(Self { request, upgrade, action, purpose: purpose(route, query_of(head)) })
+        // An upgrade that is only passed through has this header.
+        let hides_its_client = upgrade == Some(Protocol::Spdy) && !head.headers.contains_key("x-forwarded-for");
+        Ok(Self { request, upgrade, action, purpose: purpose(route, query_of(head)), hides_its_client })
     }
 }
 

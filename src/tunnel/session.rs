@@ -117,7 +117,6 @@ impl Session {
 
     /// containerd can hang for ever on a command that exits with stdin unread, and the API server
     /// then never notices that its client has gone. Such streams must not use up the node's places.
-    /// No timer does this, because a command may rightly leave its stdin waiting for hours.
     fn displace_stuck_stream(&self, newcomer: &Share) {
         let (state, limit) = (self.state.lock(), self.context.limits.streams_per_node);
         let few = limit.div_ceil(8);

@@ -52,6 +52,10 @@ impl Stream {
         self.inbox.set_input_blocked(blocked);
     }
 
+    pub fn stuck_for(&self) -> Duration {
+        self.inbox.stuck_for()
+    }
+
     pub fn silence(&self) -> Duration {
         self.inbox.silence()
     }

@@ -222,3 +222,14 @@ async fn unread_stdin_holds_little_kernel_memory() {
     let unread: u32 = unread.sum();
     assert!((1..=288 << 10).contains(&unread), "{unread} bytes");
 }
+
+#[tokio::test]
+async fn a_stream_stuck_on_stdin_ends_in_time_when_its_client_cannot_be_probed() {
+    let fleet = Fleet::with(json!({ "limits": { "callerSilence": "4s" } })).await;
+    let mut deaf = fleet.exec(Protocol::Spdy, &["sleep", "50"]).await;
+    stuff(&mut deaf).await;
+    assert_contains(
+        &deaf.finish().await.unwrap().exit.unwrap_err(),
+        &["neither read its stdin", "limits.callerSilence"],
+    );
+}

@@ -11,7 +11,7 @@ mod websocket;
 use bytes::BytesMut;
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-pub(super) use pump::carry;
+pub(super) use pump::{Upgraded, carry};
 pub use splice::Splice;
 
 use super::refusal::failure_status;

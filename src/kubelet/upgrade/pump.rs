@@ -8,6 +8,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, Wr
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 
 use super::{BadFrame, PIECE, Splice};
+use crate::config::Limits;
 use crate::kubelet::Tally;
 use crate::telemetry::Ending;
 use crate::tunnel::Stream;
@@ -26,9 +27,18 @@ enum CallerGone {
     Garbled(#[from] BadFrame),
 }
 
-pub async fn carry(caller: impl AsyncRead + AsyncWrite, stream: Stream, splice: Splice, mut tally: Tally) {
+pub struct Upgraded {
+    pub stream: Stream,
+    pub splice: Splice,
+    /// Whether the caller's own client can go without the caller noticing.
+    pub hides_its_client: bool,
+}
+
+pub async fn carry(caller: impl AsyncRead + AsyncWrite, upgraded: Upgraded, mut tally: Tally) {
+    let Upgraded { stream, splice, hides_its_client } = upgraded;
     let (reader, writer) = tokio::io::split(caller);
-    let mut pump = Pump { reader, outlet: Outlet { writer, pending: BytesMut::new(), flushed: true }, splice };
+    let mut pump =
+        Pump { reader, outlet: Outlet { writer, pending: BytesMut::new(), flushed: true }, splice, hides_its_client };
     let cut = match pump.exchange(stream, &mut tally).await {
         Ok(cut) => cut,
         Err(_) if pump.splice.has_outcome() => return tally.end(Ending::Complete, None),
@@ -45,6 +55,7 @@ struct Pump<Io> {
     reader: ReadHalf<Io>,
     outlet: Outlet<Io>,
     splice: Splice,
+    hides_its_client: bool,
 }
 
 impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
@@ -55,7 +66,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut message, mut last_sent) = (None, Instant::now());
         let (mut arrived, mut opening_since) = (Some(Bytes::new()), None);
-        let patience = tally.caller.server.limits.first_byte;
+        let Limits { first_byte: patience, caller_silence, .. } = tally.caller.server.limits;
         loop {
             if let Some(bytes) = arrived.take() {
                 let before = self.outlet.pending.len();
@@ -89,6 +100,11 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                     if self.splice.is_opening() && opening_since.get_or_insert_with(Instant::now).elapsed() >= patience {
                         return Ok(Some(format!(
                             "the node did not start the command within {patience:?} (limits.firstByte); its link may be overloaded"
+                        )));
+                    }
+                    if self.hides_its_client && stream.stuck_for() >= caller_silence {
+                        return Ok(Some(format!(
+                            "the command neither read its stdin nor wrote for {caller_silence:?} (limits.callerSilence)"
                         )));
                     }
                     if held_up {

@@ -45,7 +45,8 @@ sleep 3
 check "a tenant's Service and its load balancer take no address from a node" exec_works
 bare_edge pretender "$(k -n tenant get service s -o 'jsonpath={.spec.clusterIP}')"
 check "a cluster IP is still left out, with an Event" await 10 prints 'AddressLeftOut.*belongs to the Service tenant/s' k describe node pretender
-k delete node/pretender service/s -n tenant >/dev/null
+k delete node pretender >/dev/null
+k delete service s -n tenant >/dev/null
 
 account follower
 k create role logs --verb get --resource pods/log >/dev/null

@@ -51,11 +51,12 @@ unread_stdin() {
 # Keep the count small: every socket on the machine shares the kernel's TCP memory.
 stdin_memory() {
   unread_kib() { on cloud ss -Htn sport = :10003 | awk '{ unread += $2 } END { print int(unread / 1024) }'; }
+  [[ $SERVER == cloudcore ]] || { gateway cloud 'limits: {callerSilence: 20s}' && await 30 exec_works; }
   on cp bash -c 'for _ in {1..8}; do timeout 10 kubectl exec -i web -- sleep 12 </dev/zero & done; wait' &>/dev/null &
   sleep 8
   at_most $((8 * 288)) "KiB unread in the kernel" "$(unread_kib)" || return
   wait $!
-  within "${FREED_WITHIN:-100}" prints '^0 0$' eval 'echo "$(unread_kib) $(metric streams)"'
+  within 30 prints '^0 0$' eval 'echo "$(unread_kib) $(metric streams)"'
 }
 
 beside_download() {
@@ -219,7 +220,7 @@ stop cloud gateway
 row reader "a reader of 100 MB stops for a minute" "" slow_reader
 row stdin "200 MB of stdin that is never read" "" unread_stdin
 row memory "eight execs whose stdin is never read" "" stdin_memory
-row crowded "exec beside a download at 1 Mbit/s" "" beside_download
+row crowded "exec beside a download at 1 Mbit/s" websocket beside_download
 row revoked "a right is revoked under an open stream" websocket revoked_right
 CHECK=check_real row upload "1 GiB through kubectl cp, each way" "" gibibyte_copy
 row ending "250 execs end while stdin flows" "" ends_while_stdin_flows
