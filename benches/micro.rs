@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use bytes::BytesMut;
 use criterion::{BatchSize, Criterion, Throughput, criterion_group, criterion_main};
-use edgegate::internals::frame::{Decoder, Frame};
-use edgegate::internals::message::{Kind, Message};
+use edgegate::internals::tunnel::{Kind, Message};
+use edgegate::internals::websocket::{Decoder, Frame};
 use edgegate::internals::{
     Directory, HTTP_1, NamePolicy, Node, Serving, Spec, Subject, TestCa, choose, provider, server_config,
 };

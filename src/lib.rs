@@ -1,18 +1,21 @@
 //! A TLS gateway that makes KubeEdge nodes behave like any other kubelet.
 //!
 //! The product is the `edgegate` command. This library exists for it, and has no other API.
+//! `docs/architecture.md` says what each module does, and which may import which.
 
 #![forbid(unsafe_code)]
-#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
+// With the feature, the lint applies. Without it, what only `internals` exports is unreachable.
+#![cfg_attr(not(feature = "internals"), allow(unreachable_pub))]
 
 mod admin;
 mod app;
 mod auth;
 mod cli;
-mod cluster;
 mod config;
 mod doctor;
+mod https;
 mod install;
+mod kube;
 mod kubelet;
 mod net;
 mod nodes;
@@ -23,6 +26,7 @@ mod telemetry;
 #[cfg(test)]
 mod testing;
 mod tunnel;
+mod wire;
 
 pub use cli::main;
 
@@ -31,14 +35,17 @@ pub use cli::main;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::config::Config;
-    pub use crate::kubelet::response::{BodyDecoder, Head};
     pub use crate::kubelet::route::{OptionalRoutes, Route};
-    pub use crate::kubelet::upgrade::{Protocol, Splice};
-    pub use crate::net::{proxy_header, raise_descriptor_limit};
+    pub use crate::kubelet::upgrade::Splice;
+    pub use crate::net::raise_descriptor_limit;
     pub use crate::nodes::{Directory, NamePolicy, Node};
-    pub use crate::pki::{
-        HTTP_1, Serving, Spec, Subject, Summary, certified_key, choose, provider, server_config, sha256,
-    };
-    pub use crate::sim::*;
-    pub use crate::tunnel::{EdgeRequest, frame, message};
+    pub use crate::pki::{HTTP_1, Serving, Spec, Subject, Summary, certified_key, choose, provider, server_config};
+    pub use crate::sim::edge::Edge;
+    pub use crate::sim::exec::{Exec, Outcome, Received, data_frame};
+    pub use crate::sim::{Caller, Dial, Dialler, Identity, Page, Request, Setup, TestCa, runtime};
+    pub use crate::wire::http::{BodyDecoder, Head};
+    pub use crate::wire::proxy::proxy_header;
+    pub use crate::wire::spdy::FIN;
+    pub use crate::wire::tunnel::EdgeRequest;
+    pub use crate::wire::{Protocol, sha256, tunnel, websocket};
 }

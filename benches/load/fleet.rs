@@ -19,7 +19,7 @@ const ECHO_EVERY: Duration = Duration::from_millis(500);
 const REQUESTS: usize = 5000;
 
 #[derive(clap::Args)]
-pub struct Fleet {
+pub(crate) struct Fleet {
     #[arg(long, default_value_t = 10_000)]
     pub nodes: usize,
     /// Each echoes 1 KiB of random bytes twice a second, which is compared
@@ -29,11 +29,11 @@ pub struct Fleet {
     pub seconds: u64,
 }
 
-pub fn name(index: usize) -> String {
+pub(crate) fn name(index: usize) -> String {
     format!("edge-{index}")
 }
 
-pub fn setup(nodes: usize) -> anyhow::Result<Setup> {
+pub(crate) fn setup(nodes: usize) -> anyhow::Result<Setup> {
     let mut setup = Setup::new(&[])?;
     let node = |(index, address): (usize, u32)| json!({ "name": name(index), "addresses": [Ipv4Addr::from(address)] });
     setup.settings["nodes"] = (0..nodes).zip(0x0a00_0001..).map(node).collect();
@@ -41,7 +41,7 @@ pub fn setup(nodes: usize) -> anyhow::Result<Setup> {
 }
 
 /// Sends `size` random bytes to `cat`, and checks that exactly they come back.
-pub async fn echo(exec: &mut Exec, size: usize) -> anyhow::Result<()> {
+pub(crate) async fn echo(exec: &mut Exec, size: usize) -> anyhow::Result<()> {
     let (mut sent, mut received) = (vec![0; size], Vec::new());
     fastrand::fill(&mut sent);
     exec.input.write(&sent).await?;
@@ -57,7 +57,7 @@ pub async fn echo(exec: &mut Exec, size: usize) -> anyhow::Result<()> {
 }
 
 impl Fleet {
-    pub async fn run(self) -> anyhow::Result<Value> {
+    pub(crate) async fn run(self) -> anyhow::Result<Value> {
         ensure!(self.nodes >= 10, "give at least 10 nodes");
         let (setup, began) = (setup(self.nodes)?, Instant::now());
         let gateway = Gateway::start(setup).await;
@@ -138,7 +138,7 @@ impl Fleet {
 }
 
 async fn connect(dialler: &Dialler) -> anyhow::Result<Edge> {
-    let edge = dialler.clone().start();
+    let edge = dialler.clone().start(crate::support::kubelet::serve);
     edge.connected().await.map(|()| edge)
 }
 
@@ -162,7 +162,8 @@ async fn reconnect_storm(gateway: &Gateway, edges: Vec<Edge>, diallers: &[Dialle
     gateway.metric_becomes("tunnels ", |tunnels| tunnels == 1).await;
 
     let (bar, began) = (progress("Redialling all at once", diallers.len()), Instant::now());
-    let edges: Vec<_> = diallers[1..].iter().cloned().map(Dialler::start).collect();
+    let edges: Vec<_> =
+        diallers[1..].iter().cloned().map(|dialler| dialler.start(crate::support::kubelet::serve)).collect();
     stream::iter(&edges).then(Edge::connected).inspect(|_| bar.inc(1)).try_collect::<()>().await?;
     let took = began.elapsed();
     over.cancel();

@@ -23,7 +23,7 @@ const PER_ROUND: usize = 1000;
 const CONCURRENCY: usize = 16;
 
 /// The three take turns, so that a change in the machine's speed touches them alike.
-pub async fn run() -> anyhow::Result<Value> {
+pub(crate) async fn run() -> anyhow::Result<Value> {
     let gateway = Gateway::start(setup(ROUNDS * PER_ROUND + 1)?).await;
     gateway.setup.write_identity("fixed", &gateway.setup.server_ca.server("fixed", &[&name(0), "10.0.0.1"])?)?;
     let mut plain = Command::new(std::env::current_exe()?)
@@ -83,7 +83,7 @@ async fn storm(
 }
 
 /// Ends when its standard input does.
-pub async fn serve_plain(folder: &Path) -> anyhow::Result<()> {
+pub(crate) async fn serve_plain(folder: &Path) -> anyhow::Result<()> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(Identity::read(&folder.join("client-ca"))?.parse()?.0);
     let (chain, key) = Identity::read(&folder.join("fixed"))?.parse()?;

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use bytes::BytesMut;
-use edgegate::internals::frame::{Decoder, Frame, accept_key};
-use edgegate::internals::message::{Kind, Message};
+use edgegate::internals::tunnel::{Kind, Message};
+use edgegate::internals::websocket::{Decoder, Frame, accept_key};
 use edgegate::internals::{
     Caller, Dial, Dialler, EdgeRequest, Exec, HTTP_1, Identity, Protocol, Received, TestCa, certified_key,
     server_config,
@@ -21,7 +21,7 @@ use tokio::time::{sleep, sleep_until, timeout};
 use crate::fleet::{echo, name};
 
 #[derive(clap::Subcommand)]
-pub enum Tool {
+pub(crate) enum Tool {
     /// For the lab: keystroke round trips to `cat` in the pod `web`, in microseconds
     Keystrokes(Target),
     /// For the lab: the times to connect and shake hands, in microseconds
@@ -33,7 +33,7 @@ pub enum Tool {
 }
 
 #[derive(clap::Args)]
-pub struct Target {
+pub(crate) struct Target {
     address: SocketAddr,
     /// The lab's folder of certificates
     pki: PathBuf,
@@ -48,7 +48,7 @@ impl Target {
 }
 
 impl Tool {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub(crate) async fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Keystrokes(target) => {
                 let connection = target.caller()?.connect(Dial::Host(&target.address.ip().to_string())).await?;
@@ -68,7 +68,7 @@ impl Tool {
             Self::IdleTunnels { gateway, identity, count } => {
                 let identity = Identity::read(&identity)?;
                 let connect = async |index| {
-                    let edge = Dialler::new(gateway, &name(index), &identity)?.start();
+                    let edge = Dialler::new(gateway, &name(index), &identity)?.start(crate::support::kubelet::serve);
                     edge.connected().await.map(|()| edge)
                 };
                 let _edges: Vec<_> = stream::iter(0..count).map(connect).buffer_unordered(20).try_collect().await?;

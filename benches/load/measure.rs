@@ -7,17 +7,17 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
-pub fn round(value: f64) -> f64 {
+pub(crate) fn round(value: f64) -> f64 {
     (value * 100.0).round() / 100.0
 }
 
-pub fn progress(what: &'static str, total: usize) -> ProgressBar {
+pub(crate) fn progress(what: &'static str, total: usize) -> ProgressBar {
     eprintln!("{what}");
     ProgressBar::new(total as u64).with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len} {elapsed}").unwrap())
 }
 
 #[derive(Default)]
-pub struct Latencies {
+pub(crate) struct Latencies {
     pub samples: Vec<Duration>,
     pub errors: u64,
 }
@@ -25,7 +25,7 @@ pub struct Latencies {
 impl Latencies {
     /// Runs `operation` on a fixed schedule. Each is timed from when it was due, so a stall counts
     /// against every operation that it held up: this corrects for coordinated omission.
-    pub async fn on_schedule(
+    pub(crate) async fn on_schedule(
         period: Duration,
         go_on: impl Fn() -> bool,
         mut operation: impl AsyncFnMut() -> anyhow::Result<()>,
@@ -44,7 +44,7 @@ impl Latencies {
         }
     }
 
-    pub fn merge(all: impl IntoIterator<Item = Self>) -> Self {
+    pub(crate) fn merge(all: impl IntoIterator<Item = Self>) -> Self {
         all.into_iter().fold(Self::default(), |mut merged, one| {
             merged.samples.extend(one.samples);
             merged.errors += one.errors;
@@ -52,7 +52,7 @@ impl Latencies {
         })
     }
 
-    pub fn report(mut self) -> Value {
+    pub(crate) fn report(mut self) -> Value {
         self.samples.sort_unstable();
         let at = |permille: usize| {
             self.samples.get(self.samples.len() * permille / 1000).map(|sample| round(sample.as_secs_f64() * 1e3))
@@ -63,19 +63,19 @@ impl Latencies {
 }
 
 #[derive(Clone, Copy)]
-pub struct Process(pub u32);
+pub(crate) struct Process(pub u32);
 
 impl Process {
-    pub fn memory_kib(self) -> u64 {
+    pub(crate) fn memory_kib(self) -> u64 {
         self.status("VmRSS:")
     }
 
-    pub fn peak_memory_kib(self) -> u64 {
+    pub(crate) fn peak_memory_kib(self) -> u64 {
         self.status("VmHWM:")
     }
 
     /// Of the threads that are alive, in nanoseconds rather than ticks.
-    pub fn cpu(self) -> Duration {
+    pub(crate) fn cpu(self) -> Duration {
         let threads = fs::read_dir(format!("/proc/{}/task", self.0)).unwrap().flatten();
         let ran = threads.filter_map(|thread| {
             fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()

@@ -6,7 +6,7 @@ const WIDTH: f64 = 340.0;
 const HEIGHT: f64 = 200.0;
 const TICKS: u8 = 4;
 
-pub fn fleet(results: &Value) -> String {
+pub(crate) fn fleet(results: &Value) -> String {
     let live = &results["liveStreams"];
     let memory = chart(60, "Gateway memory (MiB) by idle tunnels", &results["memoryCurve"]);
     let title = format!("Echo (ms) by percentile: {} streams, {} tunnels", live["streams"], results["nodes"]);

@@ -4,13 +4,14 @@ use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use edgegate::internals::{Caller, Dial, Page, Protocol, sequence};
+use edgegate::internals::{Caller, Dial, Page, Protocol};
 use futures::future::join_all;
 use serde_json::{Value, json};
 use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::fleet::{echo, name, setup};
 use crate::measure::{Process, progress};
+use crate::support::kubelet::commands::sequence;
 use crate::support::{Gateway, eventually};
 
 const EDGES: usize = 20;
@@ -20,7 +21,7 @@ const SAMPLES: u32 = 20;
 const MEMORY_SLACK_KIB: u64 = 8 << 10;
 
 #[derive(clap::Args)]
-pub struct Soak {
+pub(crate) struct Soak {
     #[arg(long, default_value_t = 1800)]
     seconds: u64,
     /// Spread evenly over that time
@@ -29,7 +30,7 @@ pub struct Soak {
 }
 
 impl Soak {
-    pub async fn run(self) -> anyhow::Result<Value> {
+    pub(crate) async fn run(self) -> anyhow::Result<Value> {
         let mut setup = setup(EDGES)?;
         setup.settings["issuer"]["lifetime"] = "12s".into();
         setup.settings["limits"]["streamBuffer"] = "16KiB".into();

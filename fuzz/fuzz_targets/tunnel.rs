@@ -3,8 +3,8 @@
 #![no_main]
 
 use bytes::BytesMut;
-use edgegate::internals::frame::{Decoder, Frame};
-use edgegate::internals::message::Message;
+use edgegate::internals::tunnel::Message;
+use edgegate::internals::websocket::{Decoder, Frame};
 
 fn decode(wire: &[u8], piece: usize, masked: bool) -> (Vec<Frame>, bool) {
     let (mut decoder, mut input, mut frames) = (Decoder::new(masked, 2048), BytesMut::new(), Vec::new());

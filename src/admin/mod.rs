@@ -10,34 +10,32 @@ use std::time::{Duration, SystemTime};
 use http::{Method, Request, Response, StatusCode};
 use rustls::sign::CertifiedKey;
 
-pub use status::{NodeStatus, Status};
+pub(crate) use status::{NodeStatus, Status};
 
 use self::plain::PlainServer;
 use crate::auth::Access;
-use crate::cluster::NO_PORT;
 use crate::config::Limits;
-use crate::kubelet::route::RouteError;
-use crate::kubelet::{Body, Caller, Handler, HttpsServer, Refusal, ServingCertificate, Tally, reply};
+use crate::https::{Body, Caller, Handler, HttpsServer, Refusal, RequestAudit, ServingCertificate, reply};
 use crate::net::Listener;
-use crate::nodes::Directory;
+use crate::nodes::{Directory, NO_PORT};
 use crate::pki::CertificateCache;
 use crate::telemetry::{Decision, Ending};
 use crate::tunnel::Registry;
 
 const TEXT: &str = "text/plain; charset=utf-8";
 
-pub struct Admin {
+pub(crate) struct Admin {
     pub directory: Arc<Directory>,
     pub tunnels: Arc<Registry>,
     pub certificates: Arc<CertificateCache>,
     pub server: Arc<HttpsServer>,
-    /// The tunnel's, which unlike a node's names this host.
+    /// The certificate for the admin port. It is the tunnel's, because a node's would not name this host.
     pub own_certificate: Box<dyn Fn() -> Arc<CertifiedKey> + Send + Sync>,
     pub listening: Box<dyn Fn() -> Listening + Send + Sync>,
 }
 
 /// Whether callers and edges can reach the gateway.
-pub struct Listening {
+pub(crate) struct Listening {
     pub is_leaving: bool,
     pub obstacle: Option<String>,
     pub is_left_to_cloudcore: bool,
@@ -54,11 +52,11 @@ enum Page {
 }
 
 impl Page {
-    fn of<B>(request: &Request<B>) -> Result<Self, RouteError> {
+    fn of<B>(request: &Request<B>) -> Result<Self, Refusal> {
         match (request.method(), request.uri().path()) {
             (&Method::GET, "/metrics") => Ok(Self::Metrics),
             (&Method::GET, "/nodes") => Ok(Self::Nodes),
-            _ => Err(RouteError::Unknown),
+            _ => Err(Refusal::no_such_route()),
         }
     }
 
@@ -82,7 +80,7 @@ async fn serve_health(
             None => reply(StatusCode::OK, TEXT, "ok\n".into()),
             Some(reason) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reason}\n")),
         },
-        _ => Refusal::from(RouteError::Unknown).into_response(None, false),
+        _ => Refusal::no_such_route().into_response(false),
     });
     loop {
         let (socket, peer) = listener.accept().await;
@@ -91,20 +89,20 @@ async fn serve_health(
 }
 
 /// Health for a process that is alive although its gateway could not start.
-pub async fn serve_failure(listener: Listener, reason: String) {
+pub(crate) async fn serve_failure(listener: Listener, reason: String) {
     serve_health(listener, Limits::default().request_head, move || Some(reason.clone())).await;
 }
 
 impl Admin {
-    pub async fn serve_health(self: Arc<Self>, listener: Listener) {
-        serve_health(listener, self.server.limits.request_head, move || self.unready()).await;
+    pub(crate) async fn serve_health(self: Arc<Self>, listener: Listener) {
+        serve_health(listener, self.server.context.limits.request_head, move || self.unready()).await;
     }
 
-    pub async fn serve_admin(self: Arc<Self>, listener: Listener) {
+    pub(crate) async fn serve_admin(self: Arc<Self>, listener: Listener) {
         let admin = self.clone();
-        let local = PlainServer::new(self.server.limits.request_head, move |request| match Page::of(request) {
+        let local = PlainServer::new(self.server.context.limits.request_head, move |request| match Page::of(request) {
             Ok(page) => admin.render(page),
-            Err(unknown) => Refusal::from(unknown).into_response(None, false),
+            Err(unknown) => unknown.into_response(false),
         });
         loop {
             let (socket, peer) = listener.accept().await;
@@ -120,14 +118,14 @@ impl Admin {
     }
 
     /// A rollout stops the old gateway only once the new one is ready, so waiting for its ports counts as ready.
-    pub fn unready_to_take_over(&self) -> Option<String> {
+    pub(crate) fn unready_to_take_over(&self) -> Option<String> {
         let mut listening = (self.listening)();
         listening.obstacle.take_if(|_| listening.is_standing_by);
         self.unready_with(&listening)
     }
 
     fn unready_with(&self, listening: &Listening) -> Option<String> {
-        let trust = &self.server.trust;
+        let trust = &self.server.context.auth.trust;
         [
             listening.is_leaving.then_some("the gateway is shutting down"),
             listening.obstacle.as_deref(),
@@ -146,7 +144,7 @@ impl Admin {
                 reply(StatusCode::OK, "application/json", serde_json::to_string(&self.status()).unwrap_or_default())
             }
             Page::Metrics => {
-                let metrics = &self.server.metrics;
+                let metrics = &self.server.context.telemetry.metrics;
                 let expiry = self
                     .certificates
                     .earliest_expiry()
@@ -164,14 +162,14 @@ impl Admin {
 
     async fn authorize(
         &self,
-        page: Result<Page, RouteError>,
+        page: Result<Page, Refusal>,
         headers: &http::HeaderMap,
-        tally: &mut Tally,
+        audit: &mut RequestAudit,
     ) -> Result<Page, Refusal> {
-        let identity = tally.caller.authenticate(headers).await?;
-        tally.record.user = Some(identity.name.clone());
+        let identity = audit.caller.authenticate(headers).await?;
+        audit.record.user = Some(identity.name.clone());
         let page = page?;
-        match self.server.gatekeeper.allows_on_all_nodes(&identity, page.access()).await? {
+        match self.server.context.auth.gatekeeper.allows_on_all_nodes(&identity, page.access()).await? {
             true => Ok(page),
             false => Err(Refusal::forbidden(&identity.name, page.access())),
         }
@@ -188,15 +186,15 @@ impl Handler for Admin {
     }
 
     async fn handle(&self, request: Request<()>, caller: Arc<Caller>) -> Response<Body> {
-        let mut tally = Tally::new(caller, "admin");
+        let mut audit = RequestAudit::new(caller, "admin");
         let (page, (head, ())) = (Page::of(&request), request.into_parts());
-        match self.authorize(page, &head.headers, &mut tally).await {
+        match self.authorize(page, &head.headers, &mut audit).await {
             Ok(page) => {
-                (tally.record.decision, tally.record.status) = (Decision::Allow, Some(StatusCode::OK.as_u16()));
-                tally.end(Ending::Complete, None);
+                (audit.record.decision, audit.record.status) = (Decision::Allow, Some(StatusCode::OK.as_u16()));
+                audit.end(Ending::Complete, None);
                 self.render(page)
             }
-            Err(refusal) => tally.refuse(refusal, None, false),
+            Err(refusal) => audit.refuse(refusal, false),
         }
     }
 }

@@ -12,27 +12,27 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
-use crate::kubelet::Body;
-use crate::net::Lobby;
+use crate::https::Body;
+use crate::net::PendingConnections;
 
 /// With these, a flood of 5,000 idle connections a second delays no probe.
 const CONNECTIONS: usize = 512;
 const GRACE: Duration = Duration::from_millis(100);
 const MAX_HEAD: usize = 16 << 10;
 
-pub struct PlainServer<Respond> {
+pub(super) struct PlainServer<Respond> {
     respond: Arc<Respond>,
     deadline: Duration,
-    lobby: Arc<Lobby>,
+    pending: Arc<PendingConnections>,
 }
 
 impl<Respond: Fn(&Request<Incoming>) -> Response<Body> + Send + Sync + 'static> PlainServer<Respond> {
-    pub fn new(deadline: Duration, respond: Respond) -> Self {
-        Self { respond: Arc::new(respond), deadline, lobby: Lobby::new(CONNECTIONS, GRACE) }
+    pub(super) fn new(deadline: Duration, respond: Respond) -> Self {
+        Self { respond: Arc::new(respond), deadline, pending: PendingConnections::new(CONNECTIONS, GRACE) }
     }
 
-    pub async fn spawn(&self, socket: TcpStream, peer: SocketAddr) {
-        let Some(seat) = self.lobby.seat(peer.ip()).await else { return };
+    pub(super) async fn spawn(&self, socket: TcpStream, peer: SocketAddr) {
+        let Some(slot) = self.pending.admit(peer.ip()).await else { return };
         let (respond, deadline) = (self.respond.clone(), self.deadline);
         let service = service_fn(move |request| std::future::ready(Ok::<_, Infallible>(respond(&request))));
         let connection = http1::Builder::new()
@@ -42,7 +42,7 @@ impl<Respond: Fn(&Request<Incoming>) -> Response<Body> + Send + Sync + 'static> 
         tokio::spawn(async move {
             tokio::select! {
                 _ = tokio::time::timeout(deadline, connection) => {}
-                () = seat.evicted() => {}
+                () = slot.evicted() => {}
             }
         });
     }

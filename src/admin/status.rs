@@ -5,19 +5,20 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use super::Admin;
-use crate::nodes::{Address, Listing, NodeName};
+use crate::nodes::Listing;
 use crate::pki::Subject;
 use crate::telemetry::timestamp;
 use crate::tunnel::Absence;
+use crate::wire::{Address, NodeName};
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Status {
+pub(crate) struct Status {
     pub nodes: Vec<NodeStatus>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct NodeStatus {
+pub(crate) struct NodeStatus {
     pub name: NodeName,
     pub tunnel: TunnelStatus,
     pub kubelet_port: Option<u16>,
@@ -29,7 +30,7 @@ pub struct NodeStatus {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct TunnelStatus {
+pub(crate) struct TunnelStatus {
     /// `connected`, `refused`, `lost` or `absent`.
     pub state: String,
     pub since: Option<String>,
@@ -41,7 +42,7 @@ pub struct TunnelStatus {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct LeftOutName {
+pub(crate) struct LeftOutName {
     pub name: String,
     pub reason: String,
 }

@@ -9,7 +9,7 @@ use rustls::sign::CertifiedKey;
 use crate::pki::{Distrust, HTTP_1, Live, Summary, Trust, self_signed, server_config};
 use crate::tunnel::{Rejection, TunnelTls, VerifiedEdge};
 
-pub struct EdgeTls {
+pub(super) struct EdgeTls {
     ca: Arc<Live<Trust>>,
     certificate: Arc<Live<CertifiedKey>>,
     /// Edges verify no server certificate, so any will do until there is a real one.
@@ -19,7 +19,7 @@ pub struct EdgeTls {
 }
 
 impl EdgeTls {
-    pub fn new(ca: Arc<Live<Trust>>, certificate: Arc<Live<CertifiedKey>>) -> anyhow::Result<Self> {
+    pub(super) fn new(ca: Arc<Live<Trust>>, certificate: Arc<Live<CertifiedKey>>) -> anyhow::Result<Self> {
         Ok(Self {
             ca,
             certificate,
@@ -28,7 +28,7 @@ impl EdgeTls {
         })
     }
 
-    pub fn certificate(&self) -> Arc<CertifiedKey> {
+    pub(super) fn certificate(&self) -> Arc<CertifiedKey> {
         self.certificate.get().unwrap_or_else(|| self.stand_in.clone())
     }
 }

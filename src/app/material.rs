@@ -7,13 +7,13 @@ use anyhow::ensure;
 use rustls::sign::CertifiedKey;
 use tokio::task::JoinSet;
 
-use crate::cluster::{self, Cluster};
 use crate::config::Config;
-use crate::pki::{Authority, CallerTrust, FileWatch, Live, Summary, Trust, serving_pair};
+use crate::kube::Cluster;
+use crate::pki::{self, Authority, CallerTrust, FileWatch, Live, Summary, Trust, serving_pair};
 use crate::telemetry::Metrics;
 
 /// What is `None` here is discovered from the cluster.
-pub struct Files {
+pub(crate) struct Files {
     authority: Option<FileWatch<Authority, 2>>,
     client_ca: Option<FileWatch<Trust, 1>>,
     tunnel_ca: Option<FileWatch<Trust, 1>>,
@@ -21,14 +21,14 @@ pub struct Files {
     is_self_signed: bool,
 }
 
-pub struct Material {
+pub(crate) struct Material {
     pub authority: Option<Arc<Live<Authority>>>,
     pub trust: CallerTrust,
     pub tunnel_certificate: Arc<Live<CertifiedKey>>,
 }
 
 impl Files {
-    pub fn load(config: &Config) -> anyhow::Result<Self> {
+    pub(crate) fn load(config: &Config) -> anyhow::Result<Self> {
         let trust = |setting, path: Option<&Path>| {
             path.map(|path| FileWatch::load([(setting, path)], |[pem]| Trust::from_pem(pem))).transpose()
         };
@@ -58,7 +58,7 @@ impl Files {
     }
 
     /// What each file holds, for `edgegate check`.
-    pub fn describe(&self) -> [(&'static str, Option<String>); 4] {
+    pub(crate) fn describe(&self) -> [(&'static str, Option<String>); 4] {
         [
             ("issuer", loaded(self.authority.as_ref()).map(|authority| authority.summary.to_string())),
             ("client CA", loaded(self.client_ca.as_ref()).map(|trust| trust.describe())),
@@ -72,17 +72,22 @@ impl Files {
     }
 
     /// Spawns the tasks that keep each piece current.
-    pub fn keep_current(self, cluster: Option<&Cluster>, metrics: &Arc<Metrics>, tasks: &mut JoinSet<()>) -> Material {
+    pub(crate) fn keep_current(
+        self,
+        cluster: Option<&Cluster>,
+        metrics: &Arc<Metrics>,
+        tasks: &mut JoinSet<()>,
+    ) -> Material {
         let mut sources = Sources { cluster, metrics, tasks };
         Material {
             authority: self.authority.map(|file| sources.file(file)),
             trust: CallerTrust {
-                clients: sources.file_or_cluster(self.client_ca, cluster::follow_client_ca),
-                edges: sources.file_or_cluster(self.tunnel_ca, cluster::follow_tunnel_ca),
+                clients: sources.file_or_cluster(self.client_ca, pki::follow_client_ca),
+                edges: sources.file_or_cluster(self.tunnel_ca, pki::follow_tunnel_ca),
             },
             tunnel_certificate: match self.is_self_signed {
                 true => Live::new(None),
-                false => sources.file_or_cluster(self.tunnel_certificate, cluster::follow_cloudcore_certificate),
+                false => sources.file_or_cluster(self.tunnel_certificate, pki::follow_cloudcore_certificate),
             },
         }
     }

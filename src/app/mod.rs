@@ -21,31 +21,32 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::info;
 
-pub use material::Files;
-pub use sidecar::run_as_sidecar;
+pub(crate) use material::Files;
+pub(crate) use sidecar::run_as_sidecar;
 
 use self::edge_tls::EdgeTls;
 use self::material::Material;
 use self::ports::Ports;
 use crate::admin::{Admin, Listening};
 use crate::auth::{Gatekeeper, Reviewer};
-use crate::cluster::{self, Cluster, CsrIssuer, Pods, Publisher};
 use crate::config::{Config, Listen};
-use crate::kubelet::{Gateway, HttpsServer, Locator};
-use crate::net::{Lobby, Pacer, answer_probes, raise_descriptor_limit};
-use crate::nodes::{Directory, Node};
-use crate::pki::{Authority, CertificateCache, Live, Store, Subject};
+use crate::https::{self, HttpsServer};
+use crate::kube::Cluster;
+use crate::kubelet::{Gateway, Locator};
+use crate::net::{HandshakeLimiter, PendingConnections, answer_probes, raise_descriptor_limit};
+use crate::nodes::{self, Directory, NamePolicy, Node, Pods, Publisher, TunnelChange, Tunnels};
+use crate::pki::{self, Authority, CertificateCache, CsrIssuer, Live, Store, Subject};
 use crate::telemetry::{AuditLog, Metrics, Throttle};
-use crate::tunnel::{self, Happening, Registry, SpoolSpace, TunnelServer};
+use crate::tunnel::{self, Registry, SpoolSpace, TunnelServer};
 
-/// The end of the drain, kept for telling the remaining callers that they were cut.
+/// The last part of the drain is kept for telling the remaining callers that their streams were cut.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 const RELEASE_EVERY: Duration = Duration::from_secs(1);
 const SHED_EVERY: Duration = Duration::from_millis(50);
 /// A client sends its ClientHello right behind its connection, however long the round trip is.
 const HELLO_GRACE: Duration = Duration::from_millis(250);
 
-pub struct App {
+pub(crate) struct App {
     /// As bound, which differs from the settings for port 0.
     pub addresses: Listen,
     callers: Arc<HttpsServer>,
@@ -70,8 +71,8 @@ struct Parts {
 }
 
 impl App {
-    /// Fails on what an operator must mend. A fault that can pass is retried in the background.
-    pub fn start(config: Config, probe_socket: Option<&Path>) -> anyhow::Result<Self> {
+    /// Fails on faults that an operator must fix. Temporary faults are retried in the background.
+    pub(crate) fn start(config: Config, probe_socket: Option<&Path>) -> anyhow::Result<Self> {
         raise_descriptor_limit();
         let files = Files::load(&config)?;
         let cluster = connect(&config)?;
@@ -81,7 +82,7 @@ impl App {
         let metrics = Arc::new(Metrics::default());
         let parts = Parts {
             material: files.keep_current(cluster.as_ref(), &metrics, &mut background),
-            directory: Arc::new(Directory::new(config.name_policy())),
+            directory: Arc::new(Directory::new(NamePolicy::of(&config))),
             tunnels: Registry::new(metrics.clone()),
             tasks: TaskTracker::new(),
             config,
@@ -105,8 +106,8 @@ impl App {
         accepting.spawn(release_edges(ports.clone(), edges.clone()));
         // Stopped with the listeners, so that TunnelLost is not reported during shutdown.
         if let Some(cluster) = &parts.cluster {
-            accepting.spawn(cluster::report_tunnel_events(cluster.clone(), parts.tunnels.clone()));
-            accepting.spawn(cluster::report_left_out_addresses(cluster.clone(), parts.directory.clone()));
+            accepting.spawn(nodes::report_tunnel_events(cluster.clone(), parts.tunnels.events()));
+            accepting.spawn(nodes::report_left_out_addresses(cluster.clone(), parts.directory.clone()));
         }
 
         let (addresses, watched) = (ports.addresses(), ports.clone());
@@ -137,7 +138,7 @@ impl App {
         Ok(Self { addresses, callers, edges, is_leaving, accepting, serving, background })
     }
 
-    pub async fn run_until(mut self, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
+    pub(crate) async fn run_until(mut self, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
         let ran = tokio::select! {
             () = shutdown => Ok(()),
             // These tasks never end. Running on without one would be a silent outage.
@@ -150,7 +151,8 @@ impl App {
     }
 
     async fn drain(mut self) {
-        let HttpsServer { limits, tasks, draining, audit, metrics, .. } = &*self.callers;
+        let https::Context { limits, telemetry, shutdown, .. } = &*self.callers.context;
+        let (https::Telemetry { audit, metrics }, https::Shutdown { tasks, draining }) = (telemetry, shutdown);
         info!("draining {} streams, for at most {:?}", metrics.streams.get(), limits.drain);
         self.is_leaving.cancel();
         self.accepting.shutdown().await;
@@ -174,7 +176,7 @@ impl App {
     }
 }
 
-pub fn connect(config: &Config) -> anyhow::Result<Option<Cluster>> {
+pub(crate) fn connect(config: &Config) -> anyhow::Result<Option<Cluster>> {
     if config.nodes.is_some() {
         return Ok(None);
     }
@@ -187,7 +189,7 @@ pub fn connect(config: &Config) -> anyhow::Result<Option<Cluster>> {
     }
 }
 
-pub fn static_nodes(config: &Config, directory: &Directory) {
+pub(crate) fn static_nodes(config: &Config, directory: &Directory) {
     for node in config.nodes.iter().flatten() {
         directory.upsert(Node::new(node.name.clone(), node.addresses.iter().map(String::as_str)));
     }
@@ -211,7 +213,7 @@ fn reservations(
     receiver
 }
 
-/// Edges that stayed here would never find cloudStream.
+/// While cloudStream is on, closes tunnels so that their edges redial and reach it.
 async fn release_edges(ports: Ports, edges: Arc<TunnelServer>) {
     loop {
         sleep(RELEASE_EVERY).await;
@@ -222,14 +224,14 @@ async fn release_edges(ports: Ports, edges: Arc<TunnelServer>) {
 }
 
 impl Parts {
-    fn fill_directory(&self, background: &mut JoinSet<()>) -> Option<Arc<Publisher>> {
+    fn fill_directory(&self, background: &mut JoinSet<()>) -> Option<Arc<Publisher<Registry>>> {
         let Self { config, directory, tunnels, metrics, .. } = self;
         let Some(cluster) = &self.cluster else {
             static_nodes(config, directory);
             return None;
         };
-        let ((ports, record), service) = (watch::channel(cluster::TunnelPorts::new()), &config.cluster.gateway_service);
-        background.spawn(cluster::feed_directory(cluster.clone(), service.clone(), directory.clone(), ports));
+        let ((ports, record), service) = (watch::channel(nodes::TunnelPorts::new()), &config.cluster.gateway_service);
+        background.spawn(nodes::feed_directory(cluster.clone(), service.clone(), directory.clone(), ports));
         Some(Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()))
     }
 
@@ -246,7 +248,7 @@ impl Parts {
                 let issuer =
                     CsrIssuer::new(cluster, config.issuer.clone(), &state_dir, directory.clone(), root_ca.clone());
                 let cache = cache(Arc::new(issuer), Some(Store::open(&state_dir)?))?;
-                background.spawn(cluster::follow_root_ca(cluster.clone(), root_ca, metrics.clone()));
+                background.spawn(pki::follow_root_ca(cluster.clone(), root_ca, metrics.clone()));
                 background.spawn(ask_ahead(cache.clone(), directory.clone(), self.tunnels.clone()));
                 cache
             }
@@ -257,21 +259,19 @@ impl Parts {
 
     fn callers(&self) -> anyhow::Result<Arc<HttpsServer>> {
         let config = &self.config;
-        Ok(Arc::new(HttpsServer {
-            trust: self.material.trust.clone(),
-            gatekeeper: match &self.cluster {
-                Some(cluster) => Gatekeeper::Cluster(Box::new(Reviewer::new(cluster.client.clone()))),
-                None => Gatekeeper::Subjects(config.clients.allowed_subjects.iter().cloned().collect()),
-            },
+        let gatekeeper = match &self.cluster {
+            Some(cluster) => Gatekeeper::Cluster(Box::new(Reviewer::new(cluster.client.clone()))),
+            None => Gatekeeper::Subjects(config.clients.allowed_subjects.iter().cloned().collect()),
+        };
+        let audit = AuditLog::open(&config.audit, self.metrics.audit_dropped.clone())?;
+        let context = https::Context {
+            auth: https::Auth { trust: self.material.trust.clone(), gatekeeper },
             limits: config.limits.clone(),
-            lobby: Lobby::new(self.config.limits.unauthenticated_connections, HELLO_GRACE),
+            telemetry: https::Telemetry { audit, metrics: self.metrics.clone() },
+            shutdown: https::Shutdown { tasks: self.tasks.clone(), draining: CancellationToken::new() },
             connections: Arc::new(Semaphore::new(config.limits.connections)),
-            tasks: self.tasks.clone(),
-            draining: CancellationToken::new(),
-            audit: AuditLog::open(&config.audit, self.metrics.audit_dropped.clone())?,
-            metrics: self.metrics.clone(),
-            complaints: Throttle::default(),
-        }))
+        };
+        Ok(HttpsServer::new(context, PendingConnections::new(config.limits.unauthenticated_connections, HELLO_GRACE)))
     }
 
     fn edges(&self, tls: Arc<EdgeTls>) -> anyhow::Result<Arc<TunnelServer>> {
@@ -288,11 +288,11 @@ impl Parts {
                 metrics: self.metrics.clone(),
                 out_of_time: false.into(),
             }),
-            lobby: Lobby::new(self.config.limits.unauthenticated_connections, HELLO_GRACE),
-            pacer: Pacer::default(),
-            complaints_of_strangers: Throttle::default(),
+            pending: PendingConnections::new(self.config.limits.unauthenticated_connections, HELLO_GRACE),
+            limiter: HandshakeLimiter::default(),
+            untrusted_warnings: Throttle::default(),
             tasks: self.tasks.clone(),
-            complaints: Throttle::default(),
+            warnings: Throttle::default(),
         }))
     }
 
@@ -313,7 +313,7 @@ async fn ask_ahead(certificates: Arc<CertificateCache>, directory: Arc<Directory
     let mut event = Err(RecvError::Lagged(0));
     loop {
         match event {
-            Ok(tunnel::TunnelEvent { node, happening: Happening::Connected }) => {
+            Ok(nodes::TunnelEvent { node, change: TunnelChange::Connected }) => {
                 certificates.ask_ahead(&Subject::Node(node))
             }
             Ok(_) => {}

@@ -1,4 +1,4 @@
-//! The four listening ports. Each is held only while cloudcore does not need it.
+//! The four listening ports. Each is closed while cloudcore's settings say that cloudcore needs it.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ enum State {
     Taken(String),
 }
 
-pub struct Port {
+pub(super) struct Port {
     setting: &'static str,
     hint: &'static str,
     address: SocketAddr,
@@ -39,7 +39,7 @@ pub struct Port {
 }
 
 #[derive(Clone)]
-pub struct Ports {
+pub(super) struct Ports {
     pub kubelet: Arc<Port>,
     pub tunnel: Arc<Port>,
     pub admin: Arc<Port>,
@@ -48,7 +48,11 @@ pub struct Ports {
 
 impl Ports {
     /// With `at_once`, a port that is taken is an error. Otherwise it is waited for.
-    pub fn new(listen: &Listen, at_once: bool, reservations: &watch::Receiver<Reservations>) -> anyhow::Result<Self> {
+    pub(super) fn new(
+        listen: &Listen,
+        at_once: bool,
+        reservations: &watch::Receiver<Reservations>,
+    ) -> anyhow::Result<Self> {
         let port = |setting, address: SocketAddr, hint| {
             let now = at_once || address.port() == 0;
             // With port 0 this still finds an address that is not this host's.
@@ -72,13 +76,13 @@ impl Ports {
         })
     }
 
-    pub fn addresses(&self) -> Listen {
+    pub(super) fn addresses(&self) -> Listen {
         let Self { kubelet, tunnel, admin, health } = self;
         Listen { kubelet: kubelet.address, tunnel: tunnel.address, admin: admin.address, health: health.address }
     }
 
     /// Why callers or edges cannot connect.
-    pub fn obstacle(&self) -> Option<String> {
+    pub(super) fn obstacle(&self) -> Option<String> {
         [&self.kubelet, &self.tunnel].into_iter().find_map(|port| match port.state() {
             State::Starting => Some("cloudcore's settings have not been read".into()),
             State::Listening => None,
@@ -86,19 +90,19 @@ impl Ports {
         })
     }
 
-    pub fn are_left_to_cloudcore(&self) -> bool {
+    pub(super) fn are_left_to_cloudcore(&self) -> bool {
         [&self.kubelet, &self.tunnel].iter().any(|port| matches!(port.state(), State::Reserved(_)))
     }
 
-    /// cloudcore never holds the health port, so with all three taken it is another gateway's turn.
-    pub fn are_held_by_another_gateway(&self) -> bool {
+    /// cloudcore never holds the health port. So if all three ports are taken, another gateway has them.
+    pub(super) fn are_held_by_another_gateway(&self) -> bool {
         [&self.kubelet, &self.tunnel, &self.health].iter().all(|port| matches!(port.state(), State::Taken(_)))
     }
 }
 
 impl Port {
     /// Runs `serve` whenever the port can be held. Returns only if `serve` does.
-    pub async fn keep<Serving: Future<Output = ()>>(self: Arc<Self>, serve: impl Fn(Listener) -> Serving) {
+    pub(super) async fn keep<Serving: Future<Output = ()>>(self: Arc<Self>, serve: impl Fn(Listener) -> Serving) {
         let mut reservations = self.reservations.clone();
         loop {
             let objection = self.objection(&reservations.borrow_and_update());

@@ -12,8 +12,8 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use crate::cluster::{CLOUDCORE, CloudcoreSettings, Cluster, Update, call, follow, only, record_warning};
 use crate::config::{KUBELET_PORT, TUNNEL_PORT};
+use crate::kube::{CLOUDCORE, CloudcoreSettings, Cluster, Update, call, follow, only, record_warning};
 
 /// cloudcore takes longer than this from reading its file to binding its ports.
 const POLL: Duration = Duration::from_millis(500);
@@ -21,7 +21,7 @@ const POLL: Duration = Duration::from_millis(500);
 const REPEAT_EVENT: Duration = Duration::from_mins(30);
 
 /// Why each port must stay free. `None` until cloudcore's settings have been read.
-pub type Reservations = Option<BTreeMap<u16, String>>;
+pub(super) type Reservations = Option<BTreeMap<u16, String>>;
 
 fn publish(reservations: &watch::Sender<Reservations>, source: &str, settings: anyhow::Result<CloudcoreSettings>) {
     let reserved = match settings {
@@ -42,7 +42,7 @@ fn publish(reservations: &watch::Sender<Reservations>, source: &str, settings: a
     reservations.send_if_modified(|current| std::mem::replace(current, reserved.clone()) != reserved);
 }
 
-pub async fn follow_file(path: PathBuf, reservations: watch::Sender<Reservations>) {
+pub(super) async fn follow_file(path: PathBuf, reservations: watch::Sender<Reservations>) {
     loop {
         let text = tokio::fs::read_to_string(&path).await.context("cannot read it; check cluster.cloudcoreConfigFile");
         publish(&reservations, &path.display().to_string(), text.and_then(|text| CloudcoreSettings::parse(&text)));
@@ -51,7 +51,11 @@ pub async fn follow_file(path: PathBuf, reservations: watch::Sender<Reservations
 }
 
 /// Also records an Event on the ConfigMap while it reserves one of `own_ports`.
-pub async fn follow_config_map(cluster: Cluster, own_ports: [u16; 2], reservations: watch::Sender<Reservations>) {
+pub(super) async fn follow_config_map(
+    cluster: Cluster,
+    own_ports: [u16; 2],
+    reservations: watch::Sender<Reservations>,
+) {
     let api = Api::<ConfigMap>::namespaced(cluster.client.clone(), &cluster.namespace);
     let source = format!("the ConfigMap {}/{CLOUDCORE}", cluster.namespace);
     let assume_none = || {

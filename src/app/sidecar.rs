@@ -23,7 +23,7 @@ const LONGEST_DRAIN: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(10);
 
-pub async fn run_as_sidecar(given: Option<PathBuf>, shutdown: impl Future<Output = ()>) {
+pub(crate) async fn run_as_sidecar(given: Option<PathBuf>, shutdown: impl Future<Output = ()>) {
     let mut shutdown = pin!(shutdown);
     let file = given.as_deref().unwrap_or(Path::new(MOUNTED_SETTINGS));
     let load = || Config::load((given.is_some() || file.exists()).then_some(file));

@@ -1,4 +1,7 @@
-//! Answers that expire, each fetched once however many callers wait for it.
+//! A cache of answers that expire. Each is fetched once, however many callers wait for it.
+//!
+//! moka is not used, because it evicts entries when it is full, and here a flood of bad tokens must not push out
+//! the good ones.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,21 +14,21 @@ use tokio::time::Instant;
 const SWEEP_EVERY: Duration = Duration::from_secs(30);
 
 /// A digest of the question, so that no token stays in memory.
-pub type Key = [u8; 32];
+pub(super) type Key = [u8; 32];
 type Cell<V> = Arc<OnceCell<(V, Instant)>>;
 
-pub struct ExpiringCache<V> {
+pub(super) struct ExpiringCache<V> {
     capacity: usize,
     entries: Mutex<(HashMap<Key, Cell<V>>, Instant)>,
 }
 
 impl<V: Clone> ExpiringCache<V> {
-    pub fn new(capacity: usize) -> Self {
+    pub(super) fn new(capacity: usize) -> Self {
         Self { capacity, entries: Mutex::new((HashMap::new(), Instant::now())) }
     }
 
     /// `fetch` gives the answer and how long it holds.
-    pub async fn get(&self, key: Key, fetch: impl Future<Output = (V, Duration)>) -> V {
+    pub(super) async fn get(&self, key: Key, fetch: impl Future<Output = (V, Duration)>) -> V {
         let asked = Instant::now();
         let fetch = || async move {
             let (value, lifetime) = fetch.await;

@@ -10,30 +10,20 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-pub use review::Reviewer;
+pub(crate) use review::Reviewer;
 
-use crate::nodes::NodeName;
-use crate::pki::Summary;
 use crate::telemetry::printable;
+use crate::wire::NodeName;
 
 /// An open stream's right is looked up this often, which the cache mostly answers.
 const RECHECK_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Identity {
+pub(crate) struct Identity {
     pub name: String,
     pub uid: Option<String>,
     pub groups: Vec<String>,
     pub extra: Option<BTreeMap<String, Vec<String>>>,
-}
-
-impl Identity {
-    /// From a certificate that has been verified.
-    pub fn of_certificate(certificate: &Summary) -> Option<Self> {
-        let name = certificate.common_name.clone().filter(|name| !name.is_empty())?;
-        let groups = certificate.organizations.iter().cloned().chain(["system:authenticated".into()]).collect();
-        Some(Self { name, groups, ..Self::default() })
-    }
 }
 
 /// A verb on any one of some subresources of `nodes`, tried in order.
@@ -51,14 +41,14 @@ impl fmt::Display for Access {
 
 /// Proof that a caller may reach a node. Only this module makes one.
 #[derive(Debug)]
-pub struct Permit {
+pub(crate) struct Permit {
     node: NodeName,
     caller: Arc<Identity>,
     access: Access,
 }
 
 impl Permit {
-    pub fn node(&self) -> &NodeName {
+    pub(crate) fn node(&self) -> &NodeName {
         &self.node
     }
 }
@@ -66,23 +56,23 @@ impl Permit {
 /// The API server could not be asked, so nothing is allowed.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct ReviewFailed(Arc<str>);
+pub(crate) struct ReviewFailed(Arc<str>);
 
-pub enum Gatekeeper {
+pub(crate) enum Gatekeeper {
     /// With no cluster: these common names may do everything, and nobody else anything.
     Subjects(HashSet<String>),
     Cluster(Box<Reviewer>),
 }
 
 impl Gatekeeper {
-    pub async fn identify_token(&self, token: &str) -> Result<Option<Arc<Identity>>, ReviewFailed> {
+    pub(crate) async fn identify_token(&self, token: &str) -> Result<Option<Arc<Identity>>, ReviewFailed> {
         match self {
             Self::Subjects(_) => Ok(None),
             Self::Cluster(reviewer) => reviewer.token(token).await,
         }
     }
 
-    pub async fn authorize(
+    pub(crate) async fn authorize(
         &self,
         caller: &Arc<Identity>,
         access: Access,
@@ -93,7 +83,7 @@ impl Gatekeeper {
 
     /// Resolves, with the reason, once the right behind `permit` is gone. An API server that is
     /// away revokes nothing.
-    pub async fn revocation(&self, permit: &Permit) -> String {
+    pub(crate) async fn revocation(&self, permit: &Permit) -> String {
         let Permit { node, caller, access } = permit;
         loop {
             tokio::time::sleep(RECHECK_EVERY).await;
@@ -103,7 +93,7 @@ impl Gatekeeper {
         }
     }
 
-    pub async fn allows_on_all_nodes(&self, caller: &Identity, access: Access) -> Result<bool, ReviewFailed> {
+    pub(crate) async fn allows_on_all_nodes(&self, caller: &Identity, access: Access) -> Result<bool, ReviewFailed> {
         self.allows(caller, access, None).await
     }
 

@@ -17,10 +17,9 @@ use tracing::warn;
 
 use super::cache::ExpiringCache;
 use super::{Identity, ReviewFailed};
-use crate::cluster::call_retrying;
-use crate::nodes::NodeName;
-use crate::pki::sha256;
+use crate::kube::call_retrying;
 use crate::telemetry::Throttle;
+use crate::wire::{NodeName, sha256};
 
 const TOKEN_LIFETIME: Duration = Duration::from_mins(2);
 /// With one recheck and one review, a revoked right ends its streams within a kubelet's five minutes.
@@ -34,18 +33,18 @@ const CONCURRENT_REVIEWS: usize = 32;
 /// Anyone can send a token, and each request holds its head while it waits.
 const WAITING_TOKENS: usize = 1024;
 
-pub struct Reviewer {
+pub(crate) struct Reviewer {
     client: Client,
     tokens: ExpiringCache<Result<Option<Arc<Identity>>, ReviewFailed>>,
     decisions: ExpiringCache<Result<bool, ReviewFailed>>,
     waiting_tokens: Semaphore,
     token_reviews: Semaphore,
     access_reviews: Semaphore,
-    complaints: Throttle,
+    warnings: Throttle,
 }
 
 impl Reviewer {
-    pub fn new(client: Client) -> Self {
+    pub(crate) fn new(client: Client) -> Self {
         Self {
             client,
             tokens: ExpiringCache::new(CACHED_TOKENS),
@@ -53,7 +52,7 @@ impl Reviewer {
             waiting_tokens: Semaphore::new(WAITING_TOKENS),
             token_reviews: Semaphore::new(CONCURRENT_REVIEWS),
             access_reviews: Semaphore::new(CONCURRENT_REVIEWS),
-            complaints: Throttle::default(),
+            warnings: Throttle::default(),
         }
     }
 
@@ -125,7 +124,7 @@ impl Reviewer {
     }
 
     fn failure(&self, reason: String) -> ReviewFailed {
-        if self.complaints.allow() {
+        if self.warnings.allow() {
             warn!("{reason}");
         }
         ReviewFailed(reason.into())

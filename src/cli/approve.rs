@@ -7,16 +7,16 @@ use ipnet::IpNet;
 use tokio::sync::watch;
 use tracing::info;
 
-use crate::cluster::{CLOUDCORE, Cluster, TunnelPorts, approve_forever, feed_directory};
 use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_SERVING_SIGNER, Log};
-use crate::nodes::{Directory, NamePolicy};
-use crate::pki::ApprovalPolicy;
+use crate::kube::{CLOUDCORE, Cluster};
+use crate::nodes::{Directory, NamePolicy, TunnelPorts, feed_directory};
+use crate::pki::{ApprovalPolicy, approve_forever};
 use crate::telemetry::init_logging;
 
 /// Approve or deny the gateway's certificate requests, under a separate account
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  edgegate approve --kubeconfig approver.kubeconfig --address-range 192.168.0.0/16")]
-pub struct Arguments {
+pub(super) struct Arguments {
     /// Default: the pod's service account
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -43,7 +43,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub(super) async fn run(self) -> anyhow::Result<()> {
         init_logging(self.log);
         let termination = super::termination()?;
         let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace)?;

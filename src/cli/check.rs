@@ -5,19 +5,19 @@ use std::path::PathBuf;
 use super::say;
 use crate::app::{Files, connect, static_nodes};
 use crate::config::Config;
-use crate::nodes::Directory;
+use crate::nodes::{Directory, NamePolicy};
 
 /// Validate the settings and the certificates they name, without serving
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  edgegate check --config edgegate.yaml")]
-pub struct Arguments {
+pub(super) struct Arguments {
     /// The settings file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
 impl Arguments {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub(super) fn run(self) -> anyhow::Result<()> {
         let config = Config::load(self.config.as_deref())?;
         let files = Files::load(&config)?;
         // A file meant for a pod is checked outside it.
@@ -28,7 +28,7 @@ impl Arguments {
         for (what, description) in files.describe() {
             say(format_args!("{what}: {}", description.as_deref().unwrap_or(otherwise)));
         }
-        let directory = Directory::new(config.name_policy());
+        let directory = Directory::new(NamePolicy::of(&config));
         static_nodes(&config, &directory);
         for listing in directory.names().iter().filter_map(|name| directory.listing(name.as_str())) {
             let names: Vec<_> = listing.addresses.iter().map(ToString::to_string).collect();

@@ -9,9 +9,9 @@ use tokio_rustls::TlsAcceptor;
 use super::say;
 use crate::app::App;
 use crate::config::Config;
-use crate::kubelet::upgrade::Protocol;
 use crate::pki::{HTTP_1, certified_key, server_config};
-use crate::sim::{Caller, Dial, Setup};
+use crate::sim::{Caller, Dial, Setup, demo_kubelet};
+use crate::wire::Protocol;
 
 const CLOUDCORE: &str = "10.77.0.3";
 const EDGE_A: &str = "192.168.1.100";
@@ -21,14 +21,14 @@ const LOGS: &str = "/containerLogs/default/web/main";
 /// Show the fault and the fix, with two simulated edges on loopback; needs no root and no cluster
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  edgegate demo\n  edgegate demo --keep")]
-pub struct Arguments {
+pub(super) struct Arguments {
     /// Stay up afterwards, and print curl commands to try
     #[arg(long)]
     keep: bool,
 }
 
 impl Arguments {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub(super) async fn run(self) -> anyhow::Result<()> {
         let termination = super::termination()?;
         let setup = Setup::new(&[("edge-a", &[EDGE_A]), ("edge-b", &[EDGE_B])])?;
         say(format_args!(
@@ -40,7 +40,7 @@ impl Arguments {
         let addresses = app.addresses;
         let mut edges = Vec::new();
         for name in ["edge-a", "edge-b"] {
-            let edge = setup.dialler(addresses.tunnel, name)?.start();
+            let edge = setup.dialler(addresses.tunnel, name)?.start(demo_kubelet);
             edge.connected().await?;
             edges.push(edge);
         }

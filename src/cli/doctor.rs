@@ -4,16 +4,16 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::{Output, say};
-use crate::cluster::Cluster;
 use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_PORT};
 use crate::doctor::Doctor;
-use crate::nodes::NodeName;
+use crate::kube::Cluster;
+use crate::wire::NodeName;
 
 /// Follow a request to an edge node hop by hop, and say what is broken; changes nothing
 #[derive(clap::Args)]
 #[command(after_help = "Exits 1 on a fault. It sees the most on the API server's host.\n\n\
                         Examples:\n  edgegate doctor edge-a\n  edgegate doctor -o json")]
-pub struct Arguments {
+pub(super) struct Arguments {
     /// Default: the first 20 edge nodes
     node: Option<NodeName>,
     /// Default: as kubectl finds it
@@ -34,7 +34,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub async fn run(self) -> anyhow::Result<ExitCode> {
+    pub(super) async fn run(self) -> anyhow::Result<ExitCode> {
         let cluster = Cluster::connect_as_kubectl(self.kubeconfig.as_deref(), &self.namespace)?;
         let report = Doctor { cluster, gateway_user: self.gateway_user, gateway_port: self.gateway_port }
             .examine(self.node)

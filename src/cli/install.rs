@@ -6,10 +6,10 @@ use anyhow::Context;
 
 use super::say;
 use crate::app::Files;
-use crate::cluster::Cluster;
 use crate::config::{Config, KUBEEDGE_NAMESPACE, KUBELET_PORT, RELAY_PORT};
 use crate::doctor::Doctor;
 use crate::install::{Check, Installer, Wanted, clean_host, own_state_folder, verify};
+use crate::kube::Cluster;
 use crate::net::answer_probes;
 
 /// The steps that the Helm chart runs around an install and an uninstall
@@ -17,7 +17,7 @@ use crate::net::answer_probes;
 #[command(
     after_help = "Example:\n  edgegate install prepare --dry-run   what would stop an install, and what it would change"
 )]
-pub struct Arguments {
+pub(super) struct Arguments {
     #[command(subcommand)]
     step: Step,
     /// Default: as kubectl finds it
@@ -62,7 +62,7 @@ enum Step {
     },
     #[command(hide = true)]
     OwnStateFolder { folder: PathBuf, user: u32 },
-    /// A DaemonSet's pod must not exit, so this stays and reports through its probe.
+    /// A DaemonSet's pod must not exit, so the process keeps running and reports through its probe.
     #[command(hide = true)]
     CleanHost {
         state_folder: PathBuf,
@@ -74,7 +74,7 @@ enum Step {
 }
 
 impl Arguments {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub(super) async fn run(self) -> anyhow::Result<()> {
         let cluster = || Cluster::connect_as_kubectl(self.kubeconfig.as_deref(), &self.namespace);
         let installer = |dry_run| anyhow::Ok(Installer { cluster: cluster()?, dry_run, say: |line| say(line) });
         match self.step {

@@ -20,7 +20,7 @@ const NONE: &str = "-";
 #[command(
     after_help = "Examples:\n  kubectl -n kubeedge exec deploy/edgegate -c edgegate -- edgegate nodes\n  edgegate nodes -o json"
 )]
-pub struct Arguments {
+pub(super) struct Arguments {
     /// The gateway's admin listener, on loopback
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:10005")]
     admin: SocketAddr,
@@ -30,10 +30,10 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub(super) async fn run(self) -> anyhow::Result<()> {
         let asking = async {
             let (code, text) = fetch(TcpStream::connect(self.admin).await?, "/nodes").await?;
-            ensure!(code.is_success(), "it answered {code}");
+            ensure!(code.is_success(), "the admin port answered {code}");
             Ok(serde_json::from_str::<Status>(&text)?)
         };
         let status = (tokio::time::timeout(TIMEOUT, asking).await.map_err(anyhow::Error::from).flatten())

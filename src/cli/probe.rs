@@ -8,7 +8,7 @@ use crate::net::ask_readiness;
 
 /// The chart's probe: succeeds if the process behind the socket is ready
 #[derive(clap::Args)]
-pub struct Arguments {
+pub(super) struct Arguments {
     socket: PathBuf,
     /// Succeed as long as it answers
     #[arg(long)]
@@ -16,7 +16,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub(super) async fn run(self) -> anyhow::Result<()> {
         match ask_readiness(&self.socket).await? {
             Some(reason) if !self.alive => bail!("{reason}"),
             _ => Ok(()),

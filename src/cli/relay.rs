@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use ipnet::IpNet;
 
-use crate::cluster::Cluster;
 use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_PORT, Log, PortRange, RELAY_PORT};
+use crate::kube::Cluster;
 use crate::nodes::NamePolicy;
 use crate::relay::{Backend, Policy, Relay};
 use crate::telemetry::init_logging;
@@ -16,7 +16,7 @@ use crate::telemetry::init_logging;
 #[command(
     after_help = "Examples:\n  edgegate relay --kubeconfig relay.kubeconfig\n  edgegate relay --capture-10250   for prometheus-operator"
 )]
-pub struct Arguments {
+pub(super) struct Arguments {
     /// Default: the pod's service account
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -61,7 +61,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub(super) async fn run(self) -> anyhow::Result<()> {
         init_logging(self.log);
         let termination = super::termination()?;
         let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace)?;

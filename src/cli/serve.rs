@@ -11,7 +11,7 @@ use crate::telemetry::init_logging;
 #[command(
     after_help = "Examples:\n  edgegate serve                          in cloudcore's pod\n  edgegate serve --config edgegate.yaml   anywhere else"
 )]
-pub struct Arguments {
+pub(super) struct Arguments {
     /// The settings file; cloudcore's pod needs none
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -24,7 +24,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub(super) async fn run(self) -> anyhow::Result<()> {
         let termination = super::termination()?;
         if self.sidecar {
             run_as_sidecar(self.config, termination).await;

@@ -90,7 +90,7 @@ impl Limits {
             ensure!((1..=1 << 24).contains(&count), "limits.{key} must be between 1 and 16777216");
         }
         for (key, size, most) in [
-            // The edge silently cuts a longer message.
+            // The edge silently truncates a message over 1 MiB.
             ("requestHeadSize", self.request_head_size, Size::kib(1 << 10)),
             ("tunnelMessage", self.tunnel_message, Size::kib(64 << 10)),
             ("streamBuffer", self.stream_buffer, Size::kib(1 << 20)),

@@ -10,11 +10,9 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 
-pub use limits::Limits;
+pub(crate) use limits::Limits;
 pub use schema::*;
-pub use units::{Port, PortRange, Size, address_range};
-
-use crate::nodes::NamePolicy;
+pub(crate) use units::{Port, PortRange, Size, address_range};
 
 /// The API server refuses to sign for less.
 const MIN_CSR_LIFETIME: Duration = Duration::from_mins(10);
@@ -34,7 +32,7 @@ impl Config {
     pub fn parse(yaml: &[u8]) -> anyhow::Result<Self> {
         ensure!(!yaml.is_empty(), "the file is empty; for the defaults, leave out --config");
         let config = read(yaml).map_err(|error| {
-            // Only if the same text reads differently with plain spaces can the others be the cause.
+            // Blame tabs and other odd spaces only if the text parses differently with plain spaces.
             let with_spaces = str::from_utf8(yaml).map(|text| read(text.replace(['\t', '\u{a0}'], " ").as_bytes()));
             match with_spaces.is_ok_and(|read| read.err().is_none_or(|other| other != error)) {
                 true => anyhow!("{error}. There is a tab or a non-breaking space in place of a space"),
@@ -51,10 +49,6 @@ impl Config {
 
     pub fn spool_dir(&self) -> PathBuf {
         self.spool_dir.clone().or_else(|| self.state_dir.clone()).unwrap_or_else(std::env::temp_dir)
-    }
-
-    pub fn name_policy(&self) -> NamePolicy {
-        NamePolicy { address_ranges: self.certificates.address_ranges.clone() }
     }
 
     fn validate(&self) -> anyhow::Result<()> {

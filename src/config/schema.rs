@@ -9,14 +9,14 @@ use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 
 use super::{Limits, Port, PortRange, units};
-use crate::nodes::NodeName;
+use crate::wire::NodeName;
 
-pub const KUBELET_PORT: u16 = 10003;
-pub const TUNNEL_PORT: u16 = 10004;
-pub const RELAY_PORT: u16 = 10007;
-pub const EDGED_PORT: u16 = 10350;
-pub const KUBEEDGE_NAMESPACE: &str = "kubeedge";
-pub const KUBELET_SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
+pub(crate) const KUBELET_PORT: u16 = 10003;
+pub(crate) const TUNNEL_PORT: u16 = 10004;
+pub(crate) const RELAY_PORT: u16 = 10007;
+pub(crate) const EDGED_PORT: u16 = 10350;
+pub(crate) const KUBEEDGE_NAMESPACE: &str = "kubeedge";
+pub(crate) const KUBELET_SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]

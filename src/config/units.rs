@@ -12,17 +12,17 @@ use ipnet::IpNet;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+pub(super) fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let text = String::deserialize(deserializer)?;
     humantime::parse_duration(&text)
         .map_err(|_| D::Error::custom(format!("{text:?} is no duration; give a number and a unit, as in 30s or 24h")))
 }
 
-pub fn optional_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+pub(super) fn optional_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
     duration(deserializer).map(Some)
 }
 
-pub fn switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+pub(super) fn switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
     let text = String::deserialize(deserializer)?;
     match text.to_lowercase().as_str() {
         "true" | "yes" | "y" | "on" => Ok(true),
@@ -32,7 +32,7 @@ pub fn switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Err
 }
 
 /// One of an enum's words, in any case.
-pub fn choice<'de, D: Deserializer<'de>, T: ValueEnum>(deserializer: D) -> Result<T, D::Error> {
+pub(super) fn choice<'de, D: Deserializer<'de>, T: ValueEnum>(deserializer: D) -> Result<T, D::Error> {
     let text = String::deserialize(deserializer)?;
     T::from_str(&text, true).map_err(|_| {
         let words = T::value_variants().iter().filter_map(T::to_possible_value);
@@ -41,7 +41,7 @@ pub fn choice<'de, D: Deserializer<'de>, T: ValueEnum>(deserializer: D) -> Resul
     })
 }
 
-pub fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
+pub(super) fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
     let text = String::deserialize(deserializer)?;
     // Helm writes a million as 1e+06.
     (text.parse::<f64>().ok().and_then(|number| number.to_string().parse().ok()))
@@ -49,7 +49,7 @@ pub fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Err
 }
 
 /// One CIDR range or a list of them. An address alone is a range of one.
-pub fn ranges<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpNet>, D::Error> {
+pub(super) fn ranges<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpNet>, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "a list of CIDR ranges, as in [192.168.0.0/16]")]
     enum Ranges {
@@ -63,18 +63,18 @@ pub fn ranges<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpNet>, 
     texts.iter().map(|text| address_range(text).map_err(D::Error::custom)).collect()
 }
 
-pub fn address_range(text: &str) -> Result<IpNet, String> {
+pub(crate) fn address_range(text: &str) -> Result<IpNet, String> {
     (text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from)))
         .ok_or_else(|| format!("{text:?} is not a CIDR range, such as 192.168.0.0/16"))
 }
 
 /// A port alone listens on every address.
-pub fn public_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+pub(super) fn public_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
     listen_address(&String::deserialize(deserializer)?, Ipv6Addr::UNSPECIFIED.into()).map_err(D::Error::custom)
 }
 
 /// A port alone stays on loopback.
-pub fn private_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+pub(super) fn private_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
     listen_address(&String::deserialize(deserializer)?, Ipv4Addr::LOCALHOST.into()).map_err(D::Error::custom)
 }
 

@@ -7,11 +7,11 @@ use http::header::{CONNECTION, UPGRADE};
 use tokio::time::timeout;
 
 use super::symptom::Symptom;
-use crate::cluster::Cluster;
+use crate::kube::Cluster;
 use crate::net::read_text;
 use crate::telemetry::printable;
 
-pub struct Attempt {
+pub(crate) struct Attempt {
     /// `None` with no answer in time.
     pub symptom: Option<Symptom>,
     pub answer: String,
@@ -20,7 +20,7 @@ pub struct Attempt {
 impl Attempt {
     /// A plain request can use a connection that was opened before the fault. For an upgrade the
     /// API server always dials anew, but it hides a good answer, so both are tried.
-    pub async fn make(cluster: &Cluster, node: &str, patience: Duration) -> Self {
+    pub(crate) async fn make(cluster: &Cluster, node: &str, patience: Duration) -> Self {
         let (pooled, fresh) = tokio::join!(ask(cluster, node, false, patience), ask(cluster, node, true, patience));
         let cannot_connect = |symptom| (Symptom::Unresolved..=Symptom::ClientRejected).contains(&symptom);
         match fresh.symptom.is_none_or(cannot_connect) && pooled.symptom > Some(Symptom::ClientRejected) {

@@ -19,19 +19,19 @@ use super::setup::{SetupFacts, config};
 use super::symptom::Symptom;
 use super::workloads::{GATEWAY, Workloads, address_of};
 use super::{Doctor, rights};
-use crate::cluster::{
-    CLOUDCORE, Cluster, Holder, MANAGED_BY, RECORD_NAME, TunnelPorts, call, condition, edge_node, parse_record,
-};
 use crate::config::EDGED_PORT;
+use crate::kube::{CLOUDCORE, Cluster, call};
 use crate::net::is_local_address;
-use crate::nodes::{Address, Node};
+use crate::nodes::{Holder, Node, RECORD_NAME, TunnelPorts, edge_node, parse_record};
+use crate::pki::{MANAGED_BY, condition};
+use crate::wire::Address;
 
 /// Longer than the API server waits for a handshake.
 const ATTEMPT: Duration = Duration::from_secs(12);
-/// A request this old is not merely on its way.
+/// A certificate request of this age counts as stuck.
 const PENDING_AFTER_SECONDS: i64 = 3;
 
-pub struct ClusterFacts {
+pub(super) struct ClusterFacts {
     /// `Err` says why the workloads cannot be read.
     pub setup: Result<SetupFacts, String>,
     /// With the chart, its gateways take the record's place.
@@ -49,7 +49,7 @@ pub struct ClusterFacts {
 }
 
 impl ClusterFacts {
-    pub async fn gather(doctor: &Doctor) -> Self {
+    pub(super) async fn gather(doctor: &Doctor) -> Self {
         let cluster = &doctor.cluster;
         let client = || cluster.client.clone();
         let setup = match Box::pin(Workloads::read(cluster)).await {
@@ -95,16 +95,16 @@ impl ClusterFacts {
         }
     }
 
-    pub fn workloads(&self) -> Option<&Workloads> {
+    pub(super) fn workloads(&self) -> Option<&Workloads> {
         self.setup.as_ref().ok().map(|setup| &setup.workloads)
     }
 
-    pub fn has_chart(&self) -> bool {
+    pub(super) fn has_chart(&self) -> bool {
         self.workloads().is_some_and(|workloads| workloads.chart.is_some())
     }
 
     /// The value of one of the API server's flags: `None` if they cannot be seen.
-    pub fn flag(&self, name: &str) -> Option<&str> {
+    pub(super) fn flag(&self, name: &str) -> Option<&str> {
         let mut arguments = self.api_server_arguments.as_ref()?.iter().rev();
         Some(arguments.find_map(|argument| argument.strip_prefix(name)?.strip_prefix('=')).unwrap_or_default())
     }
@@ -138,7 +138,7 @@ async fn pending_request(cluster: &Cluster, clock_ahead: i64) -> Option<(String,
     Some((request.name_any(), condition(&request, "Approved").is_some()))
 }
 
-pub struct NodeFacts {
+pub(super) struct NodeFacts {
     pub node: Node,
     pub is_ready: bool,
     /// How far the node's clock is ahead of this host's, going by its Lease.
@@ -156,7 +156,7 @@ pub struct NodeFacts {
 
 impl NodeFacts {
     /// `None` for a node that is no edge.
-    pub async fn gather(doctor: &Doctor, cluster: &ClusterFacts, object: &core::Node) -> Option<Self> {
+    pub(super) async fn gather(doctor: &Doctor, cluster: &ClusterFacts, object: &core::Node) -> Option<Self> {
         let node = edge_node(object)?;
         let (client, name) = (&doctor.cluster.client, node.name.as_str());
         let address = dialled_address(object, cluster);
@@ -176,7 +176,8 @@ impl NodeFacts {
         };
         let (Attempt { symptom, answer }, gateway, as_dialled) =
             tokio::join!(Attempt::make(&doctor.cluster, name, ATTEMPT), by_name, as_dialled);
-        // With a connection that works, no answer in time is edged's silence and not the network's.
+        // If a connection can be made, a timeout means that edged is silent and not that the network is at
+        // fault.
         let symptom = symptom.unwrap_or(match &as_dialled {
             Some(Probe::Answered { .. }) if cluster.is_on_api_host => Symptom::EdgedFailed,
             _ => Symptom::NoConnection,
@@ -208,7 +209,8 @@ fn dialled_address(node: &core::Node, cluster: &ClusterFacts) -> Option<Address>
     preference.split(',').find_map(|kind| addresses.iter().find(|address| address.type_ == kind))?.address.parse().ok()
 }
 
-/// Only an address from this host's rules or from the record: the annotation is the edge's to write.
+/// Only addresses from this host's rules or the `tunnelport` record are dialled, because an edge can write the
+/// annotation.
 fn gateway_of(node: &Node, cluster: &ClusterFacts, gateway_port: u16) -> Option<SocketAddr> {
     let by_rule = cluster
         .rules

@@ -7,8 +7,8 @@ use super::probe::Probe;
 use super::report::{Finding, Hop};
 use super::setup::{INSTALL, UPGRADE};
 use super::symptom::Symptom;
-use crate::cluster::Holder;
 use crate::config::EDGED_PORT;
+use crate::nodes::Holder;
 
 const SKEW_SECONDS: u64 = 60;
 const SYNC_CLOCKS: &str = "Synchronize the clocks of the API server, the gateway and the edge, with NTP for example.";
@@ -30,7 +30,7 @@ const PATH: [(&str, Check); 12] = [
     ("edged", edged),
 ];
 
-pub fn follow(cluster: &ClusterFacts, facts: &NodeFacts) -> Vec<Hop> {
+pub(super) fn follow(cluster: &ClusterFacts, facts: &NodeFacts) -> Vec<Hop> {
     PATH.into_iter().map(|(hop, check)| Hop { hop, finding: check(cluster, facts) }).collect()
 }
 
@@ -159,7 +159,7 @@ fn port(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
         (Some((_, Probe::Answered { is_edgegate: true, .. })), Some(missing)) if missing.iter().any(|right| right.contains("nodes/status")) => {
             format!("The gateway may not write it: {}", restore_rights(cluster))
         }
-        _ => "It is written when the node's tunnel connects. Set modules.edgeStream.enable: true on the edge and restart edgecore, \
+        _ => "The gateway writes the port when the node's tunnel connects. Set modules.edgeStream.enable: true on the edge and restart edgecore, \
               and check that edgegate runs beside cloudcore."
             .into(),
     };

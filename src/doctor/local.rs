@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use crate::relay::run_program;
 
 /// The command line of a kube-apiserver that runs here.
-pub fn api_server_arguments() -> Option<Vec<String>> {
+pub(super) fn api_server_arguments() -> Option<Vec<String>> {
     std::fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
         let command = std::fs::read_to_string(process.path().join("cmdline")).ok()?;
         let arguments: Vec<_> = command.split('\0').map(String::from).collect();
@@ -14,14 +14,14 @@ pub fn api_server_arguments() -> Option<Vec<String>> {
 }
 
 #[derive(Debug, Default)]
-pub struct Rules {
+pub(super) struct Rules {
     listing: String,
     pub has_relay: bool,
 }
 
 impl Rules {
     /// `None` without root or without the programs.
-    pub async fn read() -> Option<Self> {
+    pub(super) async fn read() -> Option<Self> {
         let mut listings = Vec::new();
         for program in ["iptables-save", "iptables-nft-save", "iptables-legacy-save"] {
             listings.extend(run_program(program, &["-t", "nat"], "").await);
@@ -32,7 +32,7 @@ impl Rules {
     }
 
     /// Where the first of KubeEdge's rules for `port` leads.
-    pub fn dnat_target(&self, port: u16) -> Option<SocketAddr> {
+    pub(super) fn dnat_target(&self, port: u16) -> Option<SocketAddr> {
         let is_hooked =
             self.listing.lines().any(|line| line.starts_with("-A OUTPUT ") && line.ends_with("-j TUNNEL-PORT"));
         let mut rules = self.listing.lines().filter(|line| is_hooked && line.starts_with("-A TUNNEL-PORT "));

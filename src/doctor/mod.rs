@@ -10,7 +10,7 @@ mod report;
 mod rights;
 mod setup;
 mod symptom;
-pub mod workloads;
+pub(crate) mod workloads;
 
 use anyhow::{Context, bail, ensure};
 use futures::StreamExt;
@@ -18,41 +18,44 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use kube::api::ListParams;
 
-pub use attempt::Attempt;
-pub use pod_health::STOPPED_ANNOTATION;
-pub use probe::Probe;
-pub use report::Report;
-pub use setup::{CA_COPY, kubeedge_ca};
-pub use symptom::Symptom;
+pub(crate) use attempt::Attempt;
+pub(crate) use pod_health::STOPPED_ANNOTATION;
+pub(crate) use probe::Probe;
+pub(crate) use report::Report;
+pub(crate) use setup::{CA_COPY, kubeedge_ca};
+pub(crate) use symptom::Symptom;
 
 use self::facts::{ClusterFacts, NodeFacts};
 use self::report::{Finding, Hop, NodeReport};
 use self::setup::Surroundings;
-use crate::cluster::{Cluster, EDGE_LABEL, call};
-use crate::nodes::NodeName;
+use crate::kube::{Cluster, call};
+use crate::nodes::EDGE_LABEL;
+use crate::wire::NodeName;
 
 const MAX_NODES: u32 = 20;
 const CONCURRENT_NODES: usize = 10;
 
-pub struct Doctor {
+pub(crate) struct Doctor {
     pub cluster: Cluster,
     pub gateway_user: Option<String>,
     pub gateway_port: u16,
 }
 
 impl Doctor {
-    pub async fn examine(&self, only: Option<NodeName>) -> anyhow::Result<Report> {
-        let (nodes, more_nodes) = self.patients(only.as_ref()).await?;
+    pub(crate) async fn examine(&self, only: Option<NodeName>) -> anyhow::Result<Report> {
+        let (nodes, more_nodes) = self.nodes_to_examine(only.as_ref()).await?;
         let (report, has_chart) = self.examine_these(&nodes, more_nodes).await;
         match only {
-            Some(name) => ensure!(!report.nodes.is_empty(), "{name} is no edge node: it lacks the label {EDGE_LABEL}"),
+            Some(name) => {
+                ensure!(!report.nodes.is_empty(), "{name} is not an edge node, because it lacks the label {EDGE_LABEL}")
+            }
             None => ensure!(!report.nodes.is_empty() || has_chart || !report.ok, "no node has the label {EDGE_LABEL}"),
         }
         Ok(report)
     }
 
     /// Also says whether the chart is installed.
-    pub async fn examine_these(&self, nodes: &[Node], more_nodes: bool) -> (Report, bool) {
+    pub(crate) async fn examine_these(&self, nodes: &[Node], more_nodes: bool) -> (Report, bool) {
         let cluster = Box::pin(ClusterFacts::gather(self)).await;
         let gathering = futures::stream::iter(nodes).map(|node| NodeFacts::gather(self, &cluster, node));
         let facts: Vec<_> = gathering.buffered(CONCURRENT_NODES).filter_map(std::future::ready).collect().await;
@@ -73,7 +76,7 @@ impl Doctor {
         (Report::new(workloads, reports, more_nodes), cluster.has_chart())
     }
 
-    async fn patients(&self, only: Option<&NodeName>) -> anyhow::Result<(Vec<Node>, bool)> {
+    async fn nodes_to_examine(&self, only: Option<&NodeName>) -> anyhow::Result<(Vec<Node>, bool)> {
         let api = Api::<Node>::all(self.cluster.client.clone());
         let Some(name) = only else {
             let list = call(api.list(&ListParams::default().labels(EDGE_LABEL).limit(MAX_NODES)))

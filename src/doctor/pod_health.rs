@@ -8,18 +8,18 @@ use kube::api::LogParams;
 use kube::{Api, ResourceExt};
 
 use super::workloads::{container_status, node_of};
-use crate::cluster::{Cluster, call};
+use crate::kube::{Cluster, call};
 use crate::net::read_text;
 use crate::telemetry::printable;
 
 /// The id of the container that an install stopped. cloudcore exits 1 on SIGTERM, and that is no crash.
-pub const STOPPED_ANNOTATION: &str = "edgegate/stopped-container";
+pub(crate) const STOPPED_ANNOTATION: &str = "edgegate/stopped-container";
 /// cloudcore runs for up to 10 s before it binds its ports, so a shorter run proves nothing.
 const STABLE_AFTER_SECONDS: i64 = 30;
 const RECENT_SECONDS: i64 = 3600;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Health {
+pub(super) enum Health {
     Running,
     /// It runs now, after a crash within the hour.
     Recovered(String),
@@ -27,14 +27,14 @@ pub enum Health {
 }
 
 #[derive(Clone, Debug)]
-pub struct PodHealth {
+pub(super) struct PodHealth {
     pub pod: String,
     pub node: Option<String>,
     pub health: Health,
 }
 
 impl PodHealth {
-    pub async fn gather(cluster: &Cluster, pod: &Pod, container: &str) -> Self {
+    pub(super) async fn gather(cluster: &Cluster, pod: &Pod, container: &str) -> Self {
         let mut health = Self::of(pod, container, Timestamp::now());
         if let (Health::Down(why) | Health::Recovered(why), Some(_)) = (&mut health.health, last_crash(pod, container))
         {
@@ -50,7 +50,7 @@ impl PodHealth {
         health
     }
 
-    pub fn of(pod: &Pod, container: &str, now: Timestamp) -> Self {
+    pub(super) fn of(pod: &Pod, container: &str, now: Timestamp) -> Self {
         let age = |time: &Option<Time>| time.as_ref().map_or(0, |time| now.as_second() - time.0.as_second());
         let status = container_status(pod, container);
         let (state, restarts) =
@@ -94,7 +94,7 @@ fn words(parts: &[&Option<String>]) -> String {
 }
 
 /// The gateway's own reason for not being ready. The API server asks, so this works from anywhere.
-pub async fn unready_reason(cluster: &Cluster, pod: &Pod, health_port: u16) -> Option<String> {
+pub(super) async fn unready_reason(cluster: &Cluster, pod: &Pod, health_port: u16) -> Option<String> {
     let path = format!("/api/v1/namespaces/{}/pods/{}:{health_port}/proxy/readyz", cluster.namespace, pod.name_any());
     let response = call(cluster.client.send(Request::get(path).body(kube::client::Body::empty()).ok()?)).await.ok()?;
     // The API server's own errors are JSON.

@@ -12,14 +12,15 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use crate::net::{fetch, proxy_header};
-use crate::nodes::NodeName;
+use crate::net::fetch;
 use crate::pki::{Summary, inspecting_client};
+use crate::wire::NodeName;
+use crate::wire::proxy::proxy_header;
 
 const STEP: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
-pub enum Probe {
+pub(crate) enum Probe {
     Closed,
     Unreachable(String),
     NoHandshake,
@@ -27,12 +28,12 @@ pub enum Probe {
 }
 
 impl Probe {
-    pub async fn of(address: SocketAddr, server_name: Option<&NodeName>) -> Self {
+    pub(crate) async fn of(address: SocketAddr, server_name: Option<&NodeName>) -> Self {
         Self::connect(address, server_name, None).await
     }
 
     /// Behind the PROXY header that a relay would send for `destination`.
-    pub async fn as_relayed(gateway: SocketAddr, destination: SocketAddr) -> Self {
+    pub(crate) async fn as_relayed(gateway: SocketAddr, destination: SocketAddr) -> Self {
         Self::connect(gateway, None, Some(destination)).await
     }
 
@@ -54,7 +55,7 @@ impl Probe {
     }
 
     /// Why no connection could be made.
-    pub fn failure(&self) -> Option<&str> {
+    pub(crate) fn failure(&self) -> Option<&str> {
         match self {
             Self::Closed => Some("connection refused"),
             Self::Unreachable(error) => Some(error),
@@ -62,7 +63,7 @@ impl Probe {
         }
     }
 
-    pub fn certificate(&self) -> Option<&Summary> {
+    pub(crate) fn certificate(&self) -> Option<&Summary> {
         if let Self::Answered { certificate, .. } = self { Some(certificate) } else { None }
     }
 }

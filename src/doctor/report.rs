@@ -4,11 +4,11 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::nodes::NodeName;
+use crate::wire::NodeName;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+pub(crate) enum Status {
     Ok,
     Warning,
     Broken,
@@ -17,7 +17,7 @@ pub enum Status {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Finding {
+pub(crate) struct Finding {
     pub status: Status,
     /// A stable name, for scripts.
     pub cause: Option<&'static str>,
@@ -26,41 +26,41 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn ok(detail: impl Into<String>) -> Self {
+    pub(crate) fn ok(detail: impl Into<String>) -> Self {
         Self { status: Status::Ok, cause: None, detail: detail.into(), fix: None }
     }
 
-    pub fn unseen(detail: impl Into<String>) -> Self {
+    pub(crate) fn unseen(detail: impl Into<String>) -> Self {
         Self { status: Status::Unseen, ..Self::ok(detail) }
     }
 
-    pub fn broken(cause: &'static str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+    pub(crate) fn broken(cause: &'static str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { status: Status::Broken, cause: Some(cause), detail: detail.into(), fix: Some(fix.into()) }
     }
 
-    pub fn warning(cause: &'static str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+    pub(crate) fn warning(cause: &'static str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { status: Status::Warning, ..Self::broken(cause, detail, fix) }
     }
 
     /// A fault that does not explain the failure at hand is only a warning.
-    pub fn broken_only_if(self, explains: bool) -> Self {
+    pub(crate) fn broken_only_if(self, explains: bool) -> Self {
         Self { status: if self.is_broken() && !explains { Status::Warning } else { self.status }, ..self }
     }
 
-    pub fn is_broken(&self) -> bool {
+    pub(crate) fn is_broken(&self) -> bool {
         self.status == Status::Broken
     }
 }
 
 #[derive(Debug, Serialize)]
-pub struct Hop {
+pub(crate) struct Hop {
     pub hop: &'static str,
     #[serde(flatten)]
     pub finding: Finding,
 }
 
 #[derive(Debug, Serialize)]
-pub struct NodeReport {
+pub(crate) struct NodeReport {
     pub node: NodeName,
     /// That of the first broken hop.
     pub cause: Option<&'static str>,
@@ -70,7 +70,7 @@ pub struct NodeReport {
 }
 
 impl NodeReport {
-    pub fn new(node: NodeName, workloads: &[Hop], hops: Vec<Hop>, is_healthy: bool) -> Self {
+    pub(crate) fn new(node: NodeName, workloads: &[Hop], hops: Vec<Hop>, is_healthy: bool) -> Self {
         Self { node, cause: culprit(workloads, &hops).and_then(|hop| hop.finding.cause), hops, is_healthy }
     }
 }
@@ -86,7 +86,7 @@ fn culprit<'a>(workloads: &'a [Hop], hops: &'a [Hop]) -> Option<&'a Hop> {
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub(crate) struct Report {
     pub ok: bool,
     workloads: Vec<Hop>,
     pub nodes: Vec<NodeReport>,
@@ -94,12 +94,12 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(workloads: Vec<Hop>, nodes: Vec<NodeReport>, more_nodes: bool) -> Self {
+    pub(crate) fn new(workloads: Vec<Hop>, nodes: Vec<NodeReport>, more_nodes: bool) -> Self {
         let ok = first_broken(&workloads).is_none() && nodes.iter().all(|node| node.cause.is_none());
         Self { ok, workloads, nodes, more_nodes }
     }
 
-    pub fn has_broken_workload(&self) -> bool {
+    pub(crate) fn has_broken_workload(&self) -> bool {
         first_broken(&self.workloads).is_some()
     }
 }

@@ -5,8 +5,8 @@ use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessRevie
 use kube::Api;
 use kube::api::PostParams;
 
-use crate::cluster::{ApiError, Cluster, call};
 use crate::config::{Approve, Config, IssuerKind};
+use crate::kube::{ApiError, Cluster, call};
 
 /// Verb, API group, resource, and the object as `NAMESPACE/NAME`, where `~` is KubeEdge's namespace.
 type Right = (&'static str, &'static str, &'static str, &'static str);
@@ -41,7 +41,7 @@ fn needed(settings: Option<&Config>) -> Vec<Right> {
     ALWAYS.into_iter().chain(conditional.into_iter().filter_map(|(holds, right)| holds.then_some(right))).collect()
 }
 
-pub async fn missing(cluster: &Cluster, user: &str, settings: Option<&Config>) -> Result<Vec<String>, ApiError> {
+pub(super) async fn missing(cluster: &Cluster, user: &str, settings: Option<&Config>) -> Result<Vec<String>, ApiError> {
     let api = Api::<SubjectAccessReview>::all(cluster.client.clone());
     let mut groups = vec!["system:authenticated".to_owned()];
     if let ["system", "serviceaccount", namespace, _] = user.split(':').collect::<Vec<_>>()[..] {

@@ -9,17 +9,19 @@ use kube::ResourceExt;
 use super::pod_health::{Health, PodHealth, unready_reason};
 use super::report::{Finding, Hop};
 use super::workloads::{GATEWAY, Workloads, address_of, addresses_of, get, is_running, node_of, staying, template};
-use crate::cluster::{CLOUDCORE, Cluster, TunnelPorts};
 use crate::config::{Config, EDGED_PORT};
-use crate::pki::certificates;
+use crate::kube::{CLOUDCORE, Cluster};
+use crate::nodes::TunnelPorts;
+use crate::wire::pem::certificates;
 
 /// The chart's copy of KubeEdge's CA certificate.
-pub const CA_COPY: (&str, &str) = ("edgegate-kubeedge-ca", "ca.crt");
-pub const INSTALL: &str = "Install the chart, as the README shows: helm install edgegate deploy/chart -n kubeedge …";
-pub const UPGRADE: &str = "helm upgrade edgegate deploy/chart -n kubeedge --reuse-values";
+pub(crate) const CA_COPY: (&str, &str) = ("edgegate-kubeedge-ca", "ca.crt");
+pub(super) const INSTALL: &str =
+    "Install the chart, as the README shows: helm install edgegate deploy/chart -n kubeedge …";
+pub(super) const UPGRADE: &str = "helm upgrade edgegate deploy/chart -n kubeedge --reuse-values";
 
 #[derive(Default)]
-pub struct SetupFacts {
+pub(super) struct SetupFacts {
     pub workloads: Workloads,
     pub cloudcores: Vec<PodHealth>,
     pub gateways: Vec<PodHealth>,
@@ -31,7 +33,7 @@ pub struct SetupFacts {
 }
 
 /// What the rest of the examination found.
-pub struct Surroundings<'a> {
+pub(super) struct Surroundings<'a> {
     pub record: Option<&'a TunnelPorts>,
     pub api_addresses: &'a [IpAddr],
     pub cannot_connect: bool,
@@ -40,7 +42,7 @@ pub struct Surroundings<'a> {
 }
 
 impl SetupFacts {
-    pub async fn gather(cluster: &Cluster, workloads: Workloads) -> Self {
+    pub(super) async fn gather(cluster: &Cluster, workloads: Workloads) -> Self {
         let health = async |pods: Vec<&Pod>, container| {
             join_all(pods.into_iter().map(|pod| PodHealth::gather(cluster, pod, container))).await
         };
@@ -58,7 +60,7 @@ impl SetupFacts {
         }
     }
 
-    pub fn findings(&self, around: &Surroundings<'_>) -> Vec<Hop> {
+    pub(super) fn findings(&self, around: &Surroundings<'_>) -> Vec<Hop> {
         let findings = [
             ("kubernetes", Some(self.kubernetes())),
             ("cloudstream", self.cloud_stream()),
@@ -304,7 +306,7 @@ fn pods_finding(
 }
 
 /// KubeEdge's CA certificate, as DER.
-pub async fn kubeedge_ca(cluster: &Cluster) -> Result<Option<Vec<u8>>, crate::cluster::ApiError> {
+pub(crate) async fn kubeedge_ca(cluster: &Cluster) -> Result<Option<Vec<u8>>, crate::kube::ApiError> {
     Ok(get::<Secret>(cluster, "casecret").await?.and_then(|secret| Some(secret.data?.remove("cadata")?.0)))
 }
 

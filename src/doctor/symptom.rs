@@ -5,7 +5,7 @@
 use http::StatusCode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Symptom {
+pub(crate) enum Symptom {
     // In the order of the path, so that `>` reads as "got further than".
     NotTried,
     Unresolved,
@@ -54,7 +54,7 @@ const BY_TEXT: [(&str, Symptom); 24] = [
 ];
 
 impl Symptom {
-    pub fn of(status: StatusCode, text: &str) -> Self {
+    pub(crate) fn of(status: StatusCode, text: &str) -> Self {
         match (status, BY_TEXT.iter().find(|(marker, _)| text.contains(marker))) {
             (StatusCode::OK, _) => Self::Healthy,
             (_, Some((_, symptom))) => *symptom,

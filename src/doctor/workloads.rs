@@ -10,16 +10,17 @@ use kube::core::Selector;
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
-use crate::cluster::{ApiError, CLOUDCORE, CloudcoreSettings, Cluster, EDGE_LABEL, call};
+use crate::kube::{ApiError, CLOUDCORE, CloudcoreSettings, Cluster, call};
+use crate::nodes::EDGE_LABEL;
 
 /// The chart's Deployment and account, the gateway's container, and the sidecar's ConfigMap.
-pub const GATEWAY: &str = "edgegate";
-pub const SETTINGS_FILE: &str = "edgegate.yaml";
+pub(crate) const GATEWAY: &str = "edgegate";
+pub(crate) const SETTINGS_FILE: &str = "edgegate.yaml";
 const CHART_SETTINGS: &str = "edgegate-settings";
 const OLDEST_MINOR: u32 = 22;
 
 #[derive(Clone, Debug, Default)]
-pub struct Workloads {
+pub(crate) struct Workloads {
     pub namespace: String,
     /// As in `v1.34.3+k3s1`.
     pub kubernetes: String,
@@ -38,7 +39,7 @@ pub struct Workloads {
 }
 
 impl Workloads {
-    pub async fn read(cluster: &Cluster) -> Result<Self, ApiError> {
+    pub(crate) async fn read(cluster: &Cluster) -> Result<Self, ApiError> {
         let not_edges = ListParams::default().labels(&format!("!{EDGE_LABEL}"));
         let cloud_nodes = call(Api::<Node>::all(cluster.client.clone()).list(&not_edges)).await?.items;
         // An edge can create pods with any labels on itself, so those are left out.
@@ -85,37 +86,37 @@ impl Workloads {
     }
 
     /// Says so if this Kubernetes cannot work.
-    pub fn too_old(&self) -> Option<String> {
+    pub(crate) fn too_old(&self) -> Option<String> {
         release(&self.kubernetes)
             .is_some_and(|(minor, _)| minor < OLDEST_MINOR)
             .then(|| format!("Kubernetes is {}, and edgegate needs 1.{OLDEST_MINOR} or later", self.kubernetes))
     }
 
-    pub fn cloudcore_settings(&self) -> Option<anyhow::Result<CloudcoreSettings>> {
+    pub(crate) fn cloudcore_settings(&self) -> Option<anyhow::Result<CloudcoreSettings>> {
         self.cloudcore_config.as_ref().map(CloudcoreSettings::of)
     }
 
-    pub fn cloudcore_template(&self) -> Option<&PodSpec> {
+    pub(crate) fn cloudcore_template(&self) -> Option<&PodSpec> {
         template(self.cloudcore.as_ref()?)
     }
 
     /// The gateway's container in cloudcore's Deployment.
-    pub fn sidecar(&self) -> Option<&Container> {
+    pub(crate) fn sidecar(&self) -> Option<&Container> {
         self.cloudcore_template()?.containers.iter().find(|container| container.name == GATEWAY)
     }
 
-    pub fn has_gateway(&self) -> bool {
+    pub(crate) fn has_gateway(&self) -> bool {
         self.chart.is_some() || self.sidecar().is_some()
     }
 
     /// The pods that run a gateway and are not being deleted.
-    pub fn gateway_pods(&self) -> impl Iterator<Item = &Pod> {
+    pub(crate) fn gateway_pods(&self) -> impl Iterator<Item = &Pod> {
         let has_sidecar = |pod: &&Pod| pod.spec.iter().flat_map(|spec| &spec.containers).any(|it| it.name == GATEWAY);
         staying(&self.chart_pods).chain(staying(&self.cloudcore_pods).filter(has_sidecar))
     }
 
     /// The gateway's settings file, if it has one.
-    pub fn settings(&self) -> Option<&str> {
+    pub(crate) fn settings(&self) -> Option<&str> {
         match &self.chart {
             Some(_) => self.chart_settings.as_deref(),
             None => self.sidecar().and(self.sidecar_settings.as_deref()),
@@ -124,7 +125,7 @@ impl Workloads {
 }
 
 /// An object in KubeEdge's namespace.
-pub async fn get<K>(cluster: &Cluster, name: &str) -> Result<Option<K>, ApiError>
+pub(crate) async fn get<K>(cluster: &Cluster, name: &str) -> Result<Option<K>, ApiError>
 where
     K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + DeserializeOwned + Debug,
 {
@@ -132,17 +133,17 @@ where
 }
 
 /// The minor and patch numbers of `v1.MINOR.PATCH…`.
-pub fn release(version: &str) -> Option<(u32, u32)> {
+pub(crate) fn release(version: &str) -> Option<(u32, u32)> {
     let mut numbers = version.strip_prefix("v1.")?.split(|character: char| !character.is_ascii_digit());
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
-pub fn template(deployment: &Deployment) -> Option<&PodSpec> {
+pub(crate) fn template(deployment: &Deployment) -> Option<&PodSpec> {
     deployment.spec.as_ref()?.template.spec.as_ref()
 }
 
 /// Those that are neither being deleted nor left over from an eviction.
-pub fn staying(pods: &[Pod]) -> impl Iterator<Item = &Pod> {
+pub(crate) fn staying(pods: &[Pod]) -> impl Iterator<Item = &Pod> {
     let has_ended = |pod: &Pod| {
         pod.status
             .as_ref()
@@ -152,22 +153,22 @@ pub fn staying(pods: &[Pod]) -> impl Iterator<Item = &Pod> {
     pods.iter().filter(move |pod| pod.metadata.deletion_timestamp.is_none() && !has_ended(pod))
 }
 
-pub fn node_of(pod: &Pod) -> Option<&str> {
+pub(crate) fn node_of(pod: &Pod) -> Option<&str> {
     pod.spec.as_ref()?.node_name.as_deref()
 }
 
-pub fn address_of(pod: &Pod) -> Option<std::net::IpAddr> {
+pub(crate) fn address_of(pod: &Pod) -> Option<std::net::IpAddr> {
     pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()
 }
 
-pub fn addresses_of(node: &Node) -> impl Iterator<Item = &str> {
+pub(crate) fn addresses_of(node: &Node) -> impl Iterator<Item = &str> {
     node.status.iter().flat_map(|status| status.addresses.iter().flatten()).map(|address| address.address.as_str())
 }
 
-pub fn container_status<'a>(pod: &'a Pod, name: &str) -> Option<&'a ContainerStatus> {
+pub(crate) fn container_status<'a>(pod: &'a Pod, name: &str) -> Option<&'a ContainerStatus> {
     pod.status.as_ref()?.container_statuses.as_ref()?.iter().find(|status| status.name == name)
 }
 
-pub fn is_running(pod: &Pod, container: &str) -> bool {
+pub(crate) fn is_running(pod: &Pod, container: &str) -> bool {
     container_status(pod, container).and_then(|status| status.state.as_ref()?.running.as_ref()).is_some()
 }

@@ -16,14 +16,16 @@ use super::plan::Step;
 use super::record::BEFORE_ANNOTATION;
 use super::verify::is_rolled_out;
 use super::{restart, until};
-use crate::cluster::{ApiError, CLOUDCORE, CLOUDCORE_FILE, Cluster, HOLDER_ANNOTATION, MANAGED_BY, call};
 use crate::doctor::CA_COPY;
 use crate::doctor::workloads::{GATEWAY, get};
+use crate::kube::{ApiError, CLOUDCORE, CLOUDCORE_FILE, Cluster, call};
+use crate::nodes::HOLDER_ANNOTATION;
+use crate::pki::MANAGED_BY;
 
 const CONCURRENT_WRITES: usize = 16;
 const ROLLOUT: Duration = Duration::from_mins(3);
 
-pub async fn apply(cluster: &Cluster, step: &Step) -> anyhow::Result<()> {
+pub(super) async fn apply(cluster: &Cluster, step: &Step) -> anyhow::Result<()> {
     let (client, own) = (&cluster.client, Some(cluster.namespace.as_str()));
     let (maps, params) = (Api::<ConfigMap>::namespaced(client.clone(), &cluster.namespace), PatchParams::default());
     match step {

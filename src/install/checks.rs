@@ -20,7 +20,7 @@ const FIRST_EGRESS_PROXY: [(u32, u32); 3] = [(22, 10), (23, 7), (24, 1)];
 const NAMES_SHOWN: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Check {
+pub(crate) enum Check {
     Kubernetes,
     Cloudcore,
     HostNetwork,
@@ -37,7 +37,7 @@ pub enum Check {
 }
 
 #[derive(Debug)]
-pub struct Objection {
+pub(super) struct Objection {
     pub check: Check,
     pub problem: String,
     pub remedy: String,
@@ -53,7 +53,7 @@ impl fmt::Display for Objection {
 /// The problem and its remedy.
 type Found = Option<(String, String)>;
 
-pub fn objections(facts: &Facts, wanted: &Wanted) -> Vec<Objection> {
+pub(super) fn objections(facts: &Facts, wanted: &Wanted) -> Vec<Objection> {
     let checks = Check::value_variants().iter().copied().filter(|check| !wanted.skipped.contains(check));
     let run = |check| match check {
         Check::Kubernetes => facts.workloads.too_old().zip(Some("Upgrade Kubernetes.".into())),

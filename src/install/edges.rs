@@ -4,13 +4,14 @@ use k8s_openapi::api::core::v1::Node;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 
-use crate::cluster::{ApiError, Cluster, EDGE_LABEL, HOLDER_ANNOTATION, call};
 use crate::doctor::workloads::release;
+use crate::kube::{ApiError, Cluster, call};
+use crate::nodes::{EDGE_LABEL, HOLDER_ANNOTATION};
 
 const PAGE_SIZE: u32 = 250;
 
 #[derive(Clone, Debug)]
-pub struct Edge {
+pub(super) struct Edge {
     pub name: String,
     /// The minor number of its KubeEdge release.
     pub release: Option<u32>,
@@ -20,7 +21,7 @@ pub struct Edge {
 }
 
 impl Edge {
-    pub fn of(node: &Node) -> Self {
+    pub(super) fn of(node: &Node) -> Self {
         let status = node.status.as_ref();
         let version = status.and_then(|status| status.node_info.as_ref()?.kubelet_version.split_once("-kubeedge-"));
         let mut conditions = status.and_then(|status| status.conditions.as_ref()).into_iter().flatten();
@@ -33,7 +34,7 @@ impl Edge {
     }
 
     /// Those likeliest to have a tunnel come first.
-    pub async fn list(cluster: &Cluster) -> Result<Vec<Self>, ApiError> {
+    pub(super) async fn list(cluster: &Cluster) -> Result<Vec<Self>, ApiError> {
         let (api, mut edges) = (Api::<Node>::all(cluster.client.clone()), Vec::new());
         let mut params = ListParams::default().labels(EDGE_LABEL).limit(PAGE_SIZE);
         loop {

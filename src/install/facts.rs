@@ -10,10 +10,10 @@ use kube::{Api, ResourceExt};
 
 use super::edges::Edge;
 use super::{Check, Installer, Wanted, restart, signer, until};
-use crate::cluster::{CLOUDCORE, Cluster, call};
 use crate::config::IssuerKind;
 use crate::doctor::workloads::{Workloads, address_of, get, is_running, staying};
 use crate::doctor::{Attempt, CA_COPY, Probe, kubeedge_ca};
+use crate::kube::{CLOUDCORE, Cluster, call};
 
 /// What the checks look for fails at once. Before the install, a timeout is the usual answer.
 const ATTEMPT: Duration = Duration::from_secs(3);
@@ -21,7 +21,7 @@ const ATTEMPT: Duration = Duration::from_secs(3);
 const CA_WAIT: Duration = Duration::from_secs(45);
 
 #[derive(Default)]
-pub struct Facts {
+pub(super) struct Facts {
     pub workloads: Workloads,
     pub edges: Vec<Edge>,
     /// The API server's try of one edge node.
@@ -39,7 +39,7 @@ pub struct Facts {
 }
 
 impl Facts {
-    pub async fn for_uninstall(cluster: &Cluster) -> anyhow::Result<Self> {
+    pub(super) async fn for_uninstall(cluster: &Cluster) -> anyhow::Result<Self> {
         let workloads = Workloads::read(cluster).await?;
         let mut streaming = HashMap::new();
         for pod in running(&workloads) {
@@ -54,12 +54,14 @@ impl Facts {
         })
     }
 
-    pub async fn for_install(installer: &Installer, wanted: &Wanted) -> anyhow::Result<Self> {
+    pub(super) async fn for_install(installer: &Installer, wanted: &Wanted) -> anyhow::Result<Self> {
         let cluster = &installer.cluster;
         let mut ca = None;
         if wanted.copies_ca {
             let wait = if get::<ConfigMap>(cluster, CLOUDCORE).await?.is_some() { CA_WAIT } else { Duration::ZERO };
-            ca = until(wait, async || kubeedge_ca(cluster).await?.context("there is none")).await.ok();
+            ca = until(wait, async || kubeedge_ca(cluster).await?.context("the Secret casecret does not exist"))
+                .await
+                .ok();
         }
         let mut facts = Self { kubeedge_ca: ca, ..Box::pin(Self::for_uninstall(cluster)).await? };
         if let Some(edge) = facts.edges.first() {
@@ -83,12 +85,12 @@ impl Facts {
         Ok(facts)
     }
 
-    pub fn cloud_stream_is_on(&self) -> bool {
+    pub(super) fn cloud_stream_is_on(&self) -> bool {
         self.workloads.cloudcore_settings().and_then(Result::ok).is_some_and(|settings| settings.cloud_stream)
     }
 
     /// cloudcore reads its settings only at start, so its process and its ConfigMap can differ.
-    pub fn must_restart(&self, pod: &Pod) -> bool {
+    pub(super) fn must_restart(&self, pod: &Pod) -> bool {
         match self.streaming.get(&pod.name_any()).copied().flatten() {
             // Taking the sidecar out replaces the pod anyway.
             _ if self.workloads.sidecar().is_some() => false,
@@ -101,7 +103,7 @@ impl Facts {
 }
 
 /// cloudcore's pods that run now. The others read the ConfigMap when they start.
-pub fn running(workloads: &Workloads) -> impl Iterator<Item = &Pod> {
+pub(super) fn running(workloads: &Workloads) -> impl Iterator<Item = &Pod> {
     staying(&workloads.cloudcore_pods).filter(|pod| is_running(pod, CLOUDCORE))
 }
 

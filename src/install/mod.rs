@@ -21,19 +21,19 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use tokio::time::{Instant, sleep};
 
-pub use checks::Check;
-pub use host::{clean_host, own_state_folder};
-pub use verify::verify;
+pub(crate) use checks::Check;
+pub(crate) use host::{clean_host, own_state_folder};
+pub(crate) use verify::verify;
 
 use self::facts::Facts;
 use self::plan::Step;
-use crate::cluster::Cluster;
 use crate::config::Config;
+use crate::kube::Cluster;
 
 const POLL: Duration = Duration::from_millis(500);
 
 /// What is being installed.
-pub struct Wanted {
+pub(crate) struct Wanted {
     pub config: Config,
     /// The text of `config`.
     pub settings: String,
@@ -43,16 +43,16 @@ pub struct Wanted {
     pub skipped: Vec<Check>,
 }
 
-pub struct Installer {
+pub(crate) struct Installer {
     pub cluster: Cluster,
     pub dry_run: bool,
-    /// Tells the operator what is happening.
+    /// Tells the operator what is change.
     pub say: fn(&str),
 }
 
 impl Installer {
     /// Checks the cluster, and then clears the way for the gateway.
-    pub async fn prepare(&self, wanted: &Wanted) -> anyhow::Result<()> {
+    pub(crate) async fn prepare(&self, wanted: &Wanted) -> anyhow::Result<()> {
         let facts = Box::pin(Facts::for_install(self, wanted)).await.context("cannot read the cluster")?;
         let objections = checks::objections(&facts, wanted);
         if !objections.is_empty() {
@@ -68,7 +68,7 @@ impl Installer {
     }
 
     /// Puts back what `prepare` changed, once the chart's pods are gone.
-    pub async fn restore(&self) -> anyhow::Result<()> {
+    pub(crate) async fn restore(&self) -> anyhow::Result<()> {
         if !self.dry_run {
             host::await_cleanup(self).await?;
         }

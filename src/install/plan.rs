@@ -8,11 +8,11 @@ use kube::ResourceExt;
 use super::Wanted;
 use super::facts::{Facts, running};
 use super::record::Before;
-use crate::cluster::{cloudcore_file, with_cloud_stream};
-use crate::pki::encode_certificates;
+use crate::kube::{cloudcore_file, with_cloud_stream};
+use crate::wire::pem::encode_certificates;
 
 #[derive(Debug)]
-pub enum Step {
+pub(super) enum Step {
     /// As PEM. The gateway then needs no right to the Secret, which holds the CA's key too.
     CopyCa(String),
     /// The copy, and the hooks' finished Jobs, which Helm leaves behind.
@@ -40,7 +40,7 @@ pub enum Step {
     RemoveHolders(Vec<String>),
 }
 
-pub fn for_install(facts: &Facts, wanted: &Wanted) -> anyhow::Result<Vec<Step>> {
+pub(super) fn for_install(facts: &Facts, wanted: &Wanted) -> anyhow::Result<Vec<Step>> {
     let (workloads, mut steps) = (&facts.workloads, Vec::new());
     let ca =
         facts.kubeedge_ca.as_ref().filter(|_| wanted.copies_ca).map(|der| encode_certificates(&[der.clone().into()]));
@@ -80,12 +80,12 @@ pub fn for_install(facts: &Facts, wanted: &Wanted) -> anyhow::Result<Vec<Step>> 
     Ok(steps)
 }
 
-pub fn for_uninstall(facts: &Facts) -> anyhow::Result<Vec<Step>> {
+pub(super) fn for_uninstall(facts: &Facts) -> anyhow::Result<Vec<Step>> {
     let (workloads, mut steps) = (&facts.workloads, Vec::new());
     // With a sidecar, the install never took over, and the record and the Nodes are the sidecar's.
     let map = workloads.cloudcore_config.as_ref().filter(|_| workloads.sidecar().is_none());
     if let Some((map, before)) = map.zip(map.map(Before::of).transpose()?.flatten()) {
-        // Someone who has turned it on again meant to.
+        // If someone has turned cloudStream on since the install, it stays on.
         let cloud_stream = before.cloud_stream || facts.cloud_stream_is_on();
         steps.push(Step::EditConfigMap {
             resource_version: map.resource_version(),

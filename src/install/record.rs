@@ -5,22 +5,22 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-pub const BEFORE_ANNOTATION: &str = "edgegate/before";
+pub(super) const BEFORE_ANNOTATION: &str = "edgegate/before";
 const FORMAT_VERSION: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Before {
+pub(super) struct Before {
     version: u32,
     pub cloud_stream: bool,
 }
 
 impl Before {
-    pub fn new(cloud_stream: bool) -> Self {
+    pub(super) fn new(cloud_stream: bool) -> Self {
         Self { version: FORMAT_VERSION, cloud_stream }
     }
 
-    pub fn of(map: &ConfigMap) -> anyhow::Result<Option<Self>> {
+    pub(super) fn of(map: &ConfigMap) -> anyhow::Result<Option<Self>> {
         let read = |text: &String| {
             let before: Self = serde_json::from_str(text)?;
             ensure!(before.version == FORMAT_VERSION, "its version, {}, is unknown to this release", before.version);
@@ -31,7 +31,7 @@ impl Before {
         })
     }
 
-    pub fn encode(self) -> String {
+    pub(super) fn encode(self) -> String {
         serde_json::json!(self).to_string()
     }
 }

@@ -16,9 +16,9 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::until;
-use crate::cluster::{CLOUDCORE, CLOUDCORE_FILE, CloudcoreSettings, Cluster, call};
 use crate::doctor::STOPPED_ANNOTATION;
 use crate::doctor::workloads::{address_of, container_status, is_running};
+use crate::kube::{CLOUDCORE, CLOUDCORE_FILE, CloudcoreSettings, Cluster, call};
 use crate::telemetry::timestamp;
 
 /// Any change to a pod has its kubelet refresh the pod's volumes at once.
@@ -34,7 +34,7 @@ const COMMAND: Duration = Duration::from_secs(10);
 const MAX_OUTPUT: u64 = 1 << 20;
 
 /// The settings that cloudcore would start with. Fails wherever `reload` would.
-pub async fn mounted_settings(cluster: &Cluster, pod: &Pod) -> anyhow::Result<CloudcoreSettings> {
+pub(super) async fn mounted_settings(cluster: &Cluster, pod: &Pod) -> anyhow::Result<CloudcoreSettings> {
     let spec = pod.spec.as_ref().context("the pod has no spec")?;
     ensure!(
         spec.host_pid != Some(true) && spec.share_process_namespace != Some(true),
@@ -52,7 +52,7 @@ pub async fn mounted_settings(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Cl
     CloudcoreSettings::parse(&file)
 }
 
-pub async fn reload(cluster: &Cluster, pod: &Pod, cloud_stream: bool, restart: bool) -> anyhow::Result<()> {
+pub(super) async fn reload(cluster: &Cluster, pod: &Pod, cloud_stream: bool, restart: bool) -> anyhow::Result<()> {
     let (pods, name) = (Api::<Pod>::namespaced(cluster.client.clone(), &cluster.namespace), pod.name_any());
     let annotate = async |key: &str, value: Option<String>| {
         let patch = Patch::Merge(json!({ "metadata": { "annotations": { key: value } } }));
@@ -81,7 +81,7 @@ pub async fn reload(cluster: &Cluster, pod: &Pod, cloud_stream: bool, restart: b
         let pod = call(pods.get(&name)).await?;
         ensure!(
             container(&pod) != old && is_running(&pod, CLOUDCORE),
-            "it has not restarted; `edgegate doctor` says why"
+            "cloudcore has not restarted; `edgegate doctor` says why"
         );
         Ok(container(&pod))
     })
@@ -91,7 +91,7 @@ pub async fn reload(cluster: &Cluster, pod: &Pod, cloud_stream: bool, restart: b
     let pod = call(pods.get(&name)).await?;
     ensure!(
         (has_hub || !is_hub_visible) && container(&pod) == restarted && is_running(&pod, CLOUDCORE),
-        "it did not stay up, so no other replica was touched; `edgegate doctor` says why"
+        "cloudcore did not stay up, so no other replica was touched; `edgegate doctor` says why"
     );
     Ok(())
 }

@@ -8,9 +8,9 @@ use kube::api::{DeleteParams, ObjectMeta, PostParams};
 use kube::{Api, ResourceExt};
 
 use super::until;
-use crate::cluster::{Cluster, call, condition, record_verdict, request_spec};
 use crate::config::Issuer;
-use crate::pki::{Spec, Subject, new_key};
+use crate::kube::{Cluster, call};
+use crate::pki::{Spec, Subject, condition, new_key, record_verdict, request_spec};
 use crate::telemetry::printable;
 
 const TRIAL_NAME: &str = "edgegate-trial.invalid";
@@ -18,7 +18,7 @@ const TRIAL_NAME: &str = "edgegate-trial.invalid";
 const PATIENCE: Duration = Duration::from_secs(15);
 
 /// Why no certificate came, if none did. The key is thrown away and the request deleted.
-pub async fn try_signer(cluster: &Cluster, issuer: &Issuer) -> anyhow::Result<Option<String>> {
+pub(super) async fn try_signer(cluster: &Cluster, issuer: &Issuer) -> anyhow::Result<Option<String>> {
     let api = Api::<Csr>::all(cluster.client.clone());
     let spec = Spec { subject: Subject::Node(TRIAL_NAME.parse()?), addresses: vec![TRIAL_NAME.parse()?] };
     let request = Csr {

@@ -11,9 +11,9 @@ use tokio::time::Instant;
 
 use super::edges::Edge;
 use super::until;
-use crate::cluster::{Cluster, call};
 use crate::doctor::Doctor;
 use crate::doctor::workloads::{GATEWAY, Workloads, get};
+use crate::kube::{Cluster, call};
 
 const RELAY: &str = "edgegate-host-relay";
 // Together these stay inside Helm's five minutes.
@@ -25,7 +25,7 @@ const REDIAL: Duration = Duration::from_secs(20);
 const NODES_TRIED: usize = 20;
 
 /// Returns what was proved.
-pub async fn verify(doctor: &Doctor) -> anyhow::Result<String> {
+pub(crate) async fn verify(doctor: &Doctor) -> anyhow::Result<String> {
     let cluster = &doctor.cluster;
     if let Err(stuck) = until(ROLLOUT, async || gateway_is_replaced(cluster).await).await {
         bail!("{stuck:#}.\n\n{}", doctor.examine_these(&[], false).await.0);
@@ -35,7 +35,10 @@ pub async fn verify(doctor: &Doctor) -> anyhow::Result<String> {
         let relay: DaemonSet = get(cluster, RELAY).await?.context("there is no relay")?;
         let status = relay.status.filter(|it| it.observed_generation == relay.metadata.generation).unwrap_or_default();
         let wanted = Some(status.desired_number_scheduled);
-        ensure!(status.updated_number_scheduled == wanted && status.number_available == wanted, "it is starting");
+        ensure!(
+            status.updated_number_scheduled == wanted && status.number_available == wanted,
+            "the relay is still starting"
+        );
         Ok(())
     };
     until(RELAY_ROLLOUT, relays).await.ok();
@@ -75,7 +78,7 @@ async fn gateway_is_replaced(cluster: &Cluster) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn is_rolled_out(deployment: &Deployment) -> bool {
+pub(super) fn is_rolled_out(deployment: &Deployment) -> bool {
     let wanted = deployment.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
     deployment.status.as_ref().is_some_and(|status| {
         status.observed_generation == deployment.metadata.generation

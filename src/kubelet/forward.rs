@@ -13,16 +13,15 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::time::timeout;
 
-use super::refusal::whole;
+use super::refusal;
 use super::request::Outbound;
-use super::response::{BodyDecoder, Head};
 use super::route::PodAction;
-use super::tally::Tally;
 use super::upgrade::{Splice, Upgraded, carry};
-use super::{Body, HttpsServer, Refusal};
 use crate::auth::Permit;
+use crate::https::{Body, Context, Refusal, RequestAudit, whole};
 use crate::telemetry::Ending;
 use crate::tunnel::{Registry, Stream};
+use crate::wire::http::{BodyDecoder, Head};
 
 /// An edge is no more trusted than a caller, so only listed headers come back.
 const PASSED_HEADERS: [&str; 14] = [
@@ -43,7 +42,7 @@ const PASSED_HEADERS: [&str; 14] = [
 ];
 const MAX_REFUSAL_BODY: usize = 64 << 10;
 
-pub struct Answer {
+pub(super) struct Answer {
     status: StatusCode,
     headers: HeaderMap,
     rest: Rest,
@@ -60,29 +59,29 @@ enum Rest {
 }
 
 impl Answer {
-    pub async fn fetch(
+    pub(super) async fn fetch(
         permit: Permit,
         outbound: Outbound,
         tunnels: &Registry,
-        server: &Arc<HttpsServer>,
+        context: &Arc<Context>,
     ) -> Result<Self, Refusal> {
         let node = &permit.node().clone();
-        let session = tunnels.session(node).map_err(|absence| Refusal::offline(node, &absence))?;
+        let session = tunnels.session(node).map_err(|absence| refusal::offline(node, &absence))?;
         let opening = session.open(&outbound.request, &outbound.purpose);
-        let mut stream = opening.map_err(|error| Refusal::cannot_open(node, &error))?;
-        let guard = server.clone();
-        stream.cut_when(async move { guard.gatekeeper.revocation(&permit).await });
+        let mut stream = opening.map_err(|error| refusal::cannot_open(node, &error))?;
+        let watching = context.clone();
+        stream.cut_when(async move { watching.auth.gatekeeper.revocation(&permit).await });
         let opened = Instant::now();
-        match timeout(server.limits.first_byte, Self::read(stream, &outbound)).await {
+        match timeout(context.limits.first_byte, Self::read(stream, &outbound)).await {
             Ok(Ok(answer)) => {
-                server.metrics.first_byte_seconds.observe(opened.elapsed().as_secs_f64());
+                context.telemetry.metrics.first_byte_seconds.observe(opened.elapsed().as_secs_f64());
                 Ok(answer)
             }
-            Ok(Err(problem)) => Err(Refusal::from_edge(node, StatusCode::BAD_GATEWAY, problem)),
-            Err(_) => Err(Refusal::from_edge(
+            Ok(Err(problem)) => Err(refusal::from_edge(node, StatusCode::BAD_GATEWAY, problem)),
+            Err(_) => Err(refusal::from_edge(
                 node,
                 StatusCode::GATEWAY_TIMEOUT,
-                unanswered(server.limits.first_byte, outbound.request.port),
+                unanswered(context.limits.first_byte, outbound.request.port),
             )),
         }
     }
@@ -129,23 +128,24 @@ impl Answer {
         Ok(Self { status: head.status, headers, rest })
     }
 
-    pub fn into_response(self, upgrade: OnUpgrade, mut tally: Tally) -> Response<Body> {
-        tally.record.status = Some(self.status.as_u16());
+    pub(super) fn into_response(self, upgrade: OnUpgrade, mut audit: RequestAudit) -> Response<Body> {
+        audit.record.status = Some(self.status.as_u16());
         let body = match self.rest {
             Rest::Upgraded(upgraded) => {
-                tally.caller.server.tasks.clone().spawn(async move {
+                audit.caller.context.shutdown.tasks.clone().spawn(async move {
                     if let Ok(caller) = upgrade.await {
-                        carry(TokioIo::new(caller), *upgraded, tally).await;
+                        carry(TokioIo::new(caller), *upgraded, audit).await;
                     }
                 });
                 whole(Bytes::new())
             }
-            Rest::RefusedUpgrade(bytes) => finished(bytes, tally),
-            Rest::Streamed { body, .. } if body.decoder == BodyDecoder::Done => finished(Bytes::new(), tally),
+            Rest::RefusedUpgrade(bytes) => finished(bytes, audit),
+            Rest::Streamed { body, .. } if body.decoder == BodyDecoder::Done => finished(Bytes::new(), audit),
             Rest::Streamed { body, is_log_text } => {
-                let frames = futures::stream::unfold(Relay { body, tally, is_log_text }, async |mut relay| {
-                    Some((relay.next().await?.map(Frame::data), relay))
-                });
+                let frames =
+                    futures::stream::unfold(StreamedBody { body, audit, is_log_text }, async |mut streamed| {
+                        Some((streamed.next().await?.map(Frame::data), streamed))
+                    });
                 StreamBody::new(frames).boxed_unsync()
             }
         };
@@ -178,9 +178,9 @@ fn unanswered(waited: Duration, port: u16) -> String {
     )
 }
 
-fn finished(bytes: Bytes, mut tally: Tally) -> Body {
-    tally.record.bytes_to_caller = bytes.len() as u64;
-    tally.end(Ending::Complete, None);
+fn finished(bytes: Bytes, mut audit: RequestAudit) -> Body {
+    audit.record.bytes_to_caller = bytes.len() as u64;
+    audit.end(Ending::Complete, None);
     whole(bytes)
 }
 
@@ -227,26 +227,26 @@ impl EdgeBody {
     }
 }
 
-struct Relay {
+struct StreamedBody {
     body: EdgeBody,
-    tally: Tally,
+    audit: RequestAudit,
     is_log_text: bool,
 }
 
-impl Relay {
+impl StreamedBody {
     /// An error breaks the connection or resets the stream, so that a cut never looks complete.
     async fn next(&mut self) -> Option<io::Result<Bytes>> {
-        if self.tally.record.ending != Ending::Cut {
+        if self.audit.record.ending != Ending::Cut {
             match self.body.next().await {
                 Ok(piece) => {
-                    self.tally.record.bytes_to_caller += piece.as_ref().map_or(0, |piece| piece.len() as u64);
+                    self.audit.record.bytes_to_caller += piece.as_ref().map_or(0, |piece| piece.len() as u64);
                     if self.body.decoder == BodyDecoder::Done {
-                        self.tally.end(Ending::Complete, None);
+                        self.audit.end(Ending::Complete, None);
                     }
                     return piece.map(Ok);
                 }
                 Err(cut) => {
-                    self.tally.end(Ending::Cut, Some(cut.to_string()));
+                    self.audit.end(Ending::Cut, Some(cut.to_string()));
                     // The API server hides a broken connection from `kubectl logs`, so say it in the text too.
                     if self.is_log_text {
                         return Some(Ok(format!("\nedgegate: this log is cut short: {cut}\n").into()));

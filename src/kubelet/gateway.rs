@@ -9,17 +9,17 @@ use http::{Request, Response};
 
 use super::forward::Answer;
 use super::locate::Locator;
+use super::refusal::visible_for_logs;
 use super::request::{Outbound, query_of};
-use super::route::{OptionalRoutes, Route};
-use super::tally::Tally;
-use super::{Body, Caller, Handler, Refusal, ServingCertificate};
+use super::route::{OptionalRoutes, PodAction, Route};
 use crate::auth::Permit;
 use crate::config;
+use crate::https::{Body, Caller, Handler, Refusal, RequestAudit, ServingCertificate};
 use crate::pki::{CertificateCache, Choice, choose};
 use crate::telemetry::Decision;
 use crate::tunnel::Registry;
 
-pub struct Gateway {
+pub(crate) struct Gateway {
     pub locator: Locator,
     pub certificates: Arc<CertificateCache>,
     pub tunnels: Arc<Registry>,
@@ -44,18 +44,21 @@ impl Handler for Gateway {
     }
 
     async fn handle(&self, mut request: Request<()>, caller: Arc<Caller>) -> Response<Body> {
-        let mut tally = Tally::new(caller, "unknown");
+        let mut audit = RequestAudit::new(caller, "unknown");
         let optional = OptionalRoutes { logs: self.edge.enable_logs, configz: self.edge.enable_configz };
         let upgrade = hyper::upgrade::on(&mut request);
         let (head, ()) = request.into_parts();
         let route = Route::parse(&head.method, head.uri.path(), optional);
         if let Ok(route) = &route {
-            tally.describe(route, query_of(&head));
+            describe(&mut audit, route, query_of(&head));
         }
-        let known_route = route.as_ref().ok().cloned();
-        match self.ask_edge(&head, route.map_err(Refusal::from), &mut tally).await {
-            Ok(answer) => answer.into_response(upgrade, tally),
-            Err(refusal) => tally.refuse(refusal, known_route.as_ref(), head.headers.contains_key(UPGRADE)),
+        let is_for_logs = matches!(route, Ok(Route::Pod(PodAction::Logs, _)));
+        match self.ask_edge(&head, route.map_err(Refusal::from), &mut audit).await {
+            Ok(answer) => answer.into_response(upgrade, audit),
+            Err(refusal) => {
+                let refusal = if is_for_logs { visible_for_logs(refusal) } else { refusal };
+                audit.refuse(refusal, head.headers.contains_key(UPGRADE))
+            }
         }
     }
 }
@@ -65,37 +68,49 @@ impl Gateway {
         &self,
         head: &http::request::Parts,
         route: Result<Route, Refusal>,
-        tally: &mut Tally,
+        audit: &mut RequestAudit,
     ) -> Result<Answer, Refusal> {
-        let (route, permit) = self.authorize(head, route, tally).await?;
-        tally.record.decision = Decision::Allow;
+        let (route, permit) = self.authorize(head, route, audit).await?;
+        audit.record.decision = Decision::Allow;
         let outbound = Outbound::new(&route, head, self.edge.port_of(permit.node()))?;
         if matches!(route, Route::Pod(..) | Route::NodeLogs(_)) {
-            tally.record_start();
+            audit.record_start();
         }
-        Answer::fetch(permit, outbound, &self.tunnels, &tally.caller.server).await
+        Answer::fetch(permit, outbound, &self.tunnels, &audit.caller.context).await
     }
 
     async fn authorize(
         &self,
         head: &http::request::Parts,
         route: Result<Route, Refusal>,
-        tally: &mut Tally,
+        audit: &mut RequestAudit,
     ) -> Result<(Route, Permit), Refusal> {
-        let caller = tally.caller.clone();
-        let gatekeeper = &caller.server.gatekeeper;
+        let caller = audit.caller.clone();
+        let gatekeeper = &caller.context.auth.gatekeeper;
         let identity = caller.authenticate(&head.headers).await?;
-        tally.record.user = Some(identity.name.clone());
+        audit.record.user = Some(identity.name.clone());
         let route = route?;
         let forbidden = || Refusal::forbidden(&identity.name, route.access());
         let node = match self.locator.locate(&route, &caller.claims, head).await {
             Ok(node) => node,
-            // The explanation says which nodes and pods exist.
+            // The reason reveals which nodes and pods exist, so only a caller with rights to all nodes gets it.
             Err(lost) if gatekeeper.allows_on_all_nodes(&identity, route.access()).await? => return Err(lost),
             Err(_) => return Err(forbidden()),
         };
-        tally.record.node = Some(node.clone());
+        audit.record.node = Some(node.clone());
         let permit = gatekeeper.authorize(&identity, route.access(), node).await?.ok_or_else(forbidden)?;
         Ok((route, permit))
+    }
+}
+
+fn describe(audit: &mut RequestAudit, route: &Route, query: &str) {
+    audit.record.route = route.label();
+    let Route::Pod(action, pod) = route else { return };
+    audit.record.namespace = Some(pod.namespace.clone());
+    audit.record.pod = Some(pod.name.clone());
+    audit.record.container.clone_from(&pod.container);
+    if *action == PodAction::Exec && audit.caller.context.telemetry.audit.exec_arguments {
+        let arguments = form_urlencoded::parse(query.as_bytes()).filter(|(key, _)| key == "command");
+        audit.record.command = Some(arguments.map(|(_, argument)| argument.into_owned()).collect());
     }
 }

@@ -11,13 +11,13 @@ use http::request::Parts;
 use http::uri::Authority;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 
-use super::Refusal;
 use super::request::query_of;
 use super::route::{PodTarget, Route};
-use crate::cluster::Pods;
-use crate::nodes::{Candidates, Claim, Directory, Node, NodeName};
+use crate::https::Refusal;
+use crate::nodes::{Candidates, Claim, Directory, Node, Pods};
+use crate::wire::NodeName;
 
-pub struct Locator {
+pub(crate) struct Locator {
     pub directory: Arc<Directory>,
     pub shared_ports: Option<RangeInclusive<u16>>,
     /// `None` with no cluster.
@@ -25,12 +25,13 @@ pub struct Locator {
 }
 
 impl Locator {
-    pub async fn locate(&self, route: &Route, connection: &[Claim], head: &Parts) -> Result<NodeName, Refusal> {
+    pub(crate) async fn locate(&self, route: &Route, connection: &[Claim], head: &Parts) -> Result<NodeName, Refusal> {
         let candidates = (connection.iter().chain(&header_claim(head)?))
             .try_fold(Candidates::Any, |left, claim| left.narrow(claim, &self.directory, self.shared_ports.as_ref()))
             .map_err(|mismatch| Refusal::new(StatusCode::NOT_FOUND, mismatch.to_string()))?;
         let candidates = match (candidates, route) {
-            // A pod's name is evidence enough: on the wrong node there is no such pod.
+            // With only one edge node, a pod route can go there at once. If the pod runs elsewhere, edged
+            // answers 404.
             (Candidates::Any, Route::Pod(..)) if self.directory.count() == 1 => {
                 Candidates::Among(self.directory.names())
             }

@@ -7,13 +7,14 @@ use http::request::Parts;
 use http::{HeaderMap, Method, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use super::Refusal;
-use super::first_head::LongQuery;
 use super::route::{PodAction, Route};
-use super::upgrade::Protocol;
-use crate::tunnel::{EdgeRequest, Purpose, RequestKind, Share};
+use crate::https::{LongQuery, Refusal};
+use crate::tunnel::{Purpose, RequestKind, Share};
+use crate::wire::Protocol;
+use crate::wire::tunnel::EdgeRequest;
 
-/// Only listed headers travel, so no credential can. They are spelled as Go looks them up.
+/// Only these headers go to the edge, which keeps credentials away from it. They are spelled as Go looks them
+/// up.
 const PLAIN_HEADERS: [&str; 7] =
     ["Accept", "Accept-Encoding", "If-Modified-Since", "If-Range", "If-Unmodified-Since", "Range", "User-Agent"];
 const UPGRADE_HEADERS: [&str; 4] =
@@ -23,7 +24,7 @@ const SUBPROTOCOLS: &str = "Sec-Websocket-Protocol";
 const TOKEN_SUBPROTOCOL: &str = "base64url.bearer.";
 const UNSAFE_IN_QUERY: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'#');
 
-pub struct Outbound {
+pub(super) struct Outbound {
     pub request: EdgeRequest,
     pub upgrade: Option<Protocol>,
     pub action: Option<PodAction>,
@@ -33,7 +34,7 @@ pub struct Outbound {
 }
 
 impl Outbound {
-    pub fn new(route: &Route, head: &Parts, port: u16) -> Result<Self, Refusal> {
+    pub(super) fn new(route: &Route, head: &Parts, port: u16) -> Result<Self, Refusal> {
         let upgrade = match head.headers.get(UPGRADE) {
             _ if !route.upgrades() => None,
             asked => Some(asked.and_then(Protocol::named).ok_or_else(|| {
@@ -77,7 +78,7 @@ fn purpose(route: &Route, query: &str) -> Purpose {
     Purpose { share: Share { kind, namespace: Some(pod.namespace.clone()) }, is_endless }
 }
 
-pub fn query_of(head: &Parts) -> &str {
+pub(super) fn query_of(head: &Parts) -> &str {
     head.extensions.get().map_or_else(|| head.uri.query().unwrap_or_default(), |LongQuery(query)| query)
 }
 
@@ -86,7 +87,7 @@ fn headers_for_edge(given: &HeaderMap, upgrade: Option<Protocol>) -> BTreeMap<&'
     let passed: &[&str] = if upgrade.is_some() { &UPGRADE_HEADERS } else { &PLAIN_HEADERS };
     let mut headers: BTreeMap<_, Vec<_>> =
         passed.iter().map(|name| (*name, values(name).map(String::from).collect())).collect();
-    // With `close`, edged ends the stream after its answer, which is the safe way for it to end.
+    // With `close`, edged ends the stream itself after its answer. If we ended it, that could panic edgecore.
     headers.insert("Connection", vec![if upgrade.is_some() { "Upgrade" } else { "close" }.into()]);
     if let Some(protocol) = upgrade {
         headers.insert("Upgrade", vec![protocol.name().into()]);

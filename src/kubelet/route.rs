@@ -1,7 +1,7 @@
 //! The kubelet API as a closed set of routes.
 //!
-//! edged checks nothing. So a path is parsed once, the route is what gets authorized, and the
-//! edge's path is built from the route: no spelling can mean one thing here and another there.
+//! edged checks nothing, so it must not read a path differently from us. The path is parsed once into a route,
+//! that route is authorized, and the path for the edge is built from it.
 
 use http::Method;
 use percent_encoding::percent_decode_str;

@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 /// The status of 100,000 nodes fits.
 const MAX_BODY: usize = 128 << 20;
 
-pub async fn fetch(
+pub(crate) async fn fetch(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     path: &str,
 ) -> anyhow::Result<(StatusCode, String)> {
@@ -21,7 +21,7 @@ pub async fn fetch(
         .await
 }
 
-pub async fn read_text(
+pub(crate) async fn read_text(
     response: Response<impl Body<Error: std::error::Error + Send + Sync + 'static>>,
 ) -> anyhow::Result<(StatusCode, String)> {
     let status = response.status();

@@ -12,26 +12,27 @@ use tokio::net::{TcpListener, TcpStream};
 use tracing::{debug, warn};
 
 use crate::telemetry::Throttle;
+use crate::wire::proxy::canonical;
 
 /// Holds a whole fleet that redials at once; the kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 16_384;
 pub(super) const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-pub struct Listener {
+pub(crate) struct Listener {
     socket: TcpListener,
     address: SocketAddr,
-    complaints: Throttle,
+    warnings: Throttle,
 }
 
 impl Listener {
     /// `setting` is where the operator can choose another address, and `hint` says who else may
     /// hold the port.
-    pub fn bind(address: SocketAddr, setting: &str, hint: &str) -> anyhow::Result<Self> {
+    pub(crate) fn bind(address: SocketAddr, setting: &str, hint: &str) -> anyhow::Result<Self> {
         Self::open(address, false, setting, hint)
     }
 
     /// Beside any other process of this user that shares the port too.
-    pub fn share(address: SocketAddr, setting: &str, hint: &str) -> anyhow::Result<Self> {
+    pub(crate) fn share(address: SocketAddr, setting: &str, hint: &str) -> anyhow::Result<Self> {
         Self::open(address, true, setting, hint)
     }
 
@@ -48,15 +49,15 @@ impl Listener {
             }
             _ => anyhow!("cannot listen on {address}: {error}; change {setting}"),
         })?;
-        Ok(Self { address: socket.local_addr()?, socket, complaints: Throttle::default() })
+        Ok(Self { address: socket.local_addr()?, socket, warnings: Throttle::default() })
     }
 
-    pub fn address(&self) -> SocketAddr {
+    pub(crate) fn address(&self) -> SocketAddr {
         self.address
     }
 
     /// Waits out errors, such as a lack of descriptors, rather than spin on them.
-    pub async fn accept(&self) -> (TcpStream, SocketAddr) {
+    pub(crate) async fn accept(&self) -> (TcpStream, SocketAddr) {
         loop {
             match self.socket.accept().await {
                 Ok((stream, peer)) => {
@@ -64,7 +65,7 @@ impl Listener {
                     return (stream, canonical(peer));
                 }
                 Err(error) => {
-                    if self.complaints.allow() {
+                    if self.warnings.allow() {
                         warn!(listener = %self.address, "cannot accept: {error}; if descriptors ran out, raise the hard limit on open files");
                     }
                     tokio::time::sleep(ACCEPT_RETRY).await;
@@ -90,12 +91,8 @@ fn lacks_ipv6(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::AFNOSUPPORT | Errno::ADDRNOTAVAIL))
 }
 
-pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
-    SocketAddr::new(address.ip().to_canonical(), address.port())
-}
-
 /// Has the kernel end a connection whose peer takes no byte and answers no probe for `silence`.
-pub fn detect_dead_peer(stream: &TcpStream, silence: Duration) {
+pub(crate) fn detect_dead_peer(stream: &TcpStream, silence: Duration) {
     let interval = (silence / 4).clamp(Duration::from_secs(1), Duration::from_secs(30));
     let socket = SockRef::from(stream);
     let keepalive = TcpKeepalive::new().with_time(interval).with_interval(interval);
@@ -106,7 +103,7 @@ pub fn detect_dead_peer(stream: &TcpStream, silence: Duration) {
 
 /// Keeps what waits in the kernel, unread or unsent, near `size`. Otherwise a stalled connection
 /// holds megabytes there, out of memory that every socket on the host shares.
-pub fn bound_kernel_buffers(stream: &TcpStream, size: usize) {
+pub(crate) fn bound_kernel_buffers(stream: &TcpStream, size: usize) {
     // The kernel doubles the receive buffer that it is given.
     let (socket, half) = (SockRef::from(stream), size / 2);
     let bounded = socket.set_recv_buffer_size(half).and(socket.set_tcp_notsent_lowat(half.try_into().unwrap_or(0)));
@@ -117,7 +114,7 @@ pub fn bound_kernel_buffers(stream: &TcpStream, size: usize) {
 
 /// Asks the kernel, and sends nothing. Binding alone would pass with `ip_nonlocal_bind`, but a
 /// route from an address exists only if it is ours.
-pub fn is_local_address(ip: IpAddr) -> bool {
+pub(crate) fn is_local_address(ip: IpAddr) -> bool {
     let bound = UdpSocket::bind((ip, 0)).and_then(|socket| socket.connect(socket.local_addr()?));
     // IPv6 routes from foreign addresses too, but picks a local destination as its own source.
     let own_source = || -> io::Result<bool> {

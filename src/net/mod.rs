@@ -2,14 +2,15 @@
 
 mod destination;
 mod fetch;
+mod limiter;
 mod listener;
-mod lobby;
-mod pacer;
+mod pending;
 mod probe;
 
-pub use destination::{Origin, original_destination, proxy_header, read_origin};
-pub use fetch::{fetch, read_text};
-pub use listener::{Listener, bound_kernel_buffers, detect_dead_peer, is_local_address, raise_descriptor_limit};
-pub use lobby::{Lobby, Seat};
-pub use pacer::Pacer;
-pub use probe::{answer_probes, ask_readiness};
+pub(crate) use destination::{original_destination, read_origin};
+pub(crate) use fetch::{fetch, read_text};
+pub(crate) use limiter::HandshakeLimiter;
+pub use listener::raise_descriptor_limit;
+pub(crate) use listener::{Listener, bound_kernel_buffers, detect_dead_peer, is_local_address};
+pub(crate) use pending::{PendingConnections, PendingSlot};
+pub(crate) use probe::{answer_probes, ask_readiness};

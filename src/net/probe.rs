@@ -12,7 +12,7 @@ use tokio::net::{UnixListener, UnixStream};
 const MAX_ANSWER: u64 = 4096;
 
 /// Each connection is told why the process is not ready, or nothing if it is.
-pub fn answer_probes<Unready: Fn() -> Option<String>>(
+pub(crate) fn answer_probes<Unready: Fn() -> Option<String>>(
     path: &Path,
     unready: Unready,
 ) -> anyhow::Result<impl Future<Output = ()> + use<Unready>> {
@@ -34,7 +34,7 @@ pub fn answer_probes<Unready: Fn() -> Option<String>>(
 }
 
 /// Why the process behind `path` is not ready, if it is not.
-pub async fn ask_readiness(path: &Path) -> anyhow::Result<Option<String>> {
+pub(crate) async fn ask_readiness(path: &Path) -> anyhow::Result<Option<String>> {
     let socket = UnixStream::connect(path).await.with_context(|| format!("nothing listens on {}", path.display()))?;
     let mut answer = String::new();
     socket.take(MAX_ANSWER).read_to_string(&mut answer).await?;

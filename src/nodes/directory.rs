@@ -10,7 +10,8 @@ use parking_lot::RwLock;
 use tokio::sync::{broadcast, watch};
 use tracing::warn;
 
-use super::{Address, LeftOut, NamePolicy, NodeName};
+use super::{LeftOut, NamePolicy};
+use crate::wire::{Address, NodeName};
 
 /// Bounds the size of a node's certificate, and its share of the fleet's.
 const MAX_ADDRESSES: usize = 32;
@@ -80,7 +81,7 @@ impl fmt::Display for Owner {
     }
 }
 
-/// A node was added, removed or changed, or the verdict on one of its addresses may have.
+/// A node was added, removed or changed, or one of its addresses may have become allowed or forbidden.
 #[derive(Clone, Debug)]
 pub struct Change(pub NodeName);
 
@@ -167,7 +168,8 @@ impl Directory {
         }
     }
 
-    /// Until now the directory vouched for nothing, since an address's owner could be missing.
+    /// Call this when every watch has listed its objects. Before that no address is allowed, because its real
+    /// owner might not be known yet.
     pub fn mark_complete(&self) {
         self.index.write().complete = true;
         self.complete.send_replace(true);
@@ -241,7 +243,7 @@ impl Directory {
     }
 }
 
-/// Verdicts are worked out on each look-up, so none can go stale when an owner comes or goes.
+/// Whether a node may use an address is decided on each look-up, so the answer is never stale.
 #[derive(Default)]
 struct Index {
     policy: NamePolicy,

@@ -1,11 +1,27 @@
-//! The node directory: which edge nodes exist, and which names each may be known by.
+//! Edge nodes: the directory of their names and addresses, the watches that fill it, and what the
+//! gateway writes back to the cluster.
 
-mod address;
 mod directory;
+mod events;
+mod feed;
+mod gateways;
+mod holder;
+mod pods;
 mod policy;
+mod publish;
 mod search;
+mod tunnel_ports;
+mod tunnels;
 
-pub use address::{Address, NodeName};
-pub use directory::{Directory, Listing, Node, Owner};
-pub use policy::{LeftOut, NamePolicy};
-pub use search::{Candidates, Claim};
+pub use directory::{Directory, Node};
+pub(crate) use directory::{Listing, Owner};
+pub(crate) use events::{report_left_out_addresses, report_tunnel_events};
+pub(crate) use feed::{EDGE_LABEL, edge_node, feed_directory};
+pub(crate) use holder::{HOLDER_ANNOTATION, Holder};
+pub(crate) use pods::Pods;
+pub(crate) use policy::LeftOut;
+pub use policy::NamePolicy;
+pub(crate) use publish::{NO_PORT, Publisher};
+pub(crate) use search::{Candidates, Claim};
+pub(crate) use tunnel_ports::{RECORD_NAME, TunnelPorts, parse_record};
+pub(crate) use tunnels::{TunnelChange, TunnelEvent, Tunnels};

@@ -4,7 +4,9 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::{Address, NodeName, Owner};
+use super::Owner;
+use crate::config::Config;
+use crate::wire::{Address, NodeName};
 
 /// Why an address stays out of a node's certificate.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -32,6 +34,10 @@ pub struct NamePolicy {
 }
 
 impl NamePolicy {
+    pub fn of(config: &Config) -> Self {
+        Self { address_ranges: config.certificates.address_ranges.clone() }
+    }
+
     pub fn check(&self, address: &Address) -> Result<(), LeftOut> {
         match address {
             Address::Ip(ip) if !is_routable(*ip) => Err(LeftOut::NotRoutable),

@@ -3,9 +3,11 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use super::{Address, Directory, NodeName};
+use super::Directory;
+use crate::wire::{Address, NodeName};
 
-/// A caller's statement of where it is going. Claims need no trust: authorization follows.
+/// What a caller says about the node that it wants. It need not be trusted, because the caller is then
+/// authorized for that node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Claim {
     /// SNI, an original destination or a `Host` header. It may well be the gateway's own address.
@@ -24,14 +26,14 @@ impl fmt::Display for Claim {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Candidates {
+pub(crate) enum Candidates {
     Any,
     /// Never empty.
     Among(Vec<NodeName>),
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Mismatch {
+pub(crate) enum Mismatch {
     #[error("{0} is not an edge node")]
     NotAnEdgeNode(NodeName),
     #[error("the request names {0}, but the connection was made to another node")]
@@ -39,9 +41,9 @@ pub enum Mismatch {
 }
 
 impl Candidates {
-    /// A dialled port tells nodes apart only inside `shared_ports`. Any other follows the
-    /// tunnel or is reset by the edge, so a caller's copy may by now be a neighbour's.
-    pub fn narrow(
+    /// Only a port in `shared_ports` identifies a node. Other ports change when a tunnel moves or an edge resets
+    /// them, so the one that the caller dialled may be out of date.
+    pub(crate) fn narrow(
         self,
         claim: &Claim,
         directory: &Directory,
@@ -70,7 +72,7 @@ impl Candidates {
         }
     }
 
-    pub fn includes(&self, name: &NodeName) -> bool {
+    pub(crate) fn includes(&self, name: &NodeName) -> bool {
         match self {
             Self::Any => true,
             Self::Among(names) => names.contains(name),

@@ -9,12 +9,13 @@ use x509_parser::prelude::{FromDer, ParsedExtension, X509CertificationRequest};
 use super::spec::ORGANIZATION;
 use super::summary::{address, common_names_and_organizations};
 use super::{Spec, Subject};
-use crate::nodes::{Address, Directory};
+use crate::nodes::Directory;
+use crate::wire::Address;
 
 /// Before Kubernetes 1.25, the signer fails a request without key encipherment, whatever the key.
-pub const USAGES: [&str; 3] = ["digital signature", "key encipherment", "server auth"];
+pub(crate) const USAGES: [&str; 3] = ["digital signature", "key encipherment", "server auth"];
 
-pub struct ApprovalPolicy {
+pub(crate) struct ApprovalPolicy {
     /// The gateway's user name.
     pub requester: String,
     pub signer: String,
@@ -22,7 +23,7 @@ pub struct ApprovalPolicy {
 }
 
 #[derive(Clone)]
-pub struct SigningRequest<'a> {
+pub(crate) struct SigningRequest<'a> {
     pub requester: &'a str,
     pub signer: &'a str,
     pub usages: &'a [String],
@@ -31,17 +32,17 @@ pub struct SigningRequest<'a> {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub(crate) enum Verdict {
     Approve,
     Deny(String),
-    /// Someone else's request: never ours to decide.
+    /// The request is not the gateway's, so it is left alone.
     Foreign,
     /// For a node or address that the directory may yet learn of.
     Undecided(String),
 }
 
 impl ApprovalPolicy {
-    pub fn judge(&self, request: &SigningRequest<'_>, directory: &Directory) -> Verdict {
+    pub(crate) fn judge(&self, request: &SigningRequest<'_>, directory: &Directory) -> Verdict {
         if request.requester != self.requester || request.signer != self.signer {
             return Verdict::Foreign;
         }

@@ -26,11 +26,11 @@ pub struct Authority {
 
 impl Authority {
     pub fn from_pem([certificate, key]: &[Vec<u8>; 2]) -> anyhow::Result<Self> {
-        let bundle = super::certificates(certificate).context("the certificate file")?;
-        let key = KeyPair::try_from(&super::private_key(key).context("the key file")?).map_err(|_| {
+        let bundle = crate::wire::pem::certificates(certificate).context("the certificate file")?;
+        let key = KeyPair::try_from(&crate::wire::pem::private_key(key).context("the key file")?).map_err(|_| {
             anyhow!("the key is damaged, or of another kind than RSA (2048 bits or more), ECDSA or Ed25519")
         })?;
-        let key_digest = super::sha256(&key.subject_public_key_info());
+        let key_digest = crate::wire::sha256(&key.subject_public_key_info());
         let (own, summary) = (bundle.iter())
             .find_map(|der| Some((der, Summary::of(der).filter(|summary| summary.key_digest == key_digest)?)))
             .context("the key belongs to no certificate in the file; give the key of this CA")?;

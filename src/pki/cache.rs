@@ -19,12 +19,12 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const FLEET_DEBOUNCE: Duration = Duration::from_secs(1);
 const SWEEP: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
-// Separate allowances, so that a waiting handshake never queues behind renewals.
+// Handshakes and renewals have separate limits, so that a handshake never waits behind renewals.
 const CONCURRENT_FOR_HANDSHAKES: usize = 24;
 const CONCURRENT_IN_BACKGROUND: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Unavailable {
+pub(crate) enum Unavailable {
     #[error("certificates.fleet is off; turn it on, or run `edgegate relay` on the caller's host")]
     FleetOff,
     #[error("the node directory has no usable address for it")]
@@ -33,7 +33,7 @@ pub enum Unavailable {
     Failed(String),
 }
 
-pub struct CertificateCache {
+pub(crate) struct CertificateCache {
     directory: Arc<Directory>,
     issuer: Arc<dyn Issuer>,
     store: Option<Store>,
@@ -43,7 +43,7 @@ pub struct CertificateCache {
     slots: DashMap<Subject, Arc<Slot>>,
     for_handshakes: Arc<Semaphore>,
     in_background: Arc<Semaphore>,
-    complaints: Throttle,
+    warnings: Throttle,
     metrics: Arc<Metrics>,
 }
 
@@ -78,7 +78,7 @@ impl State {
 }
 
 impl CertificateCache {
-    pub fn new(
+    pub(crate) fn new(
         directory: Arc<Directory>,
         issuer: Arc<dyn Issuer>,
         store: Option<Store>,
@@ -95,7 +95,7 @@ impl CertificateCache {
             slots: DashMap::new(),
             for_handshakes: Arc::new(Semaphore::new(CONCURRENT_FOR_HANDSHAKES)),
             in_background: Arc::new(Semaphore::new(CONCURRENT_IN_BACKGROUND)),
-            complaints: Throttle::default(),
+            warnings: Throttle::default(),
             metrics,
         };
         for serving in stored {
@@ -106,8 +106,8 @@ impl CertificateCache {
     }
 
     /// With nothing usable cached this waits for the issuer, so the caller sets the deadline.
-    pub async fn get(self: &Arc<Self>, subject: &Subject) -> Result<Arc<Serving>, Unavailable> {
-        // Under churn every new certificate is already outdated, so patience is not renewed.
+    pub(crate) async fn get(self: &Arc<Self>, subject: &Subject) -> Result<Arc<Serving>, Unavailable> {
+        // While nodes keep changing, each new certificate is already outdated. So the wait does not start again.
         let mut first_deadline = None;
         loop {
             let slot = self.slot_wanting(self.spec(subject)?);
@@ -137,25 +137,25 @@ impl CertificateCache {
     }
 
     /// Has the certificate issued in the background, before a handshake needs it.
-    pub fn ask_ahead(&self, subject: &Subject) {
+    pub(crate) fn ask_ahead(&self, subject: &Subject) {
         if let Ok(spec) = self.spec(subject) {
             self.slot_wanting(spec);
         }
     }
 
     /// When the cached certificate expires, and why the last attempt to replace it failed.
-    pub fn status(&self, subject: &Subject) -> (Option<SystemTime>, Option<String>) {
+    pub(crate) fn status(&self, subject: &Subject) -> (Option<SystemTime>, Option<String>) {
         self.slots.get(subject).map_or((None, None), |slot| {
             let state = slot.state.lock();
             (state.current.as_ref().map(|current| current.not_after), state.last_error.clone())
         })
     }
 
-    pub fn earliest_expiry(&self) -> Option<SystemTime> {
+    pub(crate) fn earliest_expiry(&self) -> Option<SystemTime> {
         self.slots.iter().filter_map(|slot| Some(slot.state.lock().current.as_ref()?.not_after)).min()
     }
 
-    pub async fn maintain(self: Arc<Self>) {
+    pub(crate) async fn maintain(self: Arc<Self>) {
         self.directory.completed().await;
         let mut generation = self.directory.address_generation();
         generation.mark_changed();
@@ -246,7 +246,7 @@ impl CertificateCache {
             }
             Err(error) => {
                 let backoff = Duration::from_secs(1 << state.failures.min(5)).min(MAX_BACKOFF);
-                if self.complaints.allow() {
+                if self.warnings.allow() {
                     warn!("cannot get {}: {error:#}; trying again in {backoff:?}", state.wanted.subject);
                 }
                 state.failures = state.failures.saturating_add(1);
@@ -290,7 +290,7 @@ impl CertificateCache {
         if fleet.0 != generation {
             let mut spec = Spec::allowed(&Subject::Fleet, &self.directory);
             if let Some(Spec { addresses, .. }) = &mut spec {
-                if addresses.len() > limit && self.complaints.allow() {
+                if addresses.len() > limit && self.warnings.allow() {
                     warn!(
                         "the fleet certificate holds {limit} of {} edge addresses (limits.fleetAddresses); \
                          run `edgegate relay` beside the API server, which gives every node its own certificate",

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
 use super::Subject;
-use crate::nodes::{Address, Candidates, Claim, Directory};
+use crate::nodes::{Candidates, Claim, Directory};
+use crate::wire::Address;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Choice {

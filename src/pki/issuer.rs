@@ -23,7 +23,7 @@ pub struct Epoch(Arc<str>);
 
 impl Epoch {
     pub fn of(bundle: &[CertificateDer<'_>]) -> Self {
-        Self(super::short_digest(super::encode_certificates(bundle).as_bytes()).into())
+        Self(crate::wire::short_digest(crate::wire::pem::encode_certificates(bundle).as_bytes()).into())
     }
 }
 

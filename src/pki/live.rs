@@ -51,7 +51,7 @@ impl<T> Live<T> {
 type Parse<T, const FILES: usize> = fn(&[Vec<u8>; FILES]) -> anyhow::Result<T>;
 
 /// A value parsed from files that only make sense together, such as a certificate and its key.
-pub struct FileWatch<T, const FILES: usize> {
+pub(crate) struct FileWatch<T, const FILES: usize> {
     pub live: Arc<Live<T>>,
     files: [(&'static str, PathBuf); FILES],
     parse: Parse<T, FILES>,
@@ -60,14 +60,14 @@ pub struct FileWatch<T, const FILES: usize> {
 
 impl<T: Send + Sync + 'static, const FILES: usize> FileWatch<T, FILES> {
     /// Each path comes with the setting that names it.
-    pub fn load(files: [(&'static str, &Path); FILES], parse: Parse<T, FILES>) -> anyhow::Result<Self> {
+    pub(crate) fn load(files: [(&'static str, &Path); FILES], parse: Parse<T, FILES>) -> anyhow::Result<Self> {
         let files = files.map(|(setting, path)| (setting, path.to_owned()));
         let contents = read(&files)?;
         let value = parse(&contents).with_context(|| name(&files))?;
         Ok(Self { live: Live::new(Some(value)), files, parse, seen: Some(contents) })
     }
 
-    pub async fn follow(mut self, metrics: Arc<Metrics>) {
+    pub(crate) async fn follow(mut self, metrics: Arc<Metrics>) {
         loop {
             tokio::time::sleep(POLL).await;
             let files = self.files.clone();

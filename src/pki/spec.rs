@@ -4,11 +4,12 @@ use std::fmt;
 
 use rcgen::{CertificateParams, DistinguishedName, DnType, SanType};
 
-use crate::nodes::{Address, Directory, NodeName};
+use crate::nodes::Directory;
+use crate::wire::{Address, NodeName};
 
 pub(super) const ORGANIZATION: &str = "system:nodes";
 const NODE_PREFIX: &str = "system:node:";
-// A Node's name has no colon, so neither of these can pass for one.
+// A Node's name has no colon, so neither of these can be mistaken for a node.
 const FLEET: &str = "edgegate:fleet";
 const SHARED_PREFIX: &str = "edgegate:shared:";
 
@@ -58,7 +59,7 @@ pub struct Spec {
 }
 
 impl Spec {
-    /// All that the directory allows `subject`, if that is anything.
+    /// Every name that the directory allows `subject`, or `None` if there is none.
     pub fn allowed(subject: &Subject, directory: &Directory) -> Option<Self> {
         let addresses = match subject {
             Subject::Node(name) => directory.listing(name.as_str())?.addresses,

@@ -26,12 +26,12 @@ pub(super) struct Record {
     key: String,
 }
 
-pub struct Store {
+pub(crate) struct Store {
     folder: PathBuf,
 }
 
 impl Store {
-    pub fn open(state_dir: &Path) -> anyhow::Result<Self> {
+    pub(crate) fn open(state_dir: &Path) -> anyhow::Result<Self> {
         let folder = state_dir.join("certificates");
         (DirBuilder::new().recursive(true).mode(0o700).create(&folder))
             .and_then(|()| tempfile::tempfile_in(&folder))
@@ -60,7 +60,7 @@ impl Store {
             version: FORMAT_VERSION,
             issued_at: issued_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs(),
             epoch: issued.epoch.clone(),
-            chain: super::encode_certificates(&issued.chain),
+            chain: crate::wire::pem::encode_certificates(&issued.chain),
             key: ::pem::encode(&::pem::Pem::new("PRIVATE KEY", issued.key.secret_der())),
         }
     }
@@ -87,7 +87,7 @@ impl Store {
 
     /// A node's name can be longer than a file's.
     fn path(&self, subject: &Subject) -> PathBuf {
-        self.folder.join(format!("{}.json", super::short_digest(subject.common_name().as_bytes())))
+        self.folder.join(format!("{}.json", crate::wire::short_digest(subject.common_name().as_bytes())))
     }
 }
 
@@ -96,8 +96,8 @@ fn read(path: &Path) -> anyhow::Result<Serving> {
     let record: Record = serde_json::from_slice(&fs::read(path)?).ok().context("it is not a whole record")?;
     ensure!(record.version == FORMAT_VERSION, "its format, version {}, is unknown to this release", record.version);
     let issued = Issued {
-        chain: super::certificates(record.chain.as_bytes())?,
-        key: super::private_key(record.key.as_bytes())?,
+        chain: crate::wire::pem::certificates(record.chain.as_bytes())?,
+        key: crate::wire::pem::private_key(record.key.as_bytes())?,
         epoch: record.epoch,
     };
     let issued_at = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(record.issued_at));

@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use x509_parser::prelude::{ASN1Time, AttributeTypeAndValue, GeneralName, X509Name};
 
-use crate::nodes::Address;
 use crate::telemetry::{printable, timestamp};
+use crate::wire::Address;
 
 #[derive(Clone, Debug)]
 pub struct Summary {
@@ -35,7 +35,7 @@ impl Summary {
             issuer: printable(&certificate.issuer().to_string()),
             not_before: system_time(certificate.validity().not_before),
             not_after: system_time(certificate.validity().not_after),
-            key_digest: super::sha256(certificate.public_key().raw),
+            key_digest: crate::wire::sha256(certificate.public_key().raw),
         })
     }
 

@@ -27,7 +27,7 @@ fn algorithms() -> &'static WebPkiSupportedAlgorithms {
 }
 
 pub const HTTP_1: &[u8] = b"http/1.1";
-pub const HTTP_2: &[u8] = b"h2";
+pub(crate) const HTTP_2: &[u8] = b"h2";
 
 /// `protocols` are offered by ALPN, the preferred one first. The handshake proves only that a client
 /// holds the key of the chain that it shows. Whether to trust that chain is decided afterwards.
@@ -50,14 +50,14 @@ pub fn certified_key(chain: Vec<CertificateDer<'static>>, key: PrivateKeyDer<'st
     })
 }
 
-pub fn serving_pair([certificate, key]: &[Vec<u8>; 2]) -> anyhow::Result<CertifiedKey> {
+pub(crate) fn serving_pair([certificate, key]: &[Vec<u8>; 2]) -> anyhow::Result<CertifiedKey> {
     certified_key(
-        super::certificates(certificate).context("the certificate file")?,
-        super::private_key(key).context("the key file")?,
+        crate::wire::pem::certificates(certificate).context("the certificate file")?,
+        crate::wire::pem::private_key(key).context("the key file")?,
     )
 }
 
-pub fn self_signed(name: &str) -> anyhow::Result<CertifiedKey> {
+pub(crate) fn self_signed(name: &str) -> anyhow::Result<CertifiedKey> {
     let key = super::new_key()?;
     certified_key(vec![rcgen::CertificateParams::new([name.to_owned()])?.self_signed(&key)?.into()], key.into())
 }
@@ -71,7 +71,8 @@ impl ClientCertVerifier for KeyPossession {
         false
     }
 
-    /// Given hints, a Go client withholds a certificate from another CA, and the log could not name it.
+    /// Name no CA. A Go client would withhold a certificate from any other CA, and then our log could not
+    /// describe it.
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }
@@ -127,7 +128,7 @@ fn version_1_key(leaf: &[u8]) -> Option<SubjectPublicKeyInfoDer<'static>> {
 }
 
 /// A client that takes any server certificate: to look at it, or to behave as edgecore does.
-pub fn inspecting_client() -> Result<ConfigBuilder<ClientConfig, rustls::client::WantsClientCert>, Error> {
+pub(crate) fn inspecting_client() -> Result<ConfigBuilder<ClientConfig, rustls::client::WantsClientCert>, Error> {
     let builder = ClientConfig::builder_with_provider(provider().clone()).with_safe_default_protocol_versions()?;
     Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyServer)))
 }

@@ -14,7 +14,7 @@ use crate::telemetry::timestamp;
 
 /// `Expired` and `NotValidYet` are said only of a certificate that a trusted CA signed.
 #[derive(Debug, thiserror::Error)]
-pub enum Distrust {
+pub(crate) enum Distrust {
     #[error("it has expired")]
     Expired,
     #[error("it is not valid yet; check both clocks")]
@@ -30,17 +30,17 @@ pub enum Distrust {
 }
 
 #[derive(Debug)]
-pub struct Trust {
+pub(crate) struct Trust {
     roots: Vec<CertificateDer<'static>>,
     anchors: Vec<TrustAnchor<'static>>,
 }
 
 impl Trust {
-    pub fn from_pem(bytes: &[u8]) -> anyhow::Result<Self> {
-        Self::new(super::certificates(bytes)?)
+    pub(crate) fn from_pem(bytes: &[u8]) -> anyhow::Result<Self> {
+        Self::new(crate::wire::pem::certificates(bytes)?)
     }
 
-    pub fn new(mut roots: Vec<CertificateDer<'static>>) -> anyhow::Result<Self> {
+    pub(crate) fn new(mut roots: Vec<CertificateDer<'static>>) -> anyhow::Result<Self> {
         let expiry = |root: &CertificateDer<'_>| Summary::of(root).map(|summary| summary.not_after);
         let last = roots.iter().filter_map(expiry).max().ok_or_else(|| anyhow!("it holds no X.509 certificate"))?;
         roots.retain(|root| expiry(root) > Some(SystemTime::now()));
@@ -54,16 +54,16 @@ impl Trust {
         Ok(Self { roots, anchors })
     }
 
-    pub fn describe(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         self.roots.iter().map(|root| Summary::describe(root)).collect::<Vec<_>>().join(", ")
     }
 
-    pub fn overlaps(&self, other: &Self) -> bool {
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let mut keys = self.anchors.iter().map(|anchor| &anchor.subject_public_key_info);
         keys.any(|key| other.anchors.iter().any(|anchor| anchor.subject_public_key_info == *key))
     }
 
-    pub fn verify_client(
+    pub(crate) fn verify_client(
         &self,
         leaf: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
@@ -71,7 +71,7 @@ impl Trust {
         self.verify(leaf, intermediates, KeyUsage::client_auth())
     }
 
-    pub fn verify_server(
+    pub(crate) fn verify_server(
         &self,
         leaf: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
@@ -143,13 +143,17 @@ pub(super) fn version_1(der: &[u8]) -> Option<X509Certificate<'_>> {
 
 /// Who may vouch for a caller: the client CA, and never KubeEdge's.
 #[derive(Clone, Debug)]
-pub struct CallerTrust {
+pub(crate) struct CallerTrust {
     pub clients: Arc<Live<Trust>>,
     pub edges: Arc<Live<Trust>>,
 }
 
 impl CallerTrust {
-    pub fn verify(&self, leaf: &CertificateDer<'_>, intermediates: &[CertificateDer<'_>]) -> Result<(), Distrust> {
+    pub(crate) fn verify(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+    ) -> Result<(), Distrust> {
         self.clients.get().ok_or(Distrust::NoCaYet)?.verify_client(leaf, intermediates)?;
         match self.edges.get().ok_or(Distrust::NoCaYet)?.verify_client(leaf, intermediates).is_ok() {
             true => Err(Distrust::SignedForEdges),
@@ -158,7 +162,7 @@ impl CallerTrust {
     }
 
     /// Moves whenever an earlier verdict may no longer hold.
-    pub fn generation(&self) -> u64 {
+    pub(crate) fn generation(&self) -> u64 {
         self.clients.generation() + self.edges.generation()
     }
 }

@@ -14,7 +14,8 @@ use tokio_util::task::TaskTracker;
 use tracing::{debug, warn};
 
 use super::routes::Routes;
-use crate::net::{Listener, bound_kernel_buffers, detect_dead_peer, original_destination, proxy_header};
+use crate::net::{Listener, bound_kernel_buffers, detect_dead_peer, original_destination};
+use crate::wire::proxy::proxy_header;
 
 /// The gateway ends idle and unauthenticated connections, which frees their places here.
 const MAX_CONNECTIONS: usize = 16_384;
@@ -28,13 +29,13 @@ const MAX_ATTEMPTS: usize = 3;
 /// As long as the gateway's default for a caller that stops reading.
 const PEER_SILENCE: Duration = Duration::from_mins(10);
 
-pub async fn accept_from(listener: Listener, routes: Arc<Routes>, connections: TaskTracker) {
+pub(super) async fn accept_from(listener: Listener, routes: Arc<Routes>, connections: TaskTracker) {
     loop {
         let (caller, peer) = listener.accept().await;
-        // Dialled directly, the relay's port leads nowhere.
+        // Close connections that were dialled directly and not redirected.
         let Some(destination) = original_destination(&caller) else { continue };
         if connections.len() >= MAX_CONNECTIONS {
-            if routes.complaints.allow() {
+            if routes.warnings.allow() {
                 warn!(%peer, %destination, "refused: {MAX_CONNECTIONS} connections are open");
             }
             continue;
@@ -43,7 +44,7 @@ pub async fn accept_from(listener: Listener, routes: Arc<Routes>, connections: T
         connections.spawn(async move {
             match dial(&routes, peer, destination).await {
                 Ok(gateway) => copy(caller, gateway).await,
-                Err(error) if routes.complaints.allow() => warn!(%peer, %destination, "{error:#}"),
+                Err(error) if routes.warnings.allow() => warn!(%peer, %destination, "{error:#}"),
                 Err(_) => {}
             }
         });

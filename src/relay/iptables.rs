@@ -1,24 +1,24 @@
 //! The rules as two iptables chains a family, over an ipset that is swapped in whole.
 
-use super::firewall::{Family, Ruleset};
 use super::program::run;
+use super::rules::{Family, Ruleset};
 
 const HOOKS: [&str; 2] = ["OUTPUT", "PREROUTING"];
 const KUBEEDGE_JUMP: &str = "-j TUNNEL-PORT";
 const MAX_ELEMENTS: u32 = 1 << 20;
 
-pub struct Iptables {
+pub(super) struct Iptables {
     /// Empty for the host's default, or `-legacy`.
     pub variant: &'static str,
 }
 
 impl Iptables {
-    pub async fn probe(&self) -> anyhow::Result<()> {
+    pub(super) async fn probe(&self) -> anyhow::Result<()> {
         self.listing(Family::V4).await?;
         run("ipset", &["list", "-name"], "").await.map(drop)
     }
 
-    pub async fn apply(&self, rules: &Ruleset) -> anyhow::Result<()> {
+    pub(super) async fn apply(&self, rules: &Ruleset) -> anyhow::Result<()> {
         for family in Family::BOTH {
             if is_needed(rules, family) {
                 run("ipset", &["restore", "-exist"], &render_set(rules, family)).await?;
@@ -30,7 +30,7 @@ impl Iptables {
         Ok(())
     }
 
-    pub async fn is_intact(&self, rules: &Ruleset) -> bool {
+    pub(super) async fn is_intact(&self, rules: &Ruleset) -> bool {
         let mut intact = true;
         for family in Family::BOTH.into_iter().filter(|family| is_needed(rules, *family)) {
             intact &= self.listing(family).await.is_ok_and(|listing| {
@@ -45,7 +45,7 @@ impl Iptables {
         intact
     }
 
-    pub async fn remove(&self) -> anyhow::Result<()> {
+    pub(super) async fn remove(&self) -> anyhow::Result<()> {
         self.remove_family(Family::V4).await.and(self.remove_family(Family::V6).await)
     }
 
@@ -123,7 +123,7 @@ fn delete_jumps(listing: &str, hook: &str) -> String {
     format!("-D {hook} -j EDGEGATE-{hook}\n").repeat(listing.lines().filter(|line| *line == jump(hook)).count())
 }
 
-/// Exactly once, and ahead of KubeEdge's.
+/// The jump to our chain must exist exactly once, and come before KubeEdge's.
 fn jump_is_in_place(listing: &str, hook: &str) -> bool {
     let (ours, in_hook) = (jump(hook), format!("-A {hook} "));
     let mut jumps =

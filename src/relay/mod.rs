@@ -6,6 +6,7 @@ mod iptables;
 mod nftables;
 mod program;
 mod routes;
+mod rules;
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
@@ -21,15 +22,16 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::TaskTracker;
 use tracing::{debug, info, warn};
 
-pub use firewall::Backend;
-pub use program::run as run_program;
-pub use routes::Policy;
+pub(crate) use firewall::Backend;
+pub(crate) use program::run as run_program;
+pub(crate) use routes::Policy;
 
-use self::firewall::{Firewall, Ruleset};
+use self::firewall::Firewall;
 use self::routes::Routes;
-use crate::cluster::{Cluster, TunnelPorts, feed_directory};
+use self::rules::Ruleset;
+use crate::kube::Cluster;
 use crate::net::{Listener, answer_probes, raise_descriptor_limit};
-use crate::nodes::{Directory, NamePolicy};
+use crate::nodes::{Directory, NamePolicy, TunnelPorts, feed_directory};
 use crate::telemetry::Throttle;
 
 const CHECK_EVERY: Duration = Duration::from_secs(2);
@@ -41,7 +43,7 @@ const PORT_RETRY: Duration = Duration::from_millis(100);
 const OTHER_RELAY: &str = "Stop the other relay";
 const DRAIN: Duration = Duration::from_secs(5);
 
-pub struct Relay {
+pub(crate) struct Relay {
     pub backend: Backend,
     pub port: u16,
     pub gateway_service: Option<String>,
@@ -53,7 +55,7 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub async fn run_until(self, cluster: Cluster, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
+    pub(crate) async fn run_until(self, cluster: Cluster, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
         raise_descriptor_limit();
         let (address, mut shutdown) = (address(self.port), pin!(shutdown));
         // Holding the port first keeps a second relay away from the first one's rules.
@@ -70,7 +72,7 @@ impl Relay {
             directory: Arc::new(Directory::new(self.names)),
             record,
             policy: self.policy,
-            complaints: Throttle::default(),
+            warnings: Throttle::default(),
         });
         let feeding = tokio::spawn(feed_directory(cluster, self.gateway_service, routes.directory.clone(), ports));
         let listener = match alone {
@@ -115,7 +117,7 @@ fn address(port: u16) -> SocketAddr {
     (Ipv6Addr::UNSPECIFIED, port).into()
 }
 
-/// The kernel hands each sharer its part of the connections at once, so the directory must load first.
+/// The directory must load first, because the kernel sends connections to a shared port as soon as it is bound.
 async fn share_port(address: SocketAddr, routes: &Routes) -> Listener {
     routes.directory.completed().await;
     let mut has_warned = false;
@@ -130,7 +132,7 @@ async fn share_port(address: SocketAddr, routes: &Routes) -> Listener {
 }
 
 /// Removes what a killed relay left, on every backend. Fails while a relay runs on `port`.
-pub async fn remove_rules(port: u16) -> anyhow::Result<()> {
+pub(crate) async fn remove_rules(port: u16) -> anyhow::Result<()> {
     let _held = Listener::bind(address(port), "--port", OTHER_RELAY)?;
     // Both kinds of iptables use the same ipsets, so one may fail until the other has had its turn.
     let mut failed = Vec::new();
@@ -156,7 +158,7 @@ async fn keep_rules(
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let mut stop = pin!(stop);
-    // Until then, the rules that a killed relay left stay as they are.
+    // Wait for the directory. Until then, any rules that a killed relay left stay as they are.
     tokio::select! {
         () = routes.directory.completed() => {}
         () = &mut stop => return Ok(()),

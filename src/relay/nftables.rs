@@ -2,24 +2,24 @@
 
 use std::net::SocketAddr;
 
-use super::firewall::{Family, Ruleset};
 use super::program::run;
+use super::rules::{Family, Ruleset};
 
 const TABLE: &str = "inet edgegate";
 /// Ahead of iptables' NAT at -100, where KubeEdge's chain is.
 const PRIORITY: i32 = -110;
 const RULES: usize = 4;
 
-pub async fn probe() -> anyhow::Result<()> {
+pub(super) async fn probe() -> anyhow::Result<()> {
     let empty = Ruleset { targets: [].into(), port: 1, host_addresses: Vec::new() };
     run("nft", &["--check", "--file", "-"], &render(&empty)).await.map(drop)
 }
 
-pub async fn apply(rules: &Ruleset) -> anyhow::Result<()> {
+pub(super) async fn apply(rules: &Ruleset) -> anyhow::Result<()> {
     run("nft", &["--file", "-"], &render(rules)).await.map(drop)
 }
 
-pub async fn is_intact(rules: &Ruleset) -> bool {
+pub(super) async fn is_intact(rules: &Ruleset) -> bool {
     let listing = run("nft", &["--terse", &format!("list table {TABLE}")], "").await;
     let mut intact =
         listing.is_ok_and(|listing| listing.matches("@edges").count() == RULES && !listing.contains("dormant"));
@@ -33,7 +33,7 @@ pub async fn is_intact(rules: &Ruleset) -> bool {
     intact
 }
 
-pub async fn remove() -> anyhow::Result<()> {
+pub(super) async fn remove() -> anyhow::Result<()> {
     run("nft", &["--file", "-"], &deletion()).await.map(drop)
 }
 

@@ -14,7 +14,7 @@ use crate::telemetry::printable;
 const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Returns what it printed.
-pub async fn run(program: &str, arguments: &[&str], input: &str) -> anyhow::Result<String> {
+pub(crate) async fn run(program: &str, arguments: &[&str], input: &str) -> anyhow::Result<String> {
     let mut command = Command::new(program);
     command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     let mut child = command.spawn().map_err(|error| match error.kind() {

@@ -1,6 +1,6 @@
 //! Which connections the relay captures, and where it may send them.
 //!
-//! Edges write their own Nodes. So neither a Node's port nor its annotation is taken at its word.
+//! An edge can write its own Node, so the Node's port and annotation are checked before they are used.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -10,14 +10,14 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tracing::warn;
 
-use crate::cluster::{Holder, TunnelPorts};
-use crate::nodes::{Address, Directory, Node};
+use crate::nodes::{Directory, Holder, Node, TunnelPorts};
 use crate::telemetry::Throttle;
+use crate::wire::Address;
 
 /// Where prometheus-operator scrapes, whatever the Node says.
 const STANDARD_KUBELET_PORT: u16 = 10250;
 
-pub struct Policy {
+pub(crate) struct Policy {
     /// Kubelet ports that may be captured, besides those in the `tunnelport` record.
     pub ports: RangeInclusive<u16>,
     pub capture_10250: bool,
@@ -26,15 +26,15 @@ pub struct Policy {
     pub extra_gateways: Vec<SocketAddr>,
 }
 
-pub struct Routes {
+pub(super) struct Routes {
     pub directory: Arc<Directory>,
     pub record: watch::Receiver<TunnelPorts>,
     pub policy: Policy,
-    pub complaints: Throttle,
+    pub warnings: Throttle,
 }
 
 impl Routes {
-    pub fn targets(&self) -> BTreeSet<SocketAddr> {
+    pub(super) fn targets(&self) -> BTreeSet<SocketAddr> {
         let mut targets = BTreeSet::new();
         for listing in self.directory.names().iter().filter_map(|name| self.directory.listing(name.as_str())) {
             for port in self.ports_of(&listing.node) {
@@ -54,7 +54,7 @@ impl Routes {
         let own = node.kubelet_port.filter(|port| {
             let allowed =
                 self.policy.ports.contains(port) || self.record.borrow().values().any(|recorded| recorded == port);
-            if !allowed && *port != 0 && self.complaints.allow() {
+            if !allowed && *port != 0 && self.warnings.allow() {
                 warn!(node = %node.name, "its kubelet port {port} is outside --ports, and is not captured");
             }
             allowed
@@ -62,8 +62,9 @@ impl Routes {
         own.into_iter().chain(self.policy.capture_10250.then_some(STANDARD_KUBELET_PORT))
     }
 
-    /// The holder first. Any other gateway can at least say why the node is unreachable.
-    pub fn gateways_for(&self, destination: SocketAddr) -> Vec<SocketAddr> {
+    /// The gateway that holds the node's tunnel comes first. Any other can at least say why the node is
+    /// unreachable.
+    pub(super) fn gateways_for(&self, destination: SocketAddr) -> Vec<SocketAddr> {
         let mut nodes = self.directory.nodes_at(&destination.ip().into());
         nodes.retain(|node| self.ports_of(node).any(|port| port == destination.port()));
         if nodes.is_empty() {
@@ -106,7 +107,7 @@ mod tests {
         directory.reserve(Owner::CloudNode("cloud".into()), vec!["10.0.0.50".parse().unwrap()]);
         let record = [("10.0.0.3", 10351), ("10.0.0.4", 10352)].map(|(ip, port)| (ip.parse().unwrap(), port));
         let policy = Policy { ports: 10350..=19999, capture_10250, gateway_port: 10003, extra_gateways: Vec::new() };
-        Routes { directory, record: watch::channel(record.into()).1, policy, complaints: Throttle::default() }
+        Routes { directory, record: watch::channel(record.into()).1, policy, warnings: Throttle::default() }
     }
 
     fn texts(addresses: impl IntoIterator<Item = SocketAddr>) -> Vec<String> {

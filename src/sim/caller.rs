@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use bytes::Bytes;
-use http::{HeaderMap, Request, Response, StatusCode};
+use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{SendRequest, handshake};
@@ -18,8 +18,9 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::Identity;
-use crate::net::proxy_header;
-use crate::pki::{Summary, certificates, provider};
+use crate::pki::{Summary, provider};
+use crate::wire::pem::certificates;
+use crate::wire::proxy::proxy_header;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Dial<'a> {
@@ -51,6 +52,7 @@ impl Caller {
     }
 
     /// The same caller, offering these protocols by ALPN.
+    #[cfg(feature = "internals")]
     #[must_use]
     pub fn offering(mut self, protocols: &[&str]) -> Self {
         Arc::make_mut(&mut self.tls).alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
@@ -98,7 +100,8 @@ pub struct Connection {
 #[derive(Debug)]
 pub struct Page {
     pub status: StatusCode,
-    pub headers: HeaderMap,
+    #[cfg(feature = "internals")]
+    pub headers: http::HeaderMap,
     pub text: String,
 }
 
@@ -107,6 +110,7 @@ impl Page {
         let (head, body) = response.into_parts();
         Ok(Self {
             status: head.status,
+            #[cfg(feature = "internals")]
             headers: head.headers,
             text: String::from_utf8_lossy(&body.collect().await?.to_bytes()).into(),
         })

@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use bytes::{Bytes, BytesMut};
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, WriteHalf};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, WriteHalf};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -21,11 +22,10 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Identity, edged};
+use super::{Identity, Request};
 use crate::pki::inspecting_client;
-use crate::tunnel::frame::{self, Decoder, Frame, Opcode};
-use crate::tunnel::message::{Kind, MAX_PREFIX, Message};
-use crate::tunnel::{CONNECT_PATH, NAME_HEADER};
+use crate::wire::tunnel::{CONNECT_PATH, Kind, MAX_PREFIX, Message, NAME_HEADER};
+use crate::wire::websocket::{self, Decoder, Frame, Opcode};
 
 const READ_SIZE: usize = 256;
 const QUEUE: usize = 128;
@@ -33,6 +33,9 @@ const MAX_PAYLOAD: usize = 1 << 20;
 /// What the sockets between edgecore and the runtime hold.
 const SOCKET_BUFFER: usize = 256 << 10;
 const PING_EVERY: Duration = Duration::from_secs(5);
+
+/// Answers one request on the socket, for the node with that name.
+pub(crate) type Kubelet = fn(String, Request, DuplexStream) -> BoxFuture<'static, anyhow::Result<()>>;
 
 #[derive(Clone)]
 pub struct Dialler {
@@ -84,7 +87,7 @@ impl Dialler {
         Ok(tls)
     }
 
-    pub fn start(self) -> Edge {
+    pub fn start(self, kubelet: Kubelet) -> Edge {
         let observed = Arc::new(Observed::default());
         let running = (Arc::new(self), observed.clone());
         let task = tokio::spawn(async move {
@@ -92,7 +95,7 @@ impl Dialler {
             loop {
                 if let Ok(Ok(tls)) = timeout(Duration::from_secs(30), dialler.dial()).await {
                     observed.connected.store(true, Relaxed);
-                    serve_tunnel(tls, &dialler, &observed).await.ok();
+                    serve_tunnel(tls, kubelet, &dialler, &observed).await.ok();
                     observed.connected.store(false, Relaxed);
                 }
                 sleep(dialler.redial).await;
@@ -130,6 +133,7 @@ impl Edge {
 }
 
 struct Tunnel {
+    kubelet: Kubelet,
     dialler: Arc<Dialler>,
     observed: Arc<Observed>,
     writer: tokio::sync::Mutex<WriteHalf<TlsStream<TcpStream>>>,
@@ -145,11 +149,13 @@ struct Registered {
 
 async fn serve_tunnel(
     tls: TlsStream<TcpStream>,
+    kubelet: Kubelet,
     dialler: &Arc<Dialler>,
     observed: &Arc<Observed>,
 ) -> anyhow::Result<()> {
     let (mut reader, writer) = tokio::io::split(tls);
     let tunnel = Arc::new(Tunnel {
+        kubelet,
         dialler: dialler.clone(),
         observed: observed.clone(),
         writer: writer.into(),
@@ -198,7 +204,7 @@ impl Tunnel {
 
     async fn control(&self, opcode: Opcode, payload: &[u8]) -> anyhow::Result<()> {
         let mut wire = BytesMut::new();
-        frame::encode(&mut wire, opcode, true, &[payload]);
+        websocket::encode(&mut wire, opcode, true, &[payload]);
         let mut writer = timeout(Duration::from_secs(1), self.writer.lock()).await?;
         writer.write_all(&wire).await?;
         Ok(writer.flush().await?)
@@ -232,7 +238,7 @@ impl Tunnel {
 
     async fn serve_stream(self: Arc<Self>, id: u64, payload: Bytes) -> anyhow::Result<()> {
         let described: Value = serde_json::from_slice(&payload)?;
-        let request = edged::Request::deserialize_from(&described, id).inspect_err(|error| self.violation(error))?;
+        let request = Request::deserialize_from(&described, id).inspect_err(|error| self.violation(error))?;
         self.observed.requests.fetch_add(1, Relaxed);
         *self.observed.last_request.lock() = described;
         ensure!(request.host == format!("127.0.0.1:{}", self.dialler.edged_port), "a failed dial gets no reply");
@@ -241,7 +247,7 @@ impl Tunnel {
         self.streams.lock().insert(id, Registered { queue, answered: false, upgraded: false, removed: false });
         let _open = OpenStream::new(&self, id);
         let (near, far) = tokio::io::duplex(SOCKET_BUFFER);
-        let _edged = AbortOnDropHandle::new(tokio::spawn(edged::serve(self.dialler.name.clone(), request, far)));
+        let _edged = AbortOnDropHandle::new(tokio::spawn((self.kubelet)(self.dialler.name.clone(), request, far)));
         let (mut from_edged, mut to_edged) = tokio::io::split(near);
         let stop = AtomicBool::new(false);
         let inbound = async {

@@ -9,9 +9,9 @@ use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 
 use super::{Connection, Page};
-use crate::kubelet::upgrade::Protocol;
-use crate::kubelet::upgrade::spdy::{self, FIN, PING, RST_STREAM, SYN_REPLY, SYN_STREAM};
-use crate::tunnel::frame::{self, Frame, Opcode};
+use crate::wire::Protocol;
+use crate::wire::spdy::{self, PING, RST_STREAM, SYN_REPLY, SYN_STREAM};
+use crate::wire::websocket::{self, Frame};
 
 // WebSocket channels.
 pub(super) const STDIN: u8 = 0;
@@ -51,13 +51,17 @@ impl Connection {
         }
         let (reader, writer) = tokio::io::split(TokioIo::new(hyper::upgrade::on(response).await?));
         let mut exec = Exec {
-            input: ExecInput { writer, protocol },
+            input: ExecInput {
+                writer,
+                #[cfg(feature = "internals")]
+                protocol,
+            },
             output: ExecOutput {
                 reader,
                 protocol,
                 buffer: BytesMut::new(),
                 spdy: spdy::Decoder::default(),
-                websocket: frame::Decoder::new(false, 32 << 20),
+                websocket: websocket::Decoder::new(false, 32 << 20),
             },
         };
         if protocol == Protocol::Spdy {
@@ -97,17 +101,25 @@ impl Exec {
 
 pub struct ExecInput {
     writer: WriteHalf<TokioIo<Upgraded>>,
+    #[cfg(feature = "internals")]
     protocol: Protocol,
 }
 
+/// The demo sends no input.
+#[cfg(feature = "internals")]
 impl ExecInput {
     /// As one frame.
     pub async fn write(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
-        self.put_either(|| data_frame(STDIN_STREAM, 0, bytes), Opcode::Binary, &[&[STDIN], bytes]).await
+        self.put_either(|| data_frame(STDIN_STREAM, 0, bytes), websocket::Opcode::Binary, &[&[STDIN], bytes]).await
     }
 
     pub async fn close(&mut self) -> anyhow::Result<()> {
-        self.put_either(|| data_frame(STDIN_STREAM, FIN, &[]), Opcode::Binary, &[&[STREAM_CLOSE, STDIN]]).await
+        self.put_either(
+            || data_frame(STDIN_STREAM, spdy::FIN, &[]),
+            websocket::Opcode::Binary,
+            &[&[STREAM_CLOSE, STDIN]],
+        )
+        .await
     }
 
     pub async fn ping(&mut self) -> anyhow::Result<()> {
@@ -116,23 +128,25 @@ impl ExecInput {
             spdy::Frame::ping(1).encode(&mut wire);
             wire
         };
-        self.put_either(spdy, Opcode::Ping, &[b"ping"]).await
+        self.put_either(spdy, websocket::Opcode::Ping, &[b"ping"]).await
     }
 
     async fn put_either(
         &mut self,
         spdy: impl FnOnce() -> BytesMut,
-        opcode: Opcode,
+        opcode: websocket::Opcode,
         websocket: &[&[u8]],
     ) -> anyhow::Result<()> {
         let mut wire = BytesMut::new();
         match self.protocol {
             Protocol::Spdy => wire = spdy(),
-            Protocol::WebSocket => frame::encode(&mut wire, opcode, true, websocket),
+            Protocol::WebSocket => websocket::encode(&mut wire, opcode, true, websocket),
         }
         self.put(&wire).await
     }
+}
 
+impl ExecInput {
     async fn put(&mut self, wire: &[u8]) -> anyhow::Result<()> {
         self.writer.write_all(wire).await?;
         Ok(self.writer.flush().await?)
@@ -144,7 +158,7 @@ pub struct ExecOutput {
     protocol: Protocol,
     buffer: BytesMut,
     spdy: spdy::Decoder,
-    websocket: frame::Decoder,
+    websocket: websocket::Decoder,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -217,7 +231,7 @@ fn exit_of(status: &Value) -> Result<u8, String> {
     }
 }
 
-pub(super) fn data_frame(stream: u32, flags: u8, bytes: &[u8]) -> BytesMut {
+pub fn data_frame(stream: u32, flags: u8, bytes: &[u8]) -> BytesMut {
     let mut wire = BytesMut::new();
     spdy::Frame::Data { stream, flags, body: bytes.into() }.encode(&mut wire);
     wire
@@ -230,7 +244,7 @@ pub(super) struct HeaderBlocks {
 }
 
 impl HeaderBlocks {
-    pub fn put(&mut self, out: &mut BytesMut, headers: &[(&str, &str)]) -> anyhow::Result<()> {
+    pub(super) fn put(&mut self, out: &mut BytesMut, headers: &[(&str, &str)]) -> anyhow::Result<()> {
         let mut block = u32::try_from(headers.len())?.to_be_bytes().to_vec();
         for text in headers.iter().flat_map(|(name, value)| [name, value]) {
             block.put_u32(text.len().try_into()?);

@@ -1,17 +1,19 @@
-//! A simulated edge and a caller, for the demo, the tests and the benchmarks.
+//! What `edgegate demo` needs: a simulated edge, a caller and throwaway CAs. The tests build on it,
+//! and bring a fuller kubelet of their own in `tests/support/kubelet`.
 
-mod caller;
-mod commands;
-mod edge;
-mod edged;
-mod exec;
+pub(crate) mod caller;
+mod demo_kubelet;
+pub(crate) mod edge;
+pub(crate) mod exec;
 mod pki;
-mod runtime;
+mod request;
+pub mod runtime;
 mod setup;
 
-pub use caller::{Caller, Connection, Dial, Page};
-pub use commands::sequence;
-pub use edge::{Dialler, Edge, Observed};
-pub use exec::{Exec, ExecInput, ExecOutput, Outcome, Received};
+pub(crate) use caller::Connection;
+pub use caller::{Caller, Dial, Page};
+pub(crate) use demo_kubelet::demo_kubelet;
+pub use edge::Dialler;
 pub use pki::{Identity, TestCa};
+pub use request::Request;
 pub use setup::Setup;

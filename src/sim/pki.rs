@@ -8,7 +8,8 @@ use rcgen::{
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::pki::{Authority, certificates, new_key, private_key};
+use crate::pki::new_key;
+use crate::wire::pem::{certificates, private_key};
 
 const VALIDITY: Duration = Duration::from_hours(7 * 24);
 
@@ -21,6 +22,7 @@ pub struct Identity {
 
 impl Identity {
     /// From `STEM.crt` and `STEM.key`.
+    #[cfg(feature = "internals")]
     pub fn read(stem: &std::path::Path) -> std::io::Result<Self> {
         let read = |extension| std::fs::read_to_string(stem.with_extension(extension));
         Ok(Self { certificate: read("crt")?, key: read("key")? })
@@ -49,8 +51,9 @@ impl TestCa {
         Ok(Self { identity: Identity { certificate: issuer.pem(), key: issuer.key().serialize_pem() }, issuer })
     }
 
-    pub fn authority(&self) -> anyhow::Result<Authority> {
-        Authority::from_pem(&[self.identity.certificate.clone().into(), self.identity.key.clone().into()])
+    #[cfg(feature = "internals")]
+    pub fn authority(&self) -> anyhow::Result<crate::pki::Authority> {
+        crate::pki::Authority::from_pem(&[self.identity.certificate.clone().into(), self.identity.key.clone().into()])
     }
 
     pub fn client(&self, common_name: &str) -> anyhow::Result<Identity> {

@@ -1,8 +1,6 @@
-//! The container runtime's streaming server: exec, attach and port-forward, over SPDY and WebSocket.
+//! The container runtime's streaming server: exec and attach, over SPDY and WebSocket.
 //!
 //! Like the real one it reads frames in order, so unread stdin also holds up the answers to pings.
-
-use std::collections::HashSet;
 
 use anyhow::{Context, bail, ensure};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
@@ -10,22 +8,27 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf};
 use tokio::sync::{Mutex, mpsc};
 
-use super::commands;
-use super::edged::Request;
+use super::Request;
 use super::exec::{ERROR, HeaderBlocks, STDIN, STDOUT, STREAM_CLOSE, data_frame};
-use crate::kubelet::upgrade::spdy::{self, FIN, PING, SYN_REPLY, SYN_STREAM};
-use crate::tunnel::frame::{self, Frame, Opcode};
+use crate::wire::spdy::{self, FIN, PING, SYN_REPLY, SYN_STREAM};
+use crate::wire::websocket::{self, Frame, Opcode};
 
 const SPDY_QUEUE: usize = 50;
 
-pub async fn serve(node: &str, action: &str, request: &Request, mut socket: DuplexStream) -> anyhow::Result<()> {
-    let is_spdy = request.header("Upgrade") == "SPDY/3.1";
-    let accepted = match (is_spdy, action) {
-        (true, "portForward") => "Upgrade: SPDY/3.1\r\nX-Stream-Protocol-Version: portforward.k8s.io".into(),
-        (true, _) => "Upgrade: SPDY/3.1\r\nX-Stream-Protocol-Version: v4.channel.k8s.io".into(),
-        (false, _) => format!(
+fn is_spdy(request: &Request) -> bool {
+    request.header("Upgrade") == "SPDY/3.1"
+}
+
+pub async fn upgrade(
+    request: &Request,
+    mut socket: DuplexStream,
+    spdy_version: &str,
+) -> anyhow::Result<(Input, Output)> {
+    let accepted = match is_spdy(request) {
+        true => format!("Upgrade: SPDY/3.1\r\nX-Stream-Protocol-Version: {spdy_version}"),
+        false => format!(
             "Upgrade: websocket\r\nSec-WebSocket-Accept: {}\r\nSec-WebSocket-Protocol: {}",
-            frame::accept_key(request.header("Sec-Websocket-Key").as_bytes()),
+            websocket::accept_key(request.header("Sec-Websocket-Key").as_bytes()),
             request.header("Sec-Websocket-Protocol").split(',').next().unwrap_or_default()
         ),
     };
@@ -33,21 +36,35 @@ pub async fn serve(node: &str, action: &str, request: &Request, mut socket: Dupl
         .write_all(format!("HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\n{accepted}\r\n\r\n").as_bytes())
         .await?;
     let (reader, writer) = tokio::io::split(socket);
-    let mut input =
+    let input =
         Input { reader, buffer: BytesMut::new(), spdy: spdy::Decoder::default(), headers: HeaderBlocks::default() };
-    let output = Output(Mutex::new(writer));
-    // Attaching joins the main process, which is `cat`.
-    let command: Vec<_> = if action == "attach" { vec!["cat"] } else { request.parameters("command").collect() };
-    match (is_spdy, action) {
-        (true, "portForward") => forward_ports(node, &mut input, &output).await,
-        (true, _) => exec_spdy(node, &command, request, &mut input, &output).await,
-        (false, _) => exec_websocket(node, &command, &mut input, &output).await,
+    Ok((input, Output(Mutex::new(writer))))
+}
+
+/// `process` is given its stdin and its stdout, and returns its exit code.
+pub async fn exec<Running: Future<Output = anyhow::Result<u8>>>(
+    request: &Request,
+    socket: DuplexStream,
+    process: impl FnOnce(mpsc::Receiver<Bytes>, mpsc::Sender<Bytes>) -> Running,
+) -> anyhow::Result<()> {
+    let (mut input, output) = upgrade(request, socket, "v4.channel.k8s.io").await?;
+    let (stdin, process_stdin) = mpsc::channel(if is_spdy(request) { SPDY_QUEUE } else { 1 });
+    let (stdout, printed) = mpsc::channel(1);
+    let process = Process { running: process(process_stdin, stdout), printed };
+    match is_spdy(request) {
+        true => exec_spdy(process, stdin, request, &mut input, &output).await,
+        false => exec_websocket(process, stdin, &mut input, &output).await,
     }
 }
 
+struct Process<Running> {
+    running: Running,
+    printed: mpsc::Receiver<Bytes>,
+}
+
 async fn exec_spdy(
-    node: &str,
-    command: &[&str],
+    process: Process<impl Future<Output = anyhow::Result<u8>>>,
+    stdin: mpsc::Sender<Bytes>,
     request: &Request,
     input: &mut Input,
     output: &Output,
@@ -66,7 +83,6 @@ async fn exec_spdy(
         }
     }
     let [Some(error), stdin_id, Some(stdout), ..] = ids else { bail!("no stdout") };
-    let (stdin, process_stdin) = mpsc::channel(SPDY_QUEUE);
     let reading = async {
         let mut stdin = stdin_id.and(Some(stdin));
         loop {
@@ -77,7 +93,7 @@ async fn exec_spdy(
             }
         }
     };
-    let status = run(node, command, process_stdin, reading, output, |bytes| data_frame(stdout, 0, bytes)).await?;
+    let status = run(process, reading, output, |bytes| data_frame(stdout, 0, bytes)).await?;
     let endings = ids
         .into_iter()
         .flatten()
@@ -85,16 +101,20 @@ async fn exec_spdy(
     output.write(&endings.collect::<Vec<_>>().concat()).await
 }
 
-async fn exec_websocket(node: &str, command: &[&str], input: &mut Input, output: &Output) -> anyhow::Result<()> {
+async fn exec_websocket(
+    process: Process<impl Future<Output = anyhow::Result<u8>>>,
+    stdin: mpsc::Sender<Bytes>,
+    input: &mut Input,
+    output: &Output,
+) -> anyhow::Result<()> {
     let message = |opcode, parts: &[&[u8]]| {
         let mut wire = BytesMut::new();
-        frame::encode(&mut wire, opcode, false, parts);
+        websocket::encode(&mut wire, opcode, false, parts);
         wire
     };
     output.write(&message(Opcode::Binary, &[&[STDOUT]])).await?;
-    let (stdin, process_stdin) = mpsc::channel(1);
     let reading = async {
-        let (mut decoder, mut stdin) = (frame::Decoder::new(true, 32 << 20), Some(stdin));
+        let (mut decoder, mut stdin) = (websocket::Decoder::new(true, 32 << 20), Some(stdin));
         loop {
             match decoder.decode(&mut input.buffer)? {
                 None => input.fill().await?,
@@ -109,9 +129,7 @@ async fn exec_websocket(node: &str, command: &[&str], input: &mut Input, output:
             }
         }
     };
-    let status =
-        run(node, command, process_stdin, reading, output, |bytes| message(Opcode::Binary, &[&[STDOUT], bytes]))
-            .await?;
+    let status = run(process, reading, output, |bytes| message(Opcode::Binary, &[&[STDOUT], bytes])).await?;
     output
         .write(
             &[
@@ -123,23 +141,6 @@ async fn exec_websocket(node: &str, command: &[&str], input: &mut Input, output:
         .await
 }
 
-/// Every port answers any request with `page from NODE`.
-async fn forward_ports(node: &str, input: &mut Input, output: &Output) -> anyhow::Result<()> {
-    let page = format!("HTTP/1.0 200 OK\r\n\r\npage from {node}\n");
-    let mut served = HashSet::new();
-    loop {
-        match input.next_spdy(output).await? {
-            Incoming::Data { stream, body, .. } if !body.is_empty() && served.insert(stream) => {
-                output.write(&data_frame(stream, FIN, page.as_bytes())).await?;
-            }
-            Incoming::Data { stream, fin: true, .. } if !served.remove(&stream) => {
-                output.write(&data_frame(stream, FIN, &[])).await?
-            }
-            _ => {}
-        }
-    }
-}
-
 async fn feed(stdin: &mut Option<mpsc::Sender<Bytes>>, bytes: BytesMut, is_last: bool) {
     if let Some(open) = stdin.as_ref().filter(|_| !bytes.is_empty()) {
         open.send(bytes.freeze()).await.ok();
@@ -149,14 +150,11 @@ async fn feed(stdin: &mut Option<mpsc::Sender<Bytes>>, bytes: BytesMut, is_last:
 
 /// Runs the command while `reading` serves the connection, and returns its `Status`.
 async fn run(
-    node: &str,
-    command: &[&str],
-    stdin: mpsc::Receiver<Bytes>,
+    Process { running, mut printed }: Process<impl Future<Output = anyhow::Result<u8>>>,
     reading: impl Future<Output = anyhow::Result<std::convert::Infallible>>,
     output: &Output,
     frame_stdout: impl Fn(&[u8]) -> BytesMut,
 ) -> anyhow::Result<String> {
-    let (stdout, mut printed) = mpsc::channel::<Bytes>(1);
     let copying = async {
         while let Some(bytes) = printed.recv().await {
             output.write(&frame_stdout(&bytes)).await?;
@@ -166,7 +164,7 @@ async fn run(
     };
     let (code, _writer) = tokio::select! {
         ended = reading => match ended? {},
-        ran = async { tokio::try_join!(commands::run(node, command, stdin, stdout), copying) } => ran?,
+        ran = async { tokio::try_join!(running, copying) } => ran?,
     };
     let details = json!({ "causes": [{ "reason": "ExitCode", "message": code.to_string() }] });
     Ok(match code {
@@ -176,22 +174,22 @@ async fn run(
     .to_string())
 }
 
-struct Output(Mutex<WriteHalf<DuplexStream>>);
+pub struct Output(Mutex<WriteHalf<DuplexStream>>);
 
 impl Output {
-    async fn write(&self, frames: &[u8]) -> anyhow::Result<()> {
+    pub async fn write(&self, frames: &[u8]) -> anyhow::Result<()> {
         Ok(self.0.lock().await.write_all(frames).await?)
     }
 }
 
-struct Input {
+pub struct Input {
     reader: ReadHalf<DuplexStream>,
     buffer: BytesMut,
     spdy: spdy::Decoder,
     headers: HeaderBlocks,
 }
 
-enum Incoming {
+pub enum Incoming {
     Opened(u32),
     Data { stream: u32, fin: bool, body: BytesMut },
 }
@@ -210,7 +208,7 @@ impl Input {
     }
 
     /// Answers pings and accepts streams on the way.
-    async fn next_spdy(&mut self, output: &Output) -> anyhow::Result<Incoming> {
+    pub async fn next_spdy(&mut self, output: &Output) -> anyhow::Result<Incoming> {
         loop {
             let mut answer = BytesMut::new();
             match self.spdy.decode(&mut self.buffer)? {

@@ -14,14 +14,14 @@ use super::logging::ALWAYS;
 use super::output::Output;
 use super::{Throttle, printable};
 use crate::config;
-use crate::nodes::NodeName;
+use crate::wire::NodeName;
 
 /// Past this many unwritten bytes, lines are dropped and counted: a stuck disk stops no shell.
 const BACKLOG_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct AuditRecord {
+pub(crate) struct AuditRecord {
     pub time: String,
     /// Ties a stream's last line to the record of its start.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -50,14 +50,14 @@ pub struct AuditRecord {
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Decision {
+pub(crate) enum Decision {
     Allow,
     #[default]
     Deny,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Ending {
+pub(crate) enum Ending {
     /// Only in the record of a start.
     Open,
     Complete,
@@ -73,7 +73,7 @@ pub enum Ending {
 }
 
 impl Ending {
-    pub fn as_str(self) -> &'static str {
+    pub(crate) fn as_str(self) -> &'static str {
         match self {
             Self::Open => "open",
             Self::Complete => "complete",
@@ -91,7 +91,7 @@ impl Serialize for Ending {
     }
 }
 
-pub struct AuditLog {
+pub(crate) struct AuditLog {
     /// `None` when the audit log is off.
     output: Option<Output>,
     holds_starts: bool,
@@ -99,7 +99,7 @@ pub struct AuditLog {
 }
 
 impl AuditLog {
-    pub fn open(settings: &config::Audit, dropped: Counter) -> anyhow::Result<Self> {
+    pub(crate) fn open(settings: &config::Audit, dropped: Counter) -> anyhow::Result<Self> {
         let destination: Option<Box<dyn Write + Send>> = match (settings.enabled, &settings.file) {
             (false, _) => None,
             (true, None) => Some(Box::new(io::stdout())),
@@ -108,9 +108,9 @@ impl AuditLog {
                     .with_context(|| format!("cannot open {}; change audit.file", path.display()))?,
             )),
         };
-        let complaints = Throttle::default();
+        let warnings = Throttle::default();
         let complain = move |error| {
-            if complaints.allow() {
+            if warnings.allow() {
                 warn!("cannot write the audit log: {error}");
             }
         };
@@ -118,7 +118,7 @@ impl AuditLog {
         Ok(Self { output, holds_starts: settings.starts, exec_arguments: settings.exec_arguments })
     }
 
-    pub fn write(&self, record: &AuditRecord) {
+    pub(crate) fn write(&self, record: &AuditRecord) {
         let Some(output) = &self.output else { return };
         let mut line = serde_json::to_vec(record).unwrap_or_default();
         line.push(b'\n');
@@ -129,7 +129,7 @@ impl AuditLog {
     }
 
     /// By default this goes to the ordinary log, because programs count on one audit line a request.
-    pub fn write_start(&self, record: &AuditRecord) {
+    pub(crate) fn write_start(&self, record: &AuditRecord) {
         if self.holds_starts || self.output.is_none() {
             return self.write(record);
         }
@@ -140,7 +140,7 @@ impl AuditLog {
     }
 
     /// Blocks for a second at most.
-    pub fn flush(&self) {
+    pub(crate) fn flush(&self) {
         self.output.iter().for_each(Output::flush);
     }
 }

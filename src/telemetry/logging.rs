@@ -20,7 +20,7 @@ const BACKLOG_BYTES: usize = 4 << 20;
 pub(super) static DROPPED_LINES: LazyLock<Counter> = LazyLock::new(Counter::default);
 static STDERR: OnceLock<Arc<Output>> = OnceLock::new();
 
-pub fn init_logging(settings: Log) {
+pub(crate) fn init_logging(settings: Log) {
     let Ok(output) = Output::spawn(std::io::stderr(), BACKLOG_BYTES, DROPPED_LINES.clone(), drop) else { return };
     let output = STDERR.get_or_init(|| Arc::new(output)).clone();
     let level = match settings.level {
@@ -39,8 +39,8 @@ pub fn init_logging(settings: Log) {
     tracing_subscriber::registry().with(lines).with(ours).try_init().ok();
 }
 
-/// Writes the process's last words behind any lines that are still queued.
-pub fn end_logging(last_words: &str) {
+/// Writes the process's last message after any lines that are still queued.
+pub(crate) fn end_logging(last_words: &str) {
     match STDERR.get() {
         Some(output) => {
             output.push(last_words.into());
@@ -51,7 +51,7 @@ pub fn end_logging(last_words: &str) {
 }
 
 /// A peer's text, made safe for one log line or terminal.
-pub fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     const MOST: usize = 1024;
     let mut line = String::new();
     for character in text.chars().take(MOST) {
@@ -63,13 +63,13 @@ pub fn printable(text: &str) -> String {
     line
 }
 
-pub fn timestamp(time: SystemTime) -> String {
+pub(crate) fn timestamp(time: SystemTime) -> String {
     let time = time.clamp(SystemTime::UNIX_EPOCH, SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799));
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
 /// The largest unit only, as kubectl prints ages.
-pub fn rounded(duration: Duration) -> String {
+pub(crate) fn rounded(duration: Duration) -> String {
     match duration.as_secs() {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),
@@ -78,14 +78,14 @@ pub fn rounded(duration: Duration) -> String {
     }
 }
 
-/// Lets a burst of lines through, then one a second.
+/// A rate limit for warnings. It lets a burst through, and then one a second.
 #[derive(Default)]
-pub struct Throttle {
+pub(crate) struct Throttle {
     paid_until: Mutex<Option<Instant>>,
 }
 
 impl Throttle {
-    pub fn allow(&self) -> bool {
+    pub(crate) fn allow(&self) -> bool {
         const COST: Duration = Duration::from_secs(1);
         const BURST: u32 = 30;
         let now = Instant::now();

@@ -115,10 +115,10 @@ fn counters(
 }
 
 /// Counts in a gauge until dropped, so that a cancelled task still settles.
-pub struct Held(Gauge);
+pub(crate) struct Held(Gauge);
 
 impl Held {
-    pub fn new(gauge: &Gauge) -> Self {
+    pub(crate) fn new(gauge: &Gauge) -> Self {
         gauge.inc();
         Self(gauge.clone())
     }

@@ -5,6 +5,6 @@ mod logging;
 mod metrics;
 mod output;
 
-pub use audit::{AuditLog, AuditRecord, Decision, Ending};
-pub use logging::{Throttle, end_logging, init_logging, printable, rounded, timestamp};
-pub use metrics::{Held, Metrics};
+pub(crate) use audit::{AuditLog, AuditRecord, Decision, Ending};
+pub(crate) use logging::{Throttle, end_logging, init_logging, printable, rounded, timestamp};
+pub(crate) use metrics::{Held, Metrics};

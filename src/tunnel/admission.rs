@@ -5,14 +5,14 @@ use std::sync::Arc;
 use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
 
-use crate::nodes::NodeName;
 use crate::telemetry::printable;
+use crate::wire::NodeName;
 
 /// Every node's common name before KubeEdge 1.16.
 const SHARED_NAME: &str = "kubeedge.io";
 
 /// The tunnel's TLS, which the wiring supplies.
-pub trait TunnelTls: Send + Sync {
+pub(crate) trait TunnelTls: Send + Sync {
     /// It must prove that the client holds its certificate's key, but may leave the chain to
     /// `verify`. That comes after the request, so that a refusal can name the node.
     fn server_config(&self) -> Result<Arc<ServerConfig>, rustls::Error>;
@@ -21,27 +21,27 @@ pub trait TunnelTls: Send + Sync {
     fn verify(&self, chain: &[CertificateDer<'_>]) -> Result<VerifiedEdge, Rejection>;
 }
 
-pub enum Rejection {
+pub(crate) enum Rejection {
     /// KubeEdge's CA signed its certificate, so the refusal is reported on the node that it names.
     OfEdge(String),
     /// Anyone can cause this and choose its words, so it goes only to the log.
     OfStranger(String),
 }
 
-pub struct VerifiedEdge {
+pub(crate) struct VerifiedEdge {
     pub common_name: String,
     pub key_digest: [u8; 32],
     pub description: String,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Credential {
+pub(super) struct Credential {
     pub key_digest: [u8; 32],
     /// Whether the certificate names no node in particular.
     pub shared: bool,
 }
 
-pub fn admit(node: &NodeName, edge: &VerifiedEdge, allow_shared_identity: bool) -> Result<Credential, String> {
+pub(super) fn admit(node: &NodeName, edge: &VerifiedEdge, allow_shared_identity: bool) -> Result<Credential, String> {
     let VerifiedEdge { common_name, key_digest, description } = edge;
     match common_name.strip_prefix("system:node:") {
         Some(named) if named.eq_ignore_ascii_case(node.as_str()) => {

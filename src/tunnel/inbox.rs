@@ -17,7 +17,7 @@ use super::spool::{Spool, SpoolSpace};
 
 /// Why a stream ended before the edge ended it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Cut {
+pub(crate) enum Cut {
     #[error("the tunnel to the node ended: {0}")]
     TunnelEnded(Arc<str>),
     #[error("the caller read too slowly, and its backlog passed {0}")]
@@ -38,7 +38,7 @@ impl From<io::Error> for Cut {
     }
 }
 
-pub struct Inbox {
+pub(super) struct Inbox {
     state: Mutex<State>,
     memory_limit: usize,
     filled: Notify,
@@ -55,10 +55,10 @@ struct State {
 }
 
 /// A read from the spool that is under way. It outlives a cancelled `take`, so no byte is lost.
-pub type PendingRead = Option<JoinHandle<io::Result<Vec<u8>>>>;
+pub(super) type PendingRead = Option<JoinHandle<io::Result<Vec<u8>>>>;
 
 impl Inbox {
-    pub fn new(space: &Arc<SpoolSpace>) -> Arc<Self> {
+    pub(super) fn new(space: &Arc<SpoolSpace>) -> Arc<Self> {
         let state = State {
             memory: Vec::new(),
             spool: Spool::new(space.clone()),
@@ -76,7 +76,7 @@ impl Inbox {
     }
 
     /// Returns whether a `spill` is due: the memory buffer is full, or the stream was cut.
-    pub fn put(&self, data: Vec<u8>) -> bool {
+    pub(super) fn put(&self, data: Vec<u8>) -> bool {
         let mut state = self.state.lock();
         if let Some(end) = &state.end {
             return end.is_err();
@@ -92,8 +92,8 @@ impl Inbox {
 
     /// Hands the memory buffer to the spool, and does not wait for the disk. After an overflow
     /// nothing is lost, and it can be tried again.
-    pub async fn spill(self: &Arc<Self>) -> Result<(), Cut> {
-        // A caller that keeps up may only be waiting for this thread.
+    pub(super) async fn spill(self: &Arc<Self>) -> Result<(), Cut> {
+        // Give the caller's task a chance to take the data, which saves the write to disk.
         yield_now().await;
         let State { memory, spool, is_writing, end, .. } = &mut *self.state.lock();
         end.clone().transpose()?;
@@ -124,18 +124,18 @@ impl Inbox {
     }
 
     /// Resolves when there may be room again, or the caller has left.
-    pub async fn progress(&self) {
+    pub(super) async fn progress(&self) {
         self.emptied.notified().await;
     }
 
-    /// The caller gets the backlog first.
-    pub fn finish(&self, end: Result<(), Cut>) {
+    /// Ends the stream. The caller still gets the backlog first.
+    pub(super) fn finish(&self, end: Result<(), Cut>) {
         self.state.lock().end.get_or_insert(end);
         self.filled.notify_one();
     }
 
     /// Frees the backlog at once.
-    pub fn discard(&self, end: Result<(), Cut>) {
+    pub(super) fn discard(&self, end: Result<(), Cut>) {
         let mut state = self.state.lock();
         (state.memory, state.end) = (Vec::new(), Some(end));
         if !state.spool.is_empty() {
@@ -146,7 +146,7 @@ impl Inbox {
     }
 
     /// `None` once the edge has ended the stream and everything is taken. Safe to cancel.
-    pub async fn take(&self, pending: &mut PendingRead) -> Result<Option<Bytes>, Cut> {
+    pub(super) async fn take(&self, pending: &mut PendingRead) -> Result<Option<Bytes>, Cut> {
         loop {
             if let Some(read) = pending {
                 let read = read.await.map_err(io::Error::other).flatten();
@@ -174,19 +174,20 @@ impl Inbox {
         }
     }
 
-    pub fn set_input_blocked(&self, blocked: bool) {
+    pub(super) fn set_input_blocked(&self, blocked: bool) {
         let mut state = self.state.lock();
         state.blocked_since = blocked.then(|| state.blocked_since.unwrap_or_else(Instant::now));
     }
 
     /// How long nothing has moved either way although the caller has input waiting.
-    pub fn stuck_for(&self) -> Duration {
+    pub(super) fn stuck_for(&self) -> Duration {
         let blocked = self.state.lock().blocked_since.map(|since| since.elapsed());
         blocked.unwrap_or_default().min(self.silence())
     }
 
-    /// How long the edge has had nothing to say. With a backlog it may only be held up.
-    pub fn silence(&self) -> Duration {
+    /// How long the edge has sent nothing. It is zero while there is a backlog, since we may be holding the edge
+    /// up.
+    pub(super) fn silence(&self) -> Duration {
         let state = self.state.lock();
         match state.memory.is_empty() && state.spool.is_empty() {
             true => state.last_heard.elapsed(),

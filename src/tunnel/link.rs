@@ -1,4 +1,4 @@
-//! The task that moves one tunnel's bytes and watches that the edge is alive.
+//! The task that reads and writes one tunnel's socket.
 
 use std::future::poll_fn;
 use std::io;
@@ -12,22 +12,22 @@ use tokio::io::{AsyncBufRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_rustls::server::TlsStream;
 
-use super::frame::{self, Decoder, Frame, FrameError, Opcode};
-use super::inbox::{Cut, Inbox};
-use super::message::{Kind, MAX_PREFIX, Message, MessageError};
+use super::delivery::Delivery;
+use super::liveness::Liveness;
 use super::mux::NeverOpened;
 use super::session::Session;
 use super::socket::EdgeSocket;
 use crate::telemetry::printable;
+use crate::wire::tunnel::{Kind, MAX_PREFIX, Message, MessageError};
+use crate::wire::websocket::{self, Decoder, Frame, FrameError, Opcode};
 
 const READ_BATCH: usize = 128 << 10;
 /// About one TLS record: the most that a keystroke waits behind in this process.
 const WRITE_BATCH: usize = 16 << 10;
-const PINGS_PER_SILENCE: u32 = 5;
 const FAREWELL: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
-pub enum LinkError {
+pub(super) enum LinkError {
     #[error("the edge closed the connection")]
     Closed,
     #[error("the edge closed the tunnel: {0}")]
@@ -53,7 +53,7 @@ impl From<io::Error> for LinkError {
     }
 }
 
-pub struct Link {
+pub(super) struct Link {
     io: TlsStream<EdgeSocket>,
     session: Arc<Session>,
     decoder: Decoder,
@@ -61,36 +61,31 @@ pub struct Link {
     input: BytesMut,
     output: BytesMut,
     pong: Option<Vec<u8>>,
-    ping_sent: Option<Instant>,
-    next_ping: Instant,
-    last_heard: Instant,
-    /// A stream whose backlog has no room left. While it is alone, the socket is not read.
-    full: Option<(u64, Arc<Inbox>)>,
+    liveness: Liveness,
+    delivery: Delivery,
 }
 
 impl Link {
-    pub fn new(io: TlsStream<EdgeSocket>, session: Arc<Session>) -> Self {
+    pub(super) fn new(io: TlsStream<EdgeSocket>, session: Arc<Session>) -> Self {
         let max_message = session.context.limits.tunnel_message.in_memory() + MAX_PREFIX;
         Self {
             io,
             decoder: Decoder::new(true, max_message),
+            liveness: Liveness::new(session.context.limits.tunnel_silence),
+            delivery: Delivery::new(session.clone()),
             session,
             input: BytesMut::new(),
             output: BytesMut::new(),
             pong: None,
-            ping_sent: None,
-            next_ping: Instant::now(),
-            last_heard: Instant::now(),
-            full: None,
         }
     }
 
     /// Runs until the tunnel ends, and returns why it did.
-    pub async fn run(&mut self) -> Arc<str> {
+    pub(super) async fn run(&mut self) -> Arc<str> {
         match self.serve().await {
             Err(error) => self.session.end(&error.to_string()),
             Ok(reason) => {
-                // Without their removes, idle streams would stay open on the edge.
+                // Send the queued remove messages first, or idle streams would stay open on the edge.
                 let farewell = async {
                     poll_fn(|cx| self.poll_write(cx)).await?;
                     self.io.shutdown().await
@@ -103,12 +98,10 @@ impl Link {
 
     async fn serve(&mut self) -> Result<Arc<str>, LinkError> {
         let session = self.session.clone();
-        let mut alarm = pin!(sleep_until(self.next_ping));
+        let mut alarm = pin!(sleep_until(self.liveness.next_deadline()));
         loop {
-            if let Some((id, inbox)) = self.full.take() {
-                self.make_room(id, inbox).await;
-            }
-            if self.full.is_none() {
+            self.delivery.retry().await;
+            if !self.delivery.is_blocked() {
                 self.digest_input().await?;
             }
             if let Some(reason) = &session.state.lock().ended {
@@ -118,7 +111,7 @@ impl Link {
             if deadline < alarm.deadline() || alarm.is_elapsed() {
                 alarm.as_mut().reset(deadline);
             }
-            let full = self.full.as_ref().map(|(_, inbox)| inbox.clone());
+            let full = self.delivery.blocked_by();
             tokio::select! {
                 read = poll_fn(|cx| self.poll_exchange(cx)) => read?,
                 () = session.changed.notified() => {}
@@ -130,31 +123,25 @@ impl Link {
 
     /// Does what is due, and returns when something next will be.
     fn keep_time(&mut self) -> Result<Instant, LinkError> {
-        let (now, silence) = (Instant::now(), self.session.context.limits.tunnel_silence);
+        let now = Instant::now();
         let mut state = self.session.state.lock();
-        state.pushing_back = self.full.is_some();
+        state.pushing_back = self.delivery.is_blocked();
         if state.pushing_back {
             // Nothing is read or written meanwhile, so only TCP's own probes can find the edge gone.
             self.io.get_ref().0.check()?;
-            self.last_heard = now;
-        } else if now >= self.last_heard + silence {
-            return Err(LinkError::Silent(silence));
+            self.liveness.heard(now);
+        } else if self.liveness.is_dead(now) {
+            return Err(LinkError::Silent(self.liveness.silence));
         }
-        if now >= self.next_ping {
-            state.ping_wanted = true;
-            self.next_ping = now + silence / PINGS_PER_SILENCE;
-        }
+        state.ping_wanted |= self.liveness.take_due_ping(now);
         state.mux.expire(now);
-        Ok(self.next_ping.min(self.last_heard + silence).min(state.mux.next_deadline().unwrap_or(self.next_ping)))
+        Ok(state.mux.next_deadline().into_iter().fold(self.liveness.next_deadline(), Instant::min))
     }
 
     /// Writes what it can, and is ready when it has read something.
     fn poll_exchange(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let _ = self.poll_write(cx)?;
-        match self.full {
-            None => self.poll_read(cx),
-            Some(_) => Poll::Pending,
-        }
+        if self.delivery.is_blocked() { Poll::Pending } else { self.poll_read(cx) }
     }
 
     fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -193,13 +180,13 @@ impl Link {
 
     fn gather_output(&mut self) {
         if let Some(payload) = self.pong.take() {
-            frame::encode(&mut self.output, Opcode::Pong, false, &[&payload]);
+            websocket::encode(&mut self.output, Opcode::Pong, false, &[&payload]);
         }
         let mut state = self.session.state.lock();
         // A pong that times out inside a blocked write would break the edge's connection.
-        if self.full.is_none() && std::mem::take(&mut state.ping_wanted) {
-            frame::encode(&mut self.output, Opcode::Ping, false, &[]);
-            self.ping_sent = Some(Instant::now());
+        if !self.delivery.is_blocked() && std::mem::take(&mut state.ping_wanted) {
+            websocket::encode(&mut self.output, Opcode::Ping, false, &[]);
+            self.liveness.sent_ping();
         }
         while self.output.len() < WRITE_BATCH
             && let Some(message) = state.mux.next_message()
@@ -210,74 +197,42 @@ impl Link {
 
     async fn digest_input(&mut self) -> Result<(), LinkError> {
         let mut heard = false;
-        // The edge sends 256 bytes a message; joined, they cost one delivery and one wake-up.
-        let mut run: Option<(u64, Vec<u8>)> = None;
         while let Some(frame) = self.decoder.decode(&mut self.input)? {
-            let message = match frame {
-                Frame::Data(bytes) => Message::decode(bytes.freeze())?,
-                // The edge's pings go on while its reader is stuck, so they prove nothing.
-                Frame::Ping(payload) => {
-                    self.pong = Some(payload.to_vec());
-                    continue;
-                }
+            heard |= !matches!(frame, Frame::Ping(_));
+            match frame {
+                Frame::Data(bytes) => self.take_message(Message::decode(bytes.freeze())?).await?,
+                Frame::Ping(payload) => self.pong = Some(payload.to_vec()),
                 Frame::Pong(_) => {
-                    heard = true;
-                    if let Some(sent) = self.ping_sent.take() {
-                        self.session.state.lock().round_trip = Some(sent.elapsed());
+                    if let Some(round_trip) = self.liveness.got_pong() {
+                        self.session.state.lock().round_trip = Some(round_trip);
                     }
-                    continue;
                 }
-                Frame::Close => return self.deliver(run).await.and(Err(LinkError::Closed)),
-            };
-            heard = true;
-            if let (Kind::Data, Some((id, joined))) = (message.kind, &mut run)
-                && *id == message.id
-            {
-                joined.extend_from_slice(&message.payload);
-                continue;
-            }
-            self.deliver(run.take()).await?;
-            match message.kind {
-                Kind::Data => run = Some((message.id, message.payload.to_vec())),
-                Kind::Remove => {
-                    let inbox = self.session.state.lock().mux.remove_from_edge(message.id)?;
-                    self.full.take_if(|(id, _)| *id == message.id);
-                    inbox.inspect(|(inbox, _)| inbox.finish(Ok(())));
-                }
-                Kind::Close => {
-                    return Err(LinkError::ClosedWith(printable(&String::from_utf8_lossy(&message.payload))));
-                }
-                Kind::Open => return Err(MessageError::UnexpectedKind(Kind::Open as u64).into()),
+                Frame::Close => return self.fail(LinkError::Closed).await,
             }
         }
-        self.deliver(run).await?;
+        self.delivery.flush().await?;
         if self.input.is_empty() {
             self.input = BytesMut::new();
         }
         if heard {
-            self.last_heard = Instant::now();
+            self.liveness.heard(Instant::now());
             self.session.answered.notify_waiters();
         }
         Ok(())
     }
 
-    async fn deliver(&mut self, run: Option<(u64, Vec<u8>)>) -> Result<(), LinkError> {
-        let Some((id, data)) = run else { return Ok(()) };
-        let inbox = self.session.state.lock().mux.data_from_edge(id)?.map(|(inbox, _)| inbox.clone());
-        if let Some(inbox) = inbox.filter(|inbox| inbox.put(data)) {
-            self.make_room(id, inbox).await;
+    async fn take_message(&mut self, Message { id, kind, payload }: Message) -> Result<(), LinkError> {
+        match kind {
+            Kind::Data => Ok(self.delivery.data(id, &payload).await?),
+            Kind::Remove => Ok(self.delivery.end(id).await?),
+            Kind::Close => self.fail(LinkError::ClosedWith(printable(&String::from_utf8_lossy(&payload)))).await,
+            Kind::Open => self.fail(MessageError::UnexpectedKind(Kind::Open as u64).into()).await,
         }
-        Ok(())
     }
 
-    async fn make_room(&mut self, id: u64, inbox: Arc<Inbox>) {
-        match inbox.spill().await {
-            Ok(()) => {}
-            Err(Cut::Overflow(_)) if self.session.state.lock().mux.attached() == 1 => self.full = Some((id, inbox)),
-            Err(cut) => {
-                inbox.discard(Err(cut));
-                self.session.abandon(id);
-            }
-        }
+    /// The data that came before the error is still delivered.
+    async fn fail(&mut self, error: LinkError) -> Result<(), LinkError> {
+        self.delivery.flush().await?;
+        Err(error)
     }
 }

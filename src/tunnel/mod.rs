@@ -1,12 +1,13 @@
-//! KubeEdge's stream tunnel, with the flow control that the protocol lacks.
+//! The tunnels that edges open to the gateway, and the streams inside them. KubeEdge's protocol has
+//! no flow control, so this module adds it.
 
 mod admission;
-pub mod frame;
+mod delivery;
 mod inbox;
 mod link;
-pub mod message;
+mod liveness;
 mod mux;
-mod places;
+mod quota;
 mod registry;
 mod server;
 mod session;
@@ -14,11 +15,10 @@ mod socket;
 mod spool;
 mod stream;
 
-pub use admission::{Rejection, TunnelTls, VerifiedEdge};
-pub use message::EdgeRequest;
-pub use places::{RequestKind, Share};
-pub use registry::{Absence, Happening, Registry, TunnelEvent};
-pub use server::{CONNECT_PATH, NAME_HEADER, TunnelServer};
-pub use session::{Context, OpenError, Purpose, Session};
-pub use spool::SpoolSpace;
-pub use stream::Stream;
+pub(crate) use admission::{Rejection, TunnelTls, VerifiedEdge};
+pub(crate) use quota::{RequestKind, Share};
+pub(crate) use registry::{Absence, Registry};
+pub(crate) use server::TunnelServer;
+pub(crate) use session::{Context, OpenError, Purpose, Session};
+pub(crate) use spool::SpoolSpace;
+pub(crate) use stream::Stream;

@@ -15,18 +15,18 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::message::{Kind, Message};
+use crate::wire::tunnel::{Kind, Message};
 
-/// A short response ends by itself in this time, and then needs no remove.
+/// How long to wait before removing an abandoned stream. A short response ends by itself in this time.
 const LINGER: Duration = Duration::from_secs(1);
 /// Streams kept without a caller, mostly ones that the edge never answered.
 const MAX_ABANDONED: usize = 1024;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("it answered on stream {0}, which was never opened")]
-pub struct NeverOpened(u64);
+pub(super) struct NeverOpened(u64);
 
-pub struct Mux<Sink> {
+pub(super) struct Mux<Sink> {
     next_id: u64,
     streams: BTreeMap<u64, Entry<Sink>>,
     attached: usize,
@@ -57,12 +57,12 @@ impl<Sink> Default for Mux<Sink> {
 }
 
 impl<Sink> Mux<Sink> {
-    pub fn next_id(&self) -> u64 {
+    pub(super) fn next_id(&self) -> u64 {
         self.next_id
     }
 
     /// Opens the stream `next_id()`.
-    pub fn open(&mut self, request: Bytes, sink: Sink) -> u64 {
+    pub(super) fn open(&mut self, request: Bytes, sink: Sink) -> u64 {
         let id = self.next_id;
         self.next_id += 1;
         self.attached += 1;
@@ -74,7 +74,7 @@ impl<Sink> Mux<Sink> {
     }
 
     /// Data for a stream that has ended is dropped.
-    pub fn send(&mut self, id: u64, data: Bytes) {
+    pub(super) fn send(&mut self, id: u64, data: Bytes) {
         if let Some(entry) = self.streams.get_mut(&id).filter(|entry| entry.sink.is_some()) {
             entry.outbox.push_back(data);
             self.offer_turn(id);
@@ -82,7 +82,7 @@ impl<Sink> Mux<Sink> {
     }
 
     /// The caller has left. What it already sent is still delivered.
-    pub fn abandon(&mut self, id: u64, now: Instant) {
+    pub(super) fn abandon(&mut self, id: u64, now: Instant) {
         let Some(entry) = self.streams.get_mut(&id).filter(|entry| entry.sink.is_some()) else { return };
         entry.sink = None;
         self.attached -= 1;
@@ -97,7 +97,7 @@ impl<Sink> Mux<Sink> {
         }
     }
 
-    /// Forgetting a stream that the edge has answered leaves it running there, so those go last.
+    /// Unanswered streams are forgotten first, because an answered one would keep running on the edge.
     fn forget_oldest_abandoned(&mut self) {
         let abandoned = self.streams.iter().filter(|(_, entry)| entry.sink.is_none());
         if let Some((&id, _)) = abandoned.min_by_key(|(id, entry)| (matches!(entry.phase, Phase::Answered), **id)) {
@@ -105,11 +105,11 @@ impl<Sink> Mux<Sink> {
         }
     }
 
-    pub fn next_deadline(&self) -> Option<Instant> {
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
         self.lingering.front().map(|(deadline, _)| *deadline)
     }
 
-    pub fn expire(&mut self, now: Instant) {
+    pub(super) fn expire(&mut self, now: Instant) {
         while let Some((_, id)) = self.lingering.pop_front_if(|(deadline, _)| *deadline <= now) {
             if let Some(entry) = self.streams.get_mut(&id) {
                 entry.remove_due = true;
@@ -119,7 +119,7 @@ impl<Sink> Mux<Sink> {
     }
 
     /// Abandons every stream, with no lingering, and returns the sinks that were still attached.
-    pub fn abandon_all(&mut self) -> Vec<Sink> {
+    pub(super) fn abandon_all(&mut self) -> Vec<Sink> {
         let sinks = self.streams.values_mut().filter_map(|entry| entry.sink.take()).collect();
         self.attached = 0;
         self.streams.retain(|_, entry| matches!(entry.phase, Phase::Answered));
@@ -132,7 +132,7 @@ impl<Sink> Mux<Sink> {
     }
 
     /// Where the edge's data on `id` goes, if anyone still wants it.
-    pub fn data_from_edge(&mut self, id: u64) -> Result<Option<&Sink>, NeverOpened> {
+    pub(super) fn data_from_edge(&mut self, id: u64) -> Result<Option<&Sink>, NeverOpened> {
         self.check_opened(id)?;
         if let Some(entry) = self.streams.get_mut(&id).filter(|entry| matches!(entry.phase, Phase::Unanswered)) {
             entry.phase = Phase::Answered;
@@ -141,7 +141,7 @@ impl<Sink> Mux<Sink> {
         Ok(self.streams.get(&id).and_then(|entry| entry.sink.as_ref()))
     }
 
-    pub fn remove_from_edge(&mut self, id: u64) -> Result<Option<Sink>, NeverOpened> {
+    pub(super) fn remove_from_edge(&mut self, id: u64) -> Result<Option<Sink>, NeverOpened> {
         self.check_opened(id)?;
         let sink = self.streams.remove(&id).and_then(|entry| entry.sink);
         self.attached -= usize::from(sink.is_some());
@@ -156,8 +156,9 @@ impl<Sink> Mux<Sink> {
         }
     }
 
-    /// Call it only when the message can be written at once: the edge's remove cancels the rest.
-    pub fn next_message(&mut self) -> Option<Message> {
+    /// Call this only when the message can be written at once. A message that waited elsewhere could follow the
+    /// edge's remove, which is unsafe.
+    pub(super) fn next_message(&mut self) -> Option<Message> {
         while let Some(id) = self.turns.pop_front() {
             let Some(entry) = self.streams.get_mut(&id) else { continue };
             entry.has_turn = false;
@@ -168,7 +169,8 @@ impl<Sink> Mux<Sink> {
             } else if let Some(data) = entry.outbox.pop_front() {
                 (Kind::Data, data)
             } else {
-                // With its stdin blocked the edge may never confirm, so nothing waits for that.
+                // The stream is forgotten at once, because an edge whose stdin is blocked may never confirm the
+                // remove.
                 self.streams.remove(&id);
                 (Kind::Remove, Bytes::new())
             };
@@ -179,11 +181,11 @@ impl<Sink> Mux<Sink> {
     }
 
     /// Streams that both ends still use.
-    pub fn attached(&self) -> usize {
+    pub(super) fn attached(&self) -> usize {
         self.attached
     }
 
-    pub fn sinks(&self) -> impl Iterator<Item = &Sink> {
+    pub(super) fn sinks(&self) -> impl Iterator<Item = &Sink> {
         self.streams.values().filter_map(|entry| entry.sink.as_ref())
     }
 

@@ -8,29 +8,17 @@ use tokio::sync::broadcast;
 use tracing::{info, warn};
 
 use super::Session;
-use crate::nodes::NodeName;
+use crate::nodes::{TunnelChange, TunnelEvent, Tunnels};
 use crate::telemetry::Metrics;
+use crate::wire::NodeName;
 
 /// A refused edge redials every 2 s; it is reported this often.
 const REFUSAL_REPEAT: Duration = Duration::from_mins(1);
 const EVENT_BACKLOG: usize = 1024;
 
-#[derive(Clone, Debug)]
-pub struct TunnelEvent {
-    pub node: NodeName,
-    pub happening: Happening,
-}
-
-#[derive(Clone, Debug)]
-pub enum Happening {
-    Connected,
-    Lost(Arc<str>),
-    Refused(Arc<str>),
-}
-
 /// What is known of a node that has no tunnel here.
 #[derive(Clone, Debug, Default)]
-pub struct Absence {
+pub(crate) struct Absence {
     pub lost: Option<(SystemTime, Arc<str>)>,
     pub refused: Option<(SystemTime, Arc<str>)>,
 }
@@ -41,35 +29,48 @@ struct Entry {
     absence: Absence,
 }
 
-pub struct Registry {
+pub(crate) struct Registry {
     entries: DashMap<NodeName, Entry>,
     events: broadcast::Sender<TunnelEvent>,
     metrics: Arc<Metrics>,
 }
 
+impl Tunnels for Registry {
+    fn events(&self) -> broadcast::Receiver<TunnelEvent> {
+        self.events.subscribe()
+    }
+
+    fn opened_at(&self, node: &NodeName) -> Option<SystemTime> {
+        self.session(node).ok().map(|session| session.since)
+    }
+
+    async fn answers(&self, node: &NodeName) -> bool {
+        match self.session(node) {
+            Ok(session) => session.answers().await,
+            Err(_) => false,
+        }
+    }
+}
+
 impl Registry {
-    pub fn new(metrics: Arc<Metrics>) -> Arc<Self> {
+    pub(crate) fn new(metrics: Arc<Metrics>) -> Arc<Self> {
         Arc::new(Self { entries: DashMap::new(), events: broadcast::Sender::new(EVENT_BACKLOG), metrics })
     }
 
-    pub fn session(&self, node: &NodeName) -> Result<Arc<Session>, Absence> {
+    pub(crate) fn session(&self, node: &NodeName) -> Result<Arc<Session>, Absence> {
         let entry = self.entries.get(node).ok_or_else(Absence::default)?;
         entry.session.clone().ok_or_else(|| entry.absence.clone())
     }
 
-    pub fn sessions(&self) -> Vec<Arc<Session>> {
+    pub(crate) fn sessions(&self) -> Vec<Arc<Session>> {
         self.entries.iter().filter_map(|entry| entry.session.clone()).collect()
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.entries.iter().all(|entry| entry.session.is_none())
     }
 
-    pub fn events(&self) -> broadcast::Receiver<TunnelEvent> {
-        self.events.subscribe()
-    }
-
-    /// Makes `new` the node's session, unless the present one has the better right.
+    /// Makes `new` the node's session, unless the present one may keep it.
     pub(super) async fn install(&self, new: &Arc<Session>) -> Result<(), String> {
         let old = self.session(&new.node).ok();
         if let Some(old) = &old {
@@ -87,7 +88,7 @@ impl Registry {
         }
         drop(entry);
         info!(node = %new.node, peer = %new.peer, "tunnel connected");
-        self.announce(&new.node, Happening::Connected);
+        self.announce(&new.node, TunnelChange::Connected);
         Ok(())
     }
 
@@ -100,7 +101,7 @@ impl Registry {
         drop(entry);
         self.metrics.tunnels.dec();
         info!(node = %session.node, peer = %session.peer, "tunnel lost: {reason}");
-        self.announce(&session.node, Happening::Lost(reason));
+        self.announce(&session.node, TunnelChange::Lost(reason));
     }
 
     pub(super) fn record_refusal(&self, node: &NodeName, peer: std::net::IpAddr, reason: &str) {
@@ -115,7 +116,7 @@ impl Registry {
         entry.absence.refused = Some((SystemTime::now(), reason.clone()));
         drop(entry);
         warn!(%node, "{reason}");
-        self.announce(node, Happening::Refused(reason));
+        self.announce(node, TunnelChange::Refused(reason));
     }
 
     /// Ends the tunnels, and forgets the history, of nodes that no longer exist.
@@ -126,14 +127,14 @@ impl Registry {
         });
     }
 
-    fn announce(&self, node: &NodeName, happening: Happening) {
-        let event = match happening {
-            Happening::Connected => "connected",
-            Happening::Lost(_) => "lost",
-            Happening::Refused(_) => "refused",
+    fn announce(&self, node: &NodeName, change: TunnelChange) {
+        let event = match change {
+            TunnelChange::Connected => "connected",
+            TunnelChange::Lost(_) => "lost",
+            TunnelChange::Refused(_) => "refused",
         };
         self.metrics.tunnel_events.get_or_create(&[("event", event)]).inc();
-        self.events.send(TunnelEvent { node: node.clone(), happening }).ok();
+        self.events.send(TunnelEvent { node: node.clone(), change }).ok();
     }
 }
 

@@ -20,13 +20,12 @@ use super::admission::{Rejection, TunnelTls, admit};
 use super::link::Link;
 use super::session::SHUTTING_DOWN;
 use super::socket::EdgeSocket;
-use super::{Context, Registry, Session, frame};
-use crate::net::{Listener, Lobby, Pacer, Seat, detect_dead_peer};
-use crate::nodes::{Directory, NodeName};
+use super::{Context, Registry, Session};
+use crate::net::{HandshakeLimiter, Listener, PendingConnections, PendingSlot, detect_dead_peer};
+use crate::nodes::Directory;
 use crate::telemetry::Throttle;
-
-pub const CONNECT_PATH: &str = "/v1/kubeedge/connect";
-pub const NAME_HEADER: &str = "SessionHostNameOverride";
+use crate::wire::tunnel::{CONNECT_PATH, NAME_HEADER};
+use crate::wire::{NodeName, websocket};
 
 const MAX_HEAD: usize = 8 << 10;
 /// An edge that is joining can dial before its Node reaches the directory.
@@ -37,27 +36,27 @@ const PRUNE_EVERY: Duration = Duration::from_secs(5);
 /// Keeps an upload from queueing in the kernel ahead of other streams' messages.
 const UNSENT_LIMIT: u32 = 32 << 10;
 
-pub struct TunnelServer {
+pub(crate) struct TunnelServer {
     pub tls: Arc<dyn TunnelTls>,
     pub allow_shared_identity: bool,
     pub directory: Arc<Directory>,
     pub registry: Arc<Registry>,
     pub context: Arc<Context>,
-    pub lobby: Arc<Lobby>,
-    pub pacer: Pacer,
+    pub pending: Arc<PendingConnections>,
+    pub limiter: HandshakeLimiter,
     pub tasks: TaskTracker,
-    pub complaints: Throttle,
-    /// Apart, so that strangers cannot crowd real edges' refusals out of the log.
-    pub complaints_of_strangers: Throttle,
+    pub warnings: Throttle,
+    /// A separate limit, so that untrusted peers cannot keep real edges' refusals out of the log.
+    pub untrusted_warnings: Throttle,
 }
 
 impl TunnelServer {
-    pub async fn accept_from(self: Arc<Self>, listener: Listener) {
+    pub(crate) async fn accept_from(self: Arc<Self>, listener: Listener) {
         let accepting = async {
             loop {
                 let (socket, peer) = listener.accept().await;
-                if let Some(seat) = self.lobby.seat(peer.ip()).await {
-                    self.tasks.spawn(self.clone().serve(socket, peer, seat));
+                if let Some(slot) = self.pending.admit(peer.ip()).await {
+                    self.tasks.spawn(self.clone().serve(socket, peer, slot));
                 }
             }
         };
@@ -71,7 +70,7 @@ impl TunnelServer {
     }
 
     /// Ends idle tunnels, so that their edges redial another replica; with `all`, busy ones too.
-    pub fn shed(&self, all: bool) {
+    pub(crate) fn shed(&self, all: bool) {
         self.context.out_of_time.store(all, Ordering::Relaxed);
         match all {
             true => self.registry.sessions().iter().for_each(|session| drop(session.end(SHUTTING_DOWN))),
@@ -80,34 +79,39 @@ impl TunnelServer {
     }
 
     /// A tunnel counts as idle when its only streams would never end by themselves.
-    pub fn end_idle_tunnels(&self, reason: &str) {
+    pub(crate) fn end_idle_tunnels(&self, reason: &str) {
         for session in self.registry.sessions().iter().filter(|session| !session.has_finite_streams()) {
             session.end(reason);
         }
     }
 
-    async fn serve(self: Arc<Self>, socket: TcpStream, peer: SocketAddr, seat: Seat) {
+    async fn serve(self: Arc<Self>, socket: TcpStream, peer: SocketAddr, slot: PendingSlot) {
         // Boxed, so that the handshake's state does not weigh on the task for the tunnel's life.
-        let Some((mut link, session)) = Box::pin(self.establish(socket, peer, seat)).await else { return };
+        let Some((mut link, session)) = Box::pin(self.establish(socket, peer, slot)).await else { return };
         let reason = link.run().await;
         self.registry.retire(&session, reason);
     }
 
-    async fn establish(&self, socket: TcpStream, peer: SocketAddr, seat: Seat) -> Option<(Box<Link>, Arc<Session>)> {
+    async fn establish(
+        &self,
+        socket: TcpStream,
+        peer: SocketAddr,
+        slot: PendingSlot,
+    ) -> Option<(Box<Link>, Arc<Session>)> {
         let admitted = tokio::select! {
-            admitted = self.admit(socket, peer, &seat) => admitted,
-            () = seat.evicted() => return None,
+            admitted = self.admit(socket, peer, &slot) => admitted,
+            () = slot.evicted() => return None,
         };
         let (mut tls, greeting, session) = admitted
             .inspect_err(|error| {
-                if self.complaints_of_strangers.allow() {
+                if self.untrusted_warnings.allow() {
                     warn!(%peer, "tunnel handshake failed: {error:#}");
                 }
             })
             .ok()?;
         let installed = match session {
             Ok(session) => {
-                seat.leave_authenticated();
+                slot.authenticated();
                 self.registry.install(&session).await.map(|()| session).map_err(Rejection::OfEdge)
             }
             Err(rejection) => Err(rejection),
@@ -132,17 +136,17 @@ impl TunnelServer {
         &self,
         socket: TcpStream,
         peer: SocketAddr,
-        seat: &Seat,
+        slot: &PendingSlot,
     ) -> anyhow::Result<(TlsStream<EdgeSocket>, Greeting, Result<Arc<Session>, Rejection>)> {
         let limits = &self.context.limits;
         detect_dead_peer(&socket, limits.tunnel_silence * 2);
         SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_LIMIT).ok();
         let hello = LazyConfigAcceptor::new(Acceptor::default(), EdgeSocket::new(socket));
         let hello = timeout(limits.handshake, hello).await.context("no ClientHello within limits.handshake")??;
-        // The wait for our own pacer does not count against the edge.
-        seat.keep_safe_for(Duration::from_hours(1));
+        // The time spent waiting for the limiter does not count against the edge.
+        slot.protect_for(Duration::from_hours(1));
         let admitting = async {
-            seat.keep_safe_for(HANDSHAKE_GRACE);
+            slot.protect_for(HANDSHAKE_GRACE);
             let handshake = timeout(limits.handshake, hello.into_stream(self.tls.server_config()?));
             let mut tls = handshake.await.context("TLS took longer than limits.handshake")??;
             let greeting = timeout(limits.request_head, read_greeting(&mut tls))
@@ -151,7 +155,7 @@ impl TunnelServer {
             let session = self.vet(&greeting.node, peer, &tls).await;
             Ok((tls, greeting, session))
         };
-        self.pacer.run(admitting).await
+        self.limiter.run(admitting).await
     }
 
     async fn vet(
@@ -181,13 +185,13 @@ impl TunnelServer {
             Rejection::OfEdge(reason) if self.directory.node(node.as_str()).is_some() => {
                 self.registry.record_refusal(node, peer.ip(), reason);
             }
-            Rejection::OfEdge(reason) if self.complaints.allow() => {
+            Rejection::OfEdge(reason) if self.warnings.allow() => {
                 warn!(%node, "a tunnel from {} was refused: {reason}", peer.ip());
             }
             Rejection::OfEdge(_) => {}
             Rejection::OfStranger(reason) => {
                 self.context.metrics.tunnel_events.get_or_create(&[("event", "untrusted")]).inc();
-                if self.complaints_of_strangers.allow() {
+                if self.untrusted_warnings.allow() {
                     warn!(%peer, "an untrusted peer was refused a tunnel: {reason}");
                 }
             }
@@ -217,6 +221,6 @@ async fn read_greeting(tls: &mut TlsStream<EdgeSocket>) -> anyhow::Result<Greeti
             bail!("the request is not edgecore's WebSocket upgrade of {CONNECT_PATH}");
         };
         ensure!(size == head.len(), "the peer sent data before the upgrade");
-        return Ok(Greeting { node: String::from_utf8_lossy(name).parse()?, accept_key: frame::accept_key(key) });
+        return Ok(Greeting { node: String::from_utf8_lossy(name).parse()?, accept_key: websocket::accept_key(key) });
     }
 }

@@ -12,13 +12,13 @@ use tokio::time::{Instant, timeout};
 
 use super::admission::Credential;
 use super::inbox::{Cut, Inbox};
-use super::message::EdgeRequest;
 use super::mux::Mux;
-use super::places::{Places, Share};
+use super::quota::{Share, StreamQuota};
 use super::{SpoolSpace, Stream};
 use crate::config::{Limits, Size};
-use crate::nodes::NodeName;
 use crate::telemetry::{Held, Metrics};
+use crate::wire::NodeName;
+use crate::wire::tunnel::EdgeRequest;
 
 pub(super) const SHUTTING_DOWN: &str = "the gateway is shutting down";
 const STUCK_AFTER: Duration = Duration::from_secs(5);
@@ -26,7 +26,7 @@ const STUCK_AFTER: Duration = Duration::from_secs(5);
 const PROBE_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
-pub enum OpenError {
+pub(crate) enum OpenError {
     #[error(
         "it has {total} open streams, {held} of them for {share}, and the rest of its {limit} \
          (limits.streamsPerNode) are kept for other requests; close some, or raise the limit"
@@ -39,22 +39,23 @@ pub enum OpenError {
 }
 
 #[derive(Clone, Debug)]
-pub struct Purpose {
+pub(crate) struct Purpose {
     pub share: Share,
     /// It lasts until its caller leaves, so a drain does not wait for it.
     pub is_endless: bool,
 }
 
 /// What every session shares.
-pub struct Context {
+pub(crate) struct Context {
     pub limits: Limits,
     pub spool: Arc<SpoolSpace>,
     pub metrics: Arc<Metrics>,
-    /// Set when the drain is over. No backlog is delivered then: the caller must learn of the cut.
+    /// Set when the drain's time is up. Backlogs are then dropped, so that callers hear of the cut before we
+    /// exit.
     pub out_of_time: AtomicBool,
 }
 
-pub struct Session {
+pub(crate) struct Session {
     pub node: NodeName,
     pub peer: SocketAddr,
     pub since: SystemTime,
@@ -69,7 +70,7 @@ pub struct Session {
 #[derive(Default)]
 pub(super) struct State {
     pub mux: Mux<(Arc<Inbox>, Share)>,
-    places: Places,
+    quota: StreamQuota,
     finite_streams: usize,
     pub ping_wanted: bool,
     pub pushing_back: bool,
@@ -91,7 +92,7 @@ impl Session {
         })
     }
 
-    pub fn open(self: &Arc<Self>, request: &EdgeRequest, purpose: &Purpose) -> Result<Stream, OpenError> {
+    pub(crate) fn open(self: &Arc<Self>, request: &EdgeRequest, purpose: &Purpose) -> Result<Stream, OpenError> {
         let Context { limits, spool, metrics, .. } = &*self.context;
         let (share, limit) = (purpose.share.clone(), limits.streams_per_node);
         self.displace_stuck_stream(&share);
@@ -100,15 +101,15 @@ impl Session {
             if let Some(reason) = &state.ended {
                 return Err(OpenError::Ended(Cut::TunnelEnded(reason.clone())));
             }
-            if state.places.room(&share, limit) == 0 {
-                let (total, held) = (state.places.total(), state.places.held_by(&share));
+            if state.quota.room(&share, limit) == 0 {
+                let (total, held) = (state.quota.total(), state.quota.held_by(&share));
                 return Err(OpenError::TooManyStreams { total, held, share, limit });
             }
             let payload = request.payload(state.mux.next_id());
             if payload.len() > limits.request_head_size.in_memory() {
                 return Err(OpenError::TooLong(limits.request_head_size));
             }
-            state.places.take(share.clone());
+            state.quota.take(share.clone());
             state.finite_streams += usize::from(!purpose.is_endless);
             Ok(state.mux.open(payload, (inbox.clone(), share)))
         })?;
@@ -120,11 +121,11 @@ impl Session {
     fn displace_stuck_stream(&self, newcomer: &Share) {
         let (state, limit) = (self.state.lock(), self.context.limits.streams_per_node);
         let few = limit.div_ceil(8);
-        if state.places.room(newcomer, limit) > few {
+        if state.quota.room(newcomer, limit) > few {
             return;
         }
         // A namespace that only fills its own share displaces nobody else's streams.
-        let is_node_full = limit - state.places.total() <= few;
+        let is_node_full = limit - state.quota.total() <= few;
         let rivals = state.mux.sinks().filter(|(_, share)| is_node_full || share == newcomer);
         let stuck = rivals.map(|(inbox, _)| inbox).max_by_key(|inbox| inbox.stuck_for());
         if let Some(inbox) = stuck.filter(|inbox| inbox.stuck_for() >= STUCK_AFTER) {
@@ -135,7 +136,7 @@ impl Session {
 
     pub(super) fn give_back(&self, purpose: &Purpose) {
         let mut state = self.state.lock();
-        state.places.give_back(&purpose.share);
+        state.quota.give_back(&purpose.share);
         state.finite_streams -= usize::from(!purpose.is_endless);
     }
 
@@ -147,7 +148,7 @@ impl Session {
         self.update(|state| state.mux.abandon(id, Instant::now()));
     }
 
-    /// Cuts every stream and has the link close. The first reason stands.
+    /// Cuts every stream and closes the tunnel. If it has ended already, the earlier reason is kept.
     pub(super) fn end(&self, reason: &str) -> Arc<str> {
         let (reason, inboxes) =
             self.update(|state| (state.ended.get_or_insert_with(|| reason.into()).clone(), state.mux.abandon_all()));
@@ -159,7 +160,7 @@ impl Session {
     }
 
     /// Whether the edge is still at the other end, right now.
-    pub async fn answers(&self) -> bool {
+    pub(crate) async fn answers(&self) -> bool {
         let answered = self.answered.notified();
         let known = self.update(|state| {
             state.ping_wanted = true;
@@ -171,19 +172,19 @@ impl Session {
         }
     }
 
-    pub fn open_streams(&self) -> usize {
-        self.state.lock().places.total()
+    pub(crate) fn open_streams(&self) -> usize {
+        self.state.lock().quota.total()
     }
 
     pub(super) fn has_finite_streams(&self) -> bool {
         self.state.lock().finite_streams > 0
     }
 
-    pub fn round_trip(&self) -> Option<Duration> {
+    pub(crate) fn round_trip(&self) -> Option<Duration> {
         self.state.lock().round_trip
     }
 
-    pub fn has_shared_identity(&self) -> bool {
+    pub(crate) fn has_shared_identity(&self) -> bool {
         self.credential.shared
     }
 

@@ -21,7 +21,7 @@ const BULK_BYTES: usize = 16 << 10;
 const BULK_WINDOW: Duration = Duration::from_millis(40);
 const BATCH: usize = 128 << 10;
 
-pub struct EdgeSocket {
+pub(super) struct EdgeSocket {
     mode: Mode,
     /// Exists only during a bulk transfer; `unread` is the part not yet handed on.
     batch: Vec<u8>,
@@ -38,7 +38,7 @@ enum Mode {
 }
 
 impl EdgeSocket {
-    pub fn new(socket: TcpStream) -> Self {
+    pub(super) fn new(socket: TcpStream) -> Self {
         Self {
             mode: Mode::Alert(socket),
             batch: Vec::new(),
@@ -49,7 +49,7 @@ impl EdgeSocket {
     }
 
     /// The error that the next read or write would meet.
-    pub fn check(&self) -> io::Result<()> {
+    pub(super) fn check(&self) -> io::Result<()> {
         let pending = match &self.mode {
             Mode::Alert(socket) => socket.take_error()?,
             Mode::Napping(socket, _) => socket.take_error()?,
@@ -166,7 +166,7 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut edge = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         let mut socket = EdgeSocket::new(listener.accept().await.unwrap().0);
-        let sent = crate::sim::sequence(1..=500_000).into_bytes();
+        let sent = (0..800_000).flat_map(u32::to_be_bytes).collect::<Vec<_>>();
         let mut received = vec![0; 2 * BATCH + 1];
         let reading = async {
             socket.last_write -= ALERT_AFTER_WRITE * 2;

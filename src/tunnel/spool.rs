@@ -22,7 +22,7 @@ const UNWRITTEN_TOTAL: u32 = 128 << 20;
 const SLOW_DISK: &str = "what the disk of spoolDir could take in time";
 
 /// The budget that all spools share.
-pub struct SpoolSpace {
+pub(crate) struct SpoolSpace {
     folder: PathBuf,
     pub(super) in_memory: usize,
     per_stream: u64,
@@ -33,7 +33,7 @@ pub struct SpoolSpace {
 }
 
 impl SpoolSpace {
-    pub fn new(folder: PathBuf, limits: &Limits, gauge: Gauge) -> anyhow::Result<Arc<Self>> {
+    pub(crate) fn new(folder: PathBuf, limits: &Limits, gauge: Gauge) -> anyhow::Result<Arc<Self>> {
         std::fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder)).with_context(|| {
             format!("cannot write to {}; set spoolDir to a folder that this user may write", folder.display())
         })?;
@@ -73,7 +73,7 @@ impl SpoolSpace {
 
 /// A queue of bytes in an unlinked file. Its methods only keep the books; the blocking work
 /// comes back as closures, to be run off the runtime and without a lock.
-pub struct Spool {
+pub(super) struct Spool {
     space: Arc<SpoolSpace>,
     file: Option<Arc<File>>,
     read: u64,
@@ -84,17 +84,17 @@ pub struct Spool {
 }
 
 impl Spool {
-    pub fn new(space: Arc<SpoolSpace>) -> Self {
+    pub(super) fn new(space: Arc<SpoolSpace>) -> Self {
         Self { space, file: None, read: 0, written: 0, reserved: 0, queued: VecDeque::new() }
     }
 
     /// Whether nothing is in the file or on its way there.
-    pub fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.read == self.reserved
     }
 
     /// Takes all of `data`, or returns the name of the limit that stands in the way.
-    pub fn queue(&mut self, data: &mut Vec<u8>) -> Result<(), &'static str> {
+    pub(super) fn queue(&mut self, data: &mut Vec<u8>) -> Result<(), &'static str> {
         let size = data.len() as u64;
         let permits = u32::try_from(size).unwrap_or(u32::MAX).min(UNWRITTEN_TOTAL);
         let room = self.space.unwritten.clone().try_acquire_many_owned(permits).ok();
@@ -106,7 +106,7 @@ impl Spool {
     }
 
     /// One write at a time. It gives the file and the size for `end_write`.
-    pub fn begin_write(&mut self) -> Option<impl FnOnce() -> io::Result<(Arc<File>, u64)> + use<>> {
+    pub(super) fn begin_write(&mut self) -> Option<impl FnOnce() -> io::Result<(Arc<File>, u64)> + use<>> {
         let (data, room) = self.queued.pop_front()?;
         let (offset, file, space) = (self.written, self.file.clone(), self.space.clone());
         Some(move || {
@@ -117,7 +117,7 @@ impl Spool {
         })
     }
 
-    pub fn end_write(&mut self, file: Arc<File>, size: u64) {
+    pub(super) fn end_write(&mut self, file: Arc<File>, size: u64) {
         self.file = Some(file);
         match self.is_empty() {
             true => self.clear(),
@@ -125,7 +125,7 @@ impl Spool {
         }
     }
 
-    pub fn begin_read(&self) -> Option<impl FnOnce() -> io::Result<Vec<u8>> + use<>> {
+    pub(super) fn begin_read(&self) -> Option<impl FnOnce() -> io::Result<Vec<u8>> + use<>> {
         let (file, offset, size) = (self.file.clone()?, self.read, (self.written - self.read).min(READ_SIZE));
         let mut data = vec![0; usize::try_from(size).ok().filter(|size| *size > 0)?];
         Some(move || {
@@ -137,7 +137,7 @@ impl Spool {
         })
     }
 
-    pub fn end_read(&mut self, size: usize) {
+    pub(super) fn end_read(&mut self, size: usize) {
         let size = (size as u64).min(self.written - self.read);
         self.read += size;
         self.space.give_back(size);
@@ -146,7 +146,7 @@ impl Spool {
         }
     }
 
-    pub fn clear(&mut self) {
+    pub(super) fn clear(&mut self) {
         self.space.give_back(self.reserved - self.read);
         (self.read, self.written, self.reserved) = (0, 0, 0);
         self.queued.clear();

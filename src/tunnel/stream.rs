@@ -16,7 +16,7 @@ use crate::telemetry::Held;
 const OUTBOX: usize = 4;
 
 /// Dropping it ends the stream on the edge, if the edge does not do so first.
-pub struct Stream {
+pub(crate) struct Stream {
     session: Arc<Session>,
     id: u64,
     inbox: Arc<Inbox>,
@@ -32,7 +32,7 @@ impl Stream {
     }
 
     /// Cuts the stream, backlog and all, when `revoked` resolves. That needs no help from the caller.
-    pub fn cut_when(&mut self, revoked: impl Future<Output = String> + Send + 'static) {
+    pub(crate) fn cut_when(&mut self, revoked: impl Future<Output = String> + Send + 'static) {
         let (session, id, inbox) = (self.session.clone(), self.id, self.inbox.clone());
         self.revocation = Some(AbortOnDropHandle::new(tokio::spawn(async move {
             inbox.discard(Err(Cut::Revoked(revoked.await.into())));
@@ -41,27 +41,27 @@ impl Stream {
     }
 
     /// The next bytes from edged, or `None` at their end. Safe to cancel.
-    pub async fn recv(&mut self) -> Result<Option<Bytes>, Cut> {
+    pub(crate) async fn recv(&mut self) -> Result<Option<Bytes>, Cut> {
         if self.session.context.out_of_time.load(Ordering::Relaxed) {
             return Err(Cut::TunnelEnded(SHUTTING_DOWN.into()));
         }
         self.inbox.take(&mut self.pending).await
     }
 
-    pub fn set_input_blocked(&self, blocked: bool) {
+    pub(crate) fn set_input_blocked(&self, blocked: bool) {
         self.inbox.set_input_blocked(blocked);
     }
 
-    pub fn stuck_for(&self) -> Duration {
+    pub(crate) fn stuck_for(&self) -> Duration {
         self.inbox.stuck_for()
     }
 
-    pub fn silence(&self) -> Duration {
+    pub(crate) fn silence(&self) -> Duration {
         self.inbox.silence()
     }
 
     /// Only for use after a 101: before one, edged would read the bytes as a new request.
-    pub fn sender(&self) -> Sender {
+    pub(crate) fn sender(&self) -> Sender {
         Sender { session: self.session.clone(), id: self.id, room: Arc::new(Semaphore::new(OUTBOX)) }
     }
 }
@@ -74,7 +74,7 @@ impl Drop for Stream {
     }
 }
 
-pub struct Sender {
+pub(crate) struct Sender {
     session: Arc<Session>,
     id: u64,
     room: Arc<Semaphore>,
@@ -82,7 +82,7 @@ pub struct Sender {
 
 impl Sender {
     /// Sends `data` as one message. If cancelled, nothing was sent.
-    pub async fn send(&self, data: Bytes) {
+    pub(crate) async fn send(&self, data: Bytes) {
         if let Ok(room) = self.room.clone().acquire_owned().await {
             self.session.send(self.id, Bytes::from_owner(Queued { data, _room: room }));
         }

@@ -1,5 +1,8 @@
 //! The simulated edge as a process, for the cluster tests.
 
+#[path = "../support/kubelet/mod.rs"]
+mod kubelet;
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -18,7 +21,7 @@ struct Arguments {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let Arguments { name, gateway, identity } = Arguments::parse();
-    let edge = Dialler::new(gateway, &name, &Identity::read(&identity)?)?.start();
+    let edge = Dialler::new(gateway, &name, &Identity::read(&identity)?)?.start(kubelet::serve);
     loop {
         tokio::time::sleep(Duration::from_millis(100)).await;
         if let Some(violation) = edge.observed.violations.lock().first() {

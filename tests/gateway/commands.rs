@@ -11,17 +11,17 @@ use crate::fixture::{assert_contains, setup};
 use crate::support::BINARY;
 
 /// Whether it succeeded, and everything it printed.
-pub fn run(arguments: &[&str]) -> (bool, String) {
+pub(crate) fn run(arguments: &[&str]) -> (bool, String) {
     let output = Command::new(BINARY).args(arguments).env_remove("KUBERNETES_SERVICE_HOST").output().unwrap();
     (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
-pub fn run_on(command: &str, setup: &Setup) -> (bool, String) {
+pub(crate) fn run_on(command: &str, setup: &Setup) -> (bool, String) {
     run(&[command, "--config", setup.write_settings().unwrap().to_str().unwrap()])
 }
 
 #[track_caller]
-pub fn assert_rejected(setup: &Setup, parts: &[&str]) {
+pub(crate) fn assert_rejected(setup: &Setup, parts: &[&str]) {
     for command in ["check", "serve"] {
         let (succeeded, printed) = run_on(command, setup);
         assert!(!succeeded && !printed.contains("PRIVATE KEY-----"), "{printed}");

@@ -63,7 +63,7 @@ async fn slow_link(gateway: SocketAddr, delay: Duration) -> SocketAddr {
 }
 
 #[tokio::test]
-async fn handshakes_on_links_with_a_long_round_trip_finish_in_a_full_lobby() {
+async fn handshakes_on_links_with_a_long_round_trip_finish_when_every_slot_is_taken() {
     let fleet = Fleet::with(json!({ "limits": { "unauthenticatedConnections": 1 } })).await;
     let dial = async |name: &str| {
         let link = slow_link(fleet.tunnel, Duration::from_millis(1500)).await;

@@ -8,13 +8,13 @@ use serde_json::Value;
 
 use crate::support::{Gateway, eventually};
 
-pub const A: Dial<'static> = Dial::Host("edge-a");
-pub const B: Dial<'static> = Dial::Host("edge-b");
-pub const LOGS: &str = "/containerLogs/default/web/main";
-pub const PROTOCOLS: [Protocol; 2] = [Protocol::Spdy, Protocol::WebSocket];
+pub(crate) const A: Dial<'static> = Dial::Host("edge-a");
+pub(crate) const B: Dial<'static> = Dial::Host("edge-b");
+pub(crate) const LOGS: &str = "/containerLogs/default/web/main";
+pub(crate) const PROTOCOLS: [Protocol; 2] = [Protocol::Spdy, Protocol::WebSocket];
 
 /// `edge-b` and `edge-c` share an address. `changes` is merged into the settings, two levels deep.
-pub fn setup(changes: &Value) -> Setup {
+pub(crate) fn setup(changes: &Value) -> Setup {
     let nodes: [(&str, &[&str]); 3] =
         [("edge-a", &["192.168.1.100", "fd00::a"]), ("edge-b", &["192.168.2.100"]), ("edge-c", &["192.168.2.100"])];
     let mut setup = Setup::new(&nodes).unwrap();
@@ -28,12 +28,12 @@ pub fn setup(changes: &Value) -> Setup {
 }
 
 /// A gateway with `edge-a` connected. Whatever would have harmed edgecore fails the test.
-pub struct Fleet {
+pub(crate) struct Fleet {
     pub gateway: Gateway,
     pub edge: WatchedEdge,
 }
 
-pub struct WatchedEdge(pub Edge);
+pub(crate) struct WatchedEdge(pub Edge);
 
 impl Drop for WatchedEdge {
     fn drop(&mut self) {
@@ -51,49 +51,49 @@ impl Deref for Fleet {
 }
 
 impl Fleet {
-    pub async fn new() -> Self {
+    pub(crate) async fn new() -> Self {
         Self::with(Value::Null).await
     }
 
-    pub async fn with(changes: Value) -> Self {
+    pub(crate) async fn with(changes: Value) -> Self {
         Self::around(Gateway::start(setup(&changes)).await).await
     }
 
-    pub async fn around(gateway: Gateway) -> Self {
+    pub(crate) async fn around(gateway: Gateway) -> Self {
         Self { edge: WatchedEdge(gateway.edge("edge-a").await), gateway }
     }
 
-    pub async fn get(&self, path: &str) -> Page {
+    pub(crate) async fn get(&self, path: &str) -> Page {
         self.caller().get(A, path).await.unwrap()
     }
 
-    pub async fn exec(&self, protocol: Protocol, command: &[&str]) -> Exec {
+    pub(crate) async fn exec(&self, protocol: Protocol, command: &[&str]) -> Exec {
         self.caller().connect(A).await.unwrap().exec(protocol, "web", command).await.unwrap()
     }
 
-    pub async fn assert_exec_works(&self) {
+    pub(crate) async fn assert_exec_works(&self) {
         let outcome = self.exec(Protocol::Spdy, &["echo", "alive"]).await.finish().await.unwrap();
         assert_eq!(outcome, Outcome { stdout: b"alive\n".into(), exit: Ok(0) });
     }
 
-    pub fn requests_at_edge(&self) -> u64 {
+    pub(crate) fn requests_at_edge(&self) -> u64 {
         self.edge.0.observed.requests.load(Relaxed)
     }
 
     /// On the gateway and on the edge.
-    pub async fn streams_return_to_zero(&self) {
+    pub(crate) async fn streams_return_to_zero(&self) {
         self.metric_becomes("streams ", |open| open == 0).await;
         self.metric_becomes("spool_bytes ", |bytes| bytes == 0).await;
         self.streams_at_edge_fall_to(0).await;
     }
 
-    pub async fn streams_at_edge_fall_to(&self, count: u64) {
+    pub(crate) async fn streams_at_edge_fall_to(&self, count: u64) {
         let open = &self.edge.0.observed.open_streams;
         eventually("the edge's streams to end", async || (open.load(Relaxed) == count).then_some(())).await;
     }
 }
 
 #[track_caller]
-pub fn assert_contains(text: &str, parts: &[&str]) {
+pub(crate) fn assert_contains(text: &str, parts: &[&str]) {
     assert!(parts.iter().all(|part| text.contains(part)), "{parts:?} are not all in: {text}");
 }

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use edgegate::internals::{Exec, Outcome, Page, Protocol, Received, sequence, sha256};
+use edgegate::internals::{Exec, Outcome, Page, Protocol, Received, sha256};
 use futures::StreamExt;
 use serde_json::json;
 
 use crate::fixture::{A, B, Fleet, PROTOCOLS, assert_contains, setup};
+use crate::support::kubelet::commands::sequence;
 use crate::support::{Gateway, eventually};
 
 /// About 15 MB, which is more than the sockets on the way hold.

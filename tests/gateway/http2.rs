@@ -1,6 +1,5 @@
 //! Many requests on one HTTP/2 connection.
 
-use edgegate::internals::sequence;
 use h2::Reason;
 use rustix::process::Signal;
 use serde_json::json;
@@ -8,6 +7,7 @@ use serde_json::json;
 use crate::fixture::{Fleet, LOGS, assert_contains};
 use crate::support::eventually;
 use crate::support::http2::{Http2, read_to_end};
+use crate::support::kubelet::commands::sequence;
 
 /// About 10 MB, which is more than a stream's window.
 const LONG_LOG: &str = "/containerLogs/default/seq-1500000/main";

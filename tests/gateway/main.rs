@@ -11,6 +11,7 @@ mod fairness;
 mod fixture;
 mod flow;
 mod http2;
+mod layout;
 mod lifecycle;
 mod pki;
 mod replay;

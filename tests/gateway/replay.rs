@@ -4,12 +4,12 @@
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use edgegate::internals::sequence;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use crate::fixture::{A, setup};
+use crate::support::kubelet::commands::sequence;
 use crate::support::{Gateway, json_lines};
 
 /// What the caller of each recorded request must receive, in this order.

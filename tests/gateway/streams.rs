@@ -1,12 +1,13 @@
 //! Logs, exec and the rest of the kubelet API.
 
-use edgegate::internals::{Outcome, Protocol, Received, sequence};
+use edgegate::internals::{Outcome, Protocol, Received};
 use futures::StreamExt;
 use http_body_util::BodyExt;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 
 use crate::fixture::{A, Fleet, LOGS, PROTOCOLS, assert_contains};
+use crate::support::kubelet::commands::sequence;
 
 #[tokio::test]
 async fn logs_arrive_with_their_options_and_edgeds_own_status() {

@@ -3,14 +3,14 @@
 use std::time::{Duration, SystemTime};
 
 use bytes::BytesMut;
-use edgegate::internals::frame::{Decoder, Frame, Opcode, encode};
-use edgegate::internals::message::{Kind, Message};
+use edgegate::internals::tunnel::{Kind, Message};
+use edgegate::internals::websocket::{Decoder, Frame, Opcode, encode};
 use edgegate::internals::{Dialler, Identity, Protocol, TestCa};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::fixture::{B, Fleet, LOGS, assert_contains};
-use crate::support::plain_get;
+use crate::support::{kubelet, plain_get};
 
 async fn dial_as(fleet: &Fleet, name: &str, identity: &Identity) -> anyhow::Result<impl Sized + use<>> {
     Dialler::new(fleet.tunnel, name, identity)?.dial().await
@@ -43,7 +43,7 @@ async fn a_bad_certificate_is_refused_and_the_log_names_node_certificate_and_fix
     ] {
         let identity = identity.unwrap();
         assert!(dial_as(&fleet, "edge-b", &identity).await.is_err());
-        let _redialling = Dialler::new(fleet.tunnel, "edge-b", &identity).unwrap().start();
+        let _redialling = Dialler::new(fleet.tunnel, "edge-b", &identity).unwrap().start(kubelet::serve);
         fleet.logs(&[&parts[..], &[r#""node":"edge-b""#]].concat()).await;
         assert_contains(&fleet.caller().get(B, LOGS).await.unwrap().text, &parts);
     }
@@ -87,7 +87,7 @@ async fn a_shared_identity_is_admitted_on_request_and_neither_kind_displaces_the
     assert!(dial_as(&fleet, "edge-a", &shared).await.is_err());
     fleet.assert_exec_works().await;
 
-    let old = Dialler::new(fleet.tunnel, "edge-b", &shared).unwrap().start();
+    let old = Dialler::new(fleet.tunnel, "edge-b", &shared).unwrap().start(kubelet::serve);
     old.connected().await.unwrap();
     assert_eq!(fleet.caller().get(B, "/healthz").await.unwrap().text, "ok");
     assert!(fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.is_err(), "a live tunnel was displaced");
@@ -141,7 +141,7 @@ async fn a_kubelet_on_another_port_needs_a_setting_and_the_error_names_it() {
 
     let mut dialler = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap();
     dialler.edged_port = 10250;
-    let edge = dialler.start();
+    let edge = dialler.start(kubelet::serve);
     edge.connected().await.unwrap();
     assert_eq!(fleet.caller().get(B, LOGS).await.unwrap().text, "hello from edge-b\n");
 }

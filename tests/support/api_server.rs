@@ -27,7 +27,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;
 
-pub struct ApiServer {
+pub(crate) struct ApiServer {
     address: SocketAddr,
     state: Arc<Mutex<State>>,
     _accepting: AbortOnDropHandle<()>,
@@ -52,7 +52,7 @@ struct Watch {
 }
 
 impl ApiServer {
-    pub async fn start(signer: Identity) -> Self {
+    pub(crate) async fn start(signer: Identity) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let state = Arc::new(Mutex::new(State {
             signer,
@@ -74,7 +74,7 @@ impl ApiServer {
         Self { address, state, _accepting: AbortOnDropHandle::new(accepting) }
     }
 
-    pub fn kubeconfig(&self) -> Value {
+    pub(crate) fn kubeconfig(&self) -> Value {
         json!({
             "clusters": [{ "name": "test", "cluster": { "server": format!("http://{}", self.address) } }],
             "contexts": [{ "name": "test", "context": { "cluster": "test" } }],
@@ -82,16 +82,16 @@ impl ApiServer {
         })
     }
 
-    pub fn put(&self, plural: &str, object: Value) {
+    pub(crate) fn put(&self, plural: &str, object: Value) {
         self.state.lock().store(plural, object);
     }
 
-    pub fn list(&self, plural: &str) -> Vec<Value> {
+    pub(crate) fn list(&self, plural: &str) -> Vec<Value> {
         self.state.lock().matching(plural, None)
     }
 
     /// Deletes the object without an event, and ends every watch with 410 Gone.
-    pub fn delete_unseen(&self, plural: &str, name: &str) {
+    pub(crate) fn delete_unseen(&self, plural: &str, name: &str) {
         let mut state = self.state.lock();
         state.objects.remove(&(plural.into(), name.into()));
         for watch in state.watches.drain(..) {
@@ -100,17 +100,17 @@ impl ApiServer {
     }
 
     /// A right is `USER VERB SUBRESOURCE NODE`, with `*` for every node. The token `token-of-USER` is always valid.
-    pub fn grant(&self, right: &str) {
+    pub(crate) fn grant(&self, right: &str) {
         self.state.lock().rights.insert(right.into());
     }
 
     /// The next requests that match `METHOD PLURAL` get these statuses.
-    pub fn fail(&self, request: &str, statuses: &[u16]) {
+    pub(crate) fn fail(&self, request: &str, statuses: &[u16]) {
         self.state.lock().faults.push((request.into(), statuses.iter().copied().collect()));
     }
 
     /// How many requests matched `METHOD PLURAL`.
-    pub fn count(&self, request: &str) -> usize {
+    pub(crate) fn count(&self, request: &str) -> usize {
         self.state.lock().requests.iter().filter(|seen| *seen == request).count()
     }
 }

@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 const STREAM_WINDOW: u32 = 4 << 20;
 const CONNECTION_WINDOW: u32 = 1 << 30;
 
-pub struct Http2 {
+pub(crate) struct Http2 {
     host: String,
     pub requests: SendRequest<Bytes>,
     /// Finishes when the connection ends.
@@ -19,7 +19,7 @@ pub struct Http2 {
 }
 
 impl Http2 {
-    pub async fn connect(caller: &Caller, host: &str) -> anyhow::Result<Self> {
+    pub(crate) async fn connect(caller: &Caller, host: &str) -> anyhow::Result<Self> {
         let tls = caller.clone().offering(&["h2", "http/1.1"]).handshake(Dial::Host(host)).await?;
         anyhow::ensure!(tls.get_ref().1.alpn_protocol() == Some(b"h2"), "the gateway did not choose HTTP/2");
         let mut settings = Builder::new();
@@ -28,14 +28,14 @@ impl Http2 {
         Ok(Self { host: host.into(), requests, connection: tokio::spawn(connection) })
     }
 
-    pub async fn send(&self, path: &str, headers: &[(&str, &str)]) -> anyhow::Result<Response<RecvStream>> {
+    pub(crate) async fn send(&self, path: &str, headers: &[(&str, &str)]) -> anyhow::Result<Response<RecvStream>> {
         let request = Request::get(format!("https://{}:10350{path}", self.host));
         let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         let (response, _) = self.requests.clone().ready().await?.send_request(request.body(())?, true)?;
         Ok(response.await?)
     }
 
-    pub async fn get(&self, path: &str, headers: &[(&str, &str)]) -> anyhow::Result<Page> {
+    pub(crate) async fn get(&self, path: &str, headers: &[(&str, &str)]) -> anyhow::Result<Page> {
         let (head, body) = self.send(path, headers).await?.into_parts();
         let (text, ending) = read_to_end(body).await;
         Ok(ending.map(|()| Page { status: head.status, headers: head.headers, text })?)
@@ -43,7 +43,7 @@ impl Http2 {
 }
 
 /// What arrived, and how the stream ended.
-pub async fn read_to_end(mut body: RecvStream) -> (String, Result<(), h2::Error>) {
+pub(crate) async fn read_to_end(mut body: RecvStream) -> (String, Result<(), h2::Error>) {
     let mut bytes = Vec::new();
     let reading = async {
         while let Some(data) = body.data().await.transpose()? {

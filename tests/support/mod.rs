@@ -1,7 +1,8 @@
 //! The real binary in a process of its own. The tests and the load driver share this.
 
-pub mod api_server;
-pub mod http2;
+pub(crate) mod api_server;
+pub(crate) mod http2;
+pub(crate) mod kubelet;
 
 use std::fs;
 use std::net::SocketAddr;
@@ -14,11 +15,11 @@ use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-pub const BINARY: &str = env!("CARGO_BIN_EXE_edgegate");
+pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_edgegate");
 /// Only a test that is failing waits this long.
 const PATIENCE: Duration = Duration::from_mins(1);
 
-pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+pub(crate) async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + PATIENCE;
     loop {
         if let Some(found) = probe().await {
@@ -29,7 +30,7 @@ pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>
     }
 }
 
-pub struct Gateway {
+pub(crate) struct Gateway {
     pub setup: Setup,
     pub kubelet: SocketAddr,
     pub tunnel: SocketAddr,
@@ -48,12 +49,12 @@ impl Drop for Process {
 }
 
 impl Gateway {
-    pub async fn start(setup: Setup) -> Self {
+    pub(crate) async fn start(setup: Setup) -> Self {
         Self::start_after(setup, "true").await
     }
 
     /// `shell` runs first in the same process, to set its limits.
-    pub async fn start_after(mut setup: Setup, shell: &str) -> Self {
+    pub(crate) async fn start_after(mut setup: Setup, shell: &str) -> Self {
         setup.settings["log"]["format"] = "json".into();
         let log = setup.path("gateway.log");
         let mut process = Process(
@@ -83,7 +84,7 @@ impl Gateway {
     }
 
     /// Kills it, and starts it again on the same ports.
-    pub async fn restart(self) -> Self {
+    pub(crate) async fn restart(self) -> Self {
         let Self { mut setup, kubelet, tunnel, process, .. } = self;
         drop(process);
         setup.settings["listen"]["kubelet"] = kubelet.to_string().into();
@@ -91,26 +92,26 @@ impl Gateway {
         Self::start(setup).await
     }
 
-    pub async fn edge(&self, name: &str) -> Edge {
+    pub(crate) async fn edge(&self, name: &str) -> Edge {
         let mut dialler = self.setup.dialler(self.tunnel, name).unwrap();
         dialler.redial = Duration::from_millis(200);
-        let edge = dialler.start();
+        let edge = dialler.start(kubelet::serve);
         edge.connected().await.unwrap();
         edge
     }
 
     /// With the API server's certificate.
-    pub fn caller(&self) -> Caller {
+    pub(crate) fn caller(&self) -> Caller {
         self.setup.caller(self.kubelet, Some(&self.setup.api_server)).unwrap()
     }
 
     /// Waits for one log line that holds every part.
-    pub async fn logs(&self, parts: &[&str]) {
+    pub(crate) async fn logs(&self, parts: &[&str]) {
         self.has_line("gateway.log", parts).await;
     }
 
     /// Waits for one audit line that holds every part.
-    pub async fn audited(&self, parts: &[&str]) {
+    pub(crate) async fn audited(&self, parts: &[&str]) {
         self.has_line("audit.log", parts).await;
     }
 
@@ -120,44 +121,44 @@ impl Gateway {
         eventually(&format!("a line with {parts:?} in {file}"), found).await;
     }
 
-    pub fn read(&self, file: &str) -> String {
+    pub(crate) fn read(&self, file: &str) -> String {
         fs::read_to_string(self.setup.path(file)).unwrap()
     }
 
     /// The sum of every series whose name and labels start with `edgegate_{prefix}`.
-    pub async fn metric(&self, prefix: &str) -> u64 {
+    pub(crate) async fn metric(&self, prefix: &str) -> u64 {
         let page = plain_get(self.admin, "/metrics").await;
         let series = page.lines().filter(|line| line.starts_with(&format!("edgegate_{prefix}")));
         series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
     }
 
-    pub async fn metric_becomes(&self, prefix: &str, wanted: impl Fn(u64) -> bool) {
+    pub(crate) async fn metric_becomes(&self, prefix: &str, wanted: impl Fn(u64) -> bool) {
         eventually(&format!("the metric {prefix}"), async || wanted(self.metric(prefix).await).then_some(())).await;
     }
 
-    pub fn pid(&self) -> u32 {
+    pub(crate) fn pid(&self) -> u32 {
         self.process.0.id()
     }
 
-    pub fn descriptors(&self) -> usize {
+    pub(crate) fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
     }
 
-    pub fn signal(&self, signal: Signal) {
+    pub(crate) fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.process.0), signal).unwrap();
     }
 
-    pub async fn exited(&mut self) -> ExitStatus {
+    pub(crate) async fn exited(&mut self) -> ExitStatus {
         eventually("the gateway to exit", async || self.process.0.try_wait().unwrap()).await
     }
 }
 
-pub fn json_lines(text: &str) -> Vec<Value> {
+pub(crate) fn json_lines(text: &str) -> Vec<Value> {
     text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
 }
 
 /// The whole response, head included.
-pub async fn plain_get(address: SocketAddr, path: &str) -> String {
+pub(crate) async fn plain_get(address: SocketAddr, path: &str) -> String {
     let mut socket = TcpStream::connect(address).await.unwrap();
     socket.write_all(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes()).await.unwrap();
     let mut response = Vec::new();

@@ -4,42 +4,22 @@
 //! pace the caller by injected pings, to answer the caller's pings itself, and to report a cut.
 
 mod pump;
-pub mod spdy;
+mod spdy;
 mod splice;
 mod websocket;
 
 use bytes::BytesMut;
-use http::{HeaderMap, HeaderValue, StatusCode};
+use http::{HeaderMap, StatusCode};
 
 pub(super) use pump::{Upgraded, carry};
 pub use splice::Splice;
 
-use super::refusal::failure_status;
-use crate::tunnel::frame::FrameError;
-
-/// Larger frames travel in pieces of about this size, so that other streams get turns between.
-const PIECE: usize = 16 << 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protocol {
-    Spdy,
-    WebSocket,
-}
+use crate::https::failure_status;
+use crate::wire::Protocol;
+use crate::wire::spdy::{PIECE, SpdyError};
+use crate::wire::websocket::FrameError;
 
 impl Protocol {
-    pub fn named(upgrade: &HeaderValue) -> Option<Self> {
-        [Self::Spdy, Self::WebSocket]
-            .into_iter()
-            .find(|protocol| upgrade.as_bytes().eq_ignore_ascii_case(protocol.name().as_bytes()))
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Spdy => "SPDY/3.1",
-            Self::WebSocket => "websocket",
-        }
-    }
-
     /// `accepted` are the headers of edged's 101.
     pub fn dialect(self, accepted: &HeaderMap, runs_command: bool) -> Box<dyn Dialect> {
         let header = match self {
@@ -80,7 +60,7 @@ pub enum BadFrame {
     #[error("bad WebSocket framing: {0}")]
     WebSocket(#[from] FrameError),
     #[error("bad SPDY framing: {0}")]
-    Spdy(&'static str),
+    Spdy(#[from] SpdyError),
 }
 
 /// What one step found at the front of the input.
@@ -112,7 +92,7 @@ pub trait Dialect: Send {
 
     /// Only the low 30 bits of `number` come back.
     fn ping_edge(&self, number: u32, output: &mut BytesMut);
-    /// A frame that the caller ignores, unless it is gone: then it draws a reset.
+    /// Writes a frame that a live caller ignores. If the caller has gone, the write fails.
     fn probe_caller(&self, output: &mut BytesMut);
 
     fn progress(&self) -> Progress;

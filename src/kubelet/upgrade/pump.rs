@@ -9,7 +9,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 
 use super::{BadFrame, PIECE, Splice};
 use crate::config::Limits;
-use crate::kubelet::Tally;
+use crate::https::RequestAudit;
 use crate::telemetry::Ending;
 use crate::tunnel::Stream;
 
@@ -27,28 +27,28 @@ enum CallerGone {
     Garbled(#[from] BadFrame),
 }
 
-pub struct Upgraded {
+pub(crate) struct Upgraded {
     pub stream: Stream,
     pub splice: Splice,
     /// Whether the caller's own client can go without the caller noticing.
     pub hides_its_client: bool,
 }
 
-pub async fn carry(caller: impl AsyncRead + AsyncWrite, upgraded: Upgraded, mut tally: Tally) {
+pub(crate) async fn carry(caller: impl AsyncRead + AsyncWrite, upgraded: Upgraded, mut audit: RequestAudit) {
     let Upgraded { stream, splice, hides_its_client } = upgraded;
     let (reader, writer) = tokio::io::split(caller);
     let mut pump =
         Pump { reader, outlet: Outlet { writer, pending: BytesMut::new(), flushed: true }, splice, hides_its_client };
-    let cut = match pump.exchange(stream, &mut tally).await {
+    let cut = match pump.exchange(stream, &mut audit).await {
         Ok(cut) => cut,
-        Err(_) if pump.splice.has_outcome() => return tally.end(Ending::Complete, None),
-        Err(gone) => return tally.end(Ending::Cancelled, Some(gone.to_string())),
+        Err(_) if pump.splice.has_outcome() => return audit.end(Ending::Complete, None),
+        Err(gone) => return audit.end(Ending::Cancelled, Some(gone.to_string())),
     };
     let before = pump.outlet.pending.len();
     let failure = pump.splice.finish(cut, &mut pump.outlet.pending);
     let said_goodbye = pump.splice.has_outcome() || pump.outlet.pending.len() > before;
-    tally.end(if failure.is_some() { Ending::Cut } else { Ending::Complete }, failure);
-    timeout(tally.caller.server.limits.caller_silence, pump.linger(said_goodbye)).await.ok();
+    audit.end(if failure.is_some() { Ending::Cut } else { Ending::Complete }, failure);
+    timeout(audit.caller.context.limits.caller_silence, pump.linger(said_goodbye)).await.ok();
 }
 
 struct Pump<Io> {
@@ -60,20 +60,20 @@ struct Pump<Io> {
 
 impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
     /// Runs until the edge's side is over, and returns why if it was cut.
-    async fn exchange(&mut self, mut stream: Stream, tally: &mut Tally) -> Result<Option<String>, CallerGone> {
+    async fn exchange(&mut self, mut stream: Stream, audit: &mut RequestAudit) -> Result<Option<String>, CallerGone> {
         let sender = stream.sender();
         let mut ticks = interval_at(Instant::now() + TICK, TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut message, mut last_sent) = (None, Instant::now());
         let (mut arrived, mut opening_since) = (Some(Bytes::new()), None);
-        let Limits { first_byte: patience, caller_silence, .. } = tally.caller.server.limits;
+        let Limits { first_byte: patience, caller_silence, .. } = audit.caller.context.limits;
         loop {
             if let Some(bytes) = arrived.take() {
                 let before = self.outlet.pending.len();
                 if let Err(garbled) = self.splice.take_from_edge(bytes, &mut self.outlet.pending) {
                     return Ok(Some(format!("the node sent {garbled}")));
                 }
-                tally.record.bytes_to_caller += (self.outlet.pending.len() - before) as u64;
+                audit.record.bytes_to_caller += (self.outlet.pending.len() - before) as u64;
             }
             if message.is_none() {
                 message = self.splice.next_for_edge()?;
@@ -85,7 +85,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
             stream.set_input_blocked(self.splice.is_out_of_credit());
             tokio::select! {
                 () = sender.send(message.clone().unwrap_or_default()), if message.is_some() => {
-                    tally.record.bytes_to_edge += message.take().map_or(0, |sent| sent.len() as u64);
+                    audit.record.bytes_to_edge += message.take().map_or(0, |sent| sent.len() as u64);
                     last_sent = Instant::now();
                 }
                 read = read(&mut self.reader, &mut self.splice.from_caller), if !held_up => read?,
@@ -108,7 +108,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                         )));
                     }
                     if held_up {
-                        // Its close would be queued behind the bytes that we are not reading.
+                        // We are not reading from the caller, so we would not see it close. A write finds out.
                         self.splice.probe_caller();
                     } else if stream.silence().min(last_sent.elapsed()) >= KEEPALIVE_AFTER {
                         message = self.splice.keepalive();

@@ -72,7 +72,8 @@ impl Splice {
         Ok(self.spend(message))
     }
 
-    /// A lone ping, to hold off the runtime's idle timer as the caller's own pings would have.
+    /// A ping for the runtime's idle timer. It stands in for the caller's pings, which the gateway answers
+    /// itself.
     pub fn keepalive(&mut self) -> Option<Bytes> {
         let mut message = BytesMut::new();
         if std::mem::take(&mut self.caller_pinged)
@@ -119,7 +120,8 @@ impl Splice {
         }
     }
 
-    /// The edge's side is over. Returns why the stream is incomplete, if it is, and tells the caller.
+    /// Call this when the edge's side has ended. It writes the last frames for the caller, and returns the
+    /// reason if the stream is incomplete.
     pub fn finish(&mut self, cut: Option<String>, to_caller: &mut BytesMut) -> Option<String> {
         let failure = match self.dialect.progress() {
             Progress::OutcomeSeen => None,
@@ -139,7 +141,7 @@ impl Splice {
         failure
     }
 
-    /// Takes the caller's last frames, which go nowhere.
+    /// Reads and discards what the caller sends after the stream has ended.
     pub fn discard_from_caller(&mut self, to_caller: &mut BytesMut) -> Result<(), BadFrame> {
         loop {
             match self.dialect.step_from_caller(&mut self.from_caller, &mut BytesMut::new())? {

@@ -7,7 +7,7 @@ use base64::prelude::*;
 use bytes::{Buf, BytesMut};
 
 use super::{BadFrame, Dialect, OutcomeFormat, PIECE, Progress, Step};
-use crate::tunnel::frame::{FrameError, Header, Opcode, encode};
+use crate::wire::websocket::{FrameError, Header, Opcode, encode};
 
 /// The runtime's own limit.
 const MAX_FRAME: usize = 32 << 20;
@@ -72,7 +72,7 @@ pub(super) struct WebSocket {
 }
 
 impl WebSocket {
-    pub fn new(outcome: Option<OutcomeFormat>, base64: bool) -> Self {
+    pub(super) fn new(outcome: Option<OutcomeFormat>, base64: bool) -> Self {
         Self {
             from_caller: Direction::default(),
             from_edge: Direction::default(),

@@ -4,7 +4,7 @@
 
 REPO=$(cd "$(dirname "${BASH_SOURCE[0]}")/../../.." && pwd)
 BUILD=${BUILD:-$REPO/target/debug}
-CLIENTS=$REPO/target/clients
+export CLIENTS=$REPO/target/clients
 LAB=${LAB_DIR:-${TMPDIR:-/tmp}/edgegate-lab}
 # The host that runs cloudcore.
 HUB=${HUB:-cloud}

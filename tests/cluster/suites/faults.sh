@@ -56,7 +56,8 @@ stdin_memory() {
   sleep 8
   at_most $((8 * 288)) "KiB unread in the kernel" "$(unread_kib)" || return
   wait $!
-  within 30 prints '^0 0$' eval 'echo "$(unread_kib) $(metric streams)"'
+  left_over() { echo "$(unread_kib) $(metric streams)"; }
+  within 30 prints '^0 0$' left_over
 }
 
 beside_download() {

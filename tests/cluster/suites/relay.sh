@@ -102,7 +102,7 @@ gateway cloud2 "${SETTINGS[@]}"
 start_edge edge-b cloud2
 await 30 prints 10.77.0.4 holder_of edge-b
 check "and across replicas" prints "^$ports\$" both_ports
-check "a node with its hub link on one replica and its tunnel on another" await 30 reachable web-b
+check "a node with its control link on one replica and its tunnel on another" await 30 reachable web-b
 remove_edge edge-b
 check "alone on its address, a node gets the usual port back" await 10 prints '^10351$' port_of edge-a
 

@@ -3,9 +3,9 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
-use crate::kubelet::upgrade::{Protocol, spdy};
 use crate::testing::{cuts, seeded, split};
-use crate::tunnel::frame::{self, Opcode};
+use crate::wire::websocket::{self, Opcode};
+use crate::wire::{Protocol, spdy};
 
 const ERROR_STREAM: u32 = 1;
 
@@ -22,7 +22,7 @@ struct Peer {
     is_caller: bool,
     input: BytesMut,
     spdy: spdy::Decoder,
-    websocket: frame::Decoder,
+    websocket: websocket::Decoder,
 }
 
 impl Peer {
@@ -32,7 +32,7 @@ impl Peer {
             is_caller,
             input: BytesMut::new(),
             spdy: spdy::Decoder::default(),
-            websocket: frame::Decoder::new(!is_caller, 32 << 20),
+            websocket: websocket::Decoder::new(!is_caller, 32 << 20),
         }
     }
 
@@ -48,12 +48,14 @@ impl Peer {
             (Protocol::Spdy, Item::Outcome(text)) => {
                 spdy::Frame::Data { stream: ERROR_STREAM, flags: 0, body: text.as_str().into() }.encode(&mut wire)
             }
-            (Protocol::WebSocket, Item::Data(data)) => frame::encode(&mut wire, Opcode::Binary, masked, &[&[1], data]),
+            (Protocol::WebSocket, Item::Data(data)) => {
+                websocket::encode(&mut wire, Opcode::Binary, masked, &[&[1], data])
+            }
             (Protocol::WebSocket, Item::Ping(id)) => {
-                frame::encode(&mut wire, if masked { Opcode::Ping } else { Opcode::Pong }, masked, &[id])
+                websocket::encode(&mut wire, if masked { Opcode::Ping } else { Opcode::Pong }, masked, &[id])
             }
             (Protocol::WebSocket, Item::Outcome(text)) => {
-                frame::encode(&mut wire, Opcode::Binary, masked, &[&[3], text.as_bytes()])
+                websocket::encode(&mut wire, Opcode::Binary, masked, &[&[3], text.as_bytes()])
             }
         }
         wire
@@ -69,10 +71,10 @@ impl Peer {
                 spdy::Frame::Control { kind, body, .. } => (kind == spdy::PING).then(|| Item::Ping(body.into())),
             }),
             Protocol::WebSocket => self.websocket.decode(&mut self.input).unwrap().map(|frame| match frame {
-                frame::Frame::Data(data) if data[0] == 3 => outcome(&data[1..]),
-                frame::Frame::Data(data) => Some(Item::Data(data[1..].into())),
-                frame::Frame::Ping(id) | frame::Frame::Pong(id) => Some(Item::Ping(id.into())),
-                frame::Frame::Close => None,
+                websocket::Frame::Data(data) if data[0] == 3 => outcome(&data[1..]),
+                websocket::Frame::Data(data) => Some(Item::Data(data[1..].into())),
+                websocket::Frame::Ping(id) | websocket::Frame::Pong(id) => Some(Item::Ping(id.into())),
+                websocket::Frame::Close => None,
             }),
         };
         std::iter::from_fn(next).flatten().collect()

@@ -14,13 +14,14 @@ check "without edgegate, logs fail with the x509 error" await 60 fails_with x509
 on cp iptables -t nat -D OUTPUT -p tcp --dport 10351:10399 -j DNAT --to "$(address_of "$HUB"):10003" 2>/dev/null || true
 
 stock_settings=$(cloudcore_settings) stock_pod=$(cloudcore_pod .metadata.uid)
+settings_diff() { diff <(echo "$stock_settings") <(cloudcore_settings) || true; }
 check "one command installs it, and proves it" prints 'Verified: .*edge-a' chart install --wait
 check "logs" prints 'hello from edge-a' k logs web
 for kind in websocket spdy; do check "exec over $kind" protocol $kind exec_works; done
 check "with the node's own certificate, on edged's own port" prints 'CN=system:node:edge-a,O' certificate_at cp 192.168.1.100:10350
 check "cloudcore was restarted inside its pod, so it cannot have moved" test "$(cloudcore_pod .metadata.uid)" == "$stock_pod"
 check "one word of its settings changed" prints $'^[0-9c]+\n< +enable: true\n---\n> +enable: false$' \
-  eval "diff <(echo \"\$stock_settings\") <(cloudcore_settings) || true"
+  settings_diff
 has_control_link
 check "helm test runs doctor" await 60 prints 'ok +edged.*0 of 1 edge nodes have a fault' h test edgegate --logs
 check "which finds nothing to warn of" await 60 lacks 'warning|BROKEN' doctor

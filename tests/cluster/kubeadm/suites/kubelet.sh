@@ -26,6 +26,7 @@ leaf for-servers ca /CN=scraper serverAuth
 leaf nameless ca /O=system:masters clientAuth
 
 # The container `main` logs five lines and serves two ports, `echo` runs cat, and `ended` has exited.
+# shellcheck disable=SC2016 # for jq
 TWIN='.spec.restartPolicy = "Never" | .spec.containers[0] as $base | .spec.containers = ([
   ["main", "seq 5; echo page >/tmp/index.html; httpd -p 8080 -h /tmp; nc -ll -p 8081 -e cat"], ["echo", "cat"], ["ended", "printf last"]]
   | map($base + {name: .[0], command: ["sh", "-c", .[1]]}))'

@@ -1,0 +1,104 @@
+//! Serving HTTP/1.1, which every upgrade uses.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::stream::unfold;
+use http::{HeaderMap, Request, Response, StatusCode};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Body as _, Incoming};
+use hyper::server::conn::http1::Builder;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use super::first_head::FirstHead;
+use super::socket::CallerSocket;
+use super::{Body, Caller, Handler, Refusal, RequestAudit};
+
+/// hyper is given this request in place of one that is too long, so that it writes our refusal.
+const STAND_IN: Bytes = Bytes::from_static(b"GET / HTTP/1.1\r\n\r\n");
+
+pub(super) async fn serve(
+    mut socket: CallerSocket,
+    caller: Arc<Caller>,
+    handler: Arc<impl Handler>,
+) -> anyhow::Result<()> {
+    let context = caller.context.clone();
+    let reading = timeout(context.limits.request_head, FirstHead::read(&mut socket, caller.head_limit()));
+    let Some(first) = context.shutdown.draining.run_until_cancelled(reading).await else { return Ok(()) };
+    let (is_too_long, long_query);
+    (socket.read_ahead, long_query, is_too_long) = match first?? {
+        FirstHead::Read { bytes, query } => (bytes, Mutex::new(query), false),
+        FirstHead::TooLong => (STAND_IN, Mutex::new(None), true),
+    };
+    let flushed = socket.flushed.clone();
+    let service = service_fn(|mut request: Request<Incoming>| {
+        if let Some(query) = long_query.lock().take() {
+            request.extensions_mut().insert(query);
+        }
+        let (handler, caller, flushed) = (handler.clone(), caller.clone(), flushed.clone());
+        Box::pin(async move {
+            let response = match is_too_long {
+                true => refuse_long_head(caller).await,
+                false => handler.handle(request.map(drop), caller).await,
+            };
+            Ok::<_, Infallible>(response.map(|body| ending_apart(body, flushed)))
+        })
+    });
+    // A caller that fails to authenticate loses its connection, so only known ones get the long wait.
+    let mut connection = pin!(
+        Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(context.limits.between_requests())
+            .max_buf_size(caller.head_limit())
+            .serve_connection(TokioIo::new(socket), service)
+            .with_upgrades()
+    );
+    let served = match context.shutdown.draining.run_until_cancelled(connection.as_mut()).await {
+        Some(served) => served,
+        None => {
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }
+    };
+    if served.as_ref().is_err_and(hyper::Error::is_parse_too_large) {
+        // hyper has answered already, so this only leaves the audit line.
+        refuse_long_head(caller.clone()).await;
+    }
+    Ok(served?)
+}
+
+async fn refuse_long_head(caller: Arc<Caller>) -> Response<Body> {
+    let message = format!(
+        "the request's line and headers, which hold a command's arguments, are longer than {} bytes \
+         (limits.requestHeadSize). Pass long input on stdin",
+        caller.head_limit()
+    );
+    let mut audit = RequestAudit::new(caller, "unknown");
+    audit.record.user = audit.caller.authenticate(&HeaderMap::new()).await.ok().map(|identity| identity.name.clone());
+    // Only an exec has a reason to be this long, so it gets the form that kubectl shows for upgrades.
+    audit.refuse(Refusal::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, message), true)
+}
+
+/// Holds back a streamed body's end, or its cut, until the last data has gone out.
+///
+/// The API server drops the bytes of a read that also reports the end, when it passes a log to a
+/// WebSocket. Go reads one TLS record at a time, so an end in a record of its own is safe.
+fn ending_apart(body: Body, flushed: Arc<Notify>) -> Body {
+    if body.size_hint().exact().is_some() {
+        return body;
+    }
+    let frames = unfold((body, flushed), async |(mut body, flushed)| {
+        let next = body.frame().await;
+        if !matches!(next, Some(Ok(_))) {
+            flushed.notified().await;
+        }
+        Some((next?, (body, flushed)))
+    });
+    StreamBody::new(frames).boxed_unsync()
+}

@@ -1,0 +1,21 @@
+//! An HTTPS server: it accepts connections, does the TLS handshake, speaks HTTP/1.1 and HTTP/2, and
+//! finds out who is calling. A `Handler` chooses the certificate and answers the requests.
+
+mod audit;
+mod caller;
+mod context;
+mod first_head;
+mod handler;
+mod http1;
+mod http2;
+mod refusal;
+mod server;
+mod socket;
+
+pub(crate) use audit::RequestAudit;
+pub(crate) use caller::Caller;
+pub(crate) use context::{Auth, Context, Shutdown, Telemetry};
+pub(crate) use first_head::LongQuery;
+pub(crate) use handler::{Handler, ServingCertificate};
+pub(crate) use refusal::{Body, Refusal, failure_status, reply, whole};
+pub(crate) use server::HttpsServer;

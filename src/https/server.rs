@@ -1,0 +1,170 @@
+//! From an accepted socket to HTTP requests: the certificate, the handshake and their limits.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context as _, anyhow};
+use parking_lot::Mutex;
+use rustls::server::Acceptor;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout_at};
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::server::TlsStream;
+use tracing::{debug, warn};
+
+use super::caller::ClientCertificate;
+use super::socket::{CallerSocket, linger};
+use super::{Caller, Context, Handler, ServingCertificate, http1, http2};
+use crate::net::{Listener, PendingConnections, PendingSlot, bound_kernel_buffers, detect_dead_peer, read_origin};
+use crate::nodes::Claim;
+use crate::pki::{HTTP_1, HTTP_2, Summary, server_config};
+use crate::telemetry::{AuditRecord, Ending, Metrics, Throttle, timestamp};
+use crate::wire::proxy::Origin;
+
+/// Callers are in the cloud, so this is many round trips.
+const HANDSHAKE_GRACE: Duration = Duration::from_secs(1);
+
+pub(crate) struct HttpsServer {
+    pub context: Arc<Context>,
+    pending: Arc<PendingConnections>,
+    warnings: Throttle,
+}
+
+struct Handshake {
+    tls: TlsStream<TcpStream>,
+    origin: Origin,
+    claims: Vec<Claim>,
+}
+
+impl HttpsServer {
+    pub(crate) fn new(context: Context, pending: Arc<PendingConnections>) -> Arc<Self> {
+        Arc::new(Self { context: Arc::new(context), pending, warnings: Throttle::default() })
+    }
+
+    pub(crate) async fn accept_from(self: Arc<Self>, listener: Listener, handler: Arc<impl Handler>) {
+        loop {
+            let (socket, peer) = listener.accept().await;
+            self.spawn(socket, peer, handler.clone()).await;
+        }
+    }
+
+    pub(crate) async fn spawn(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr, handler: Arc<impl Handler>) {
+        let Some(slot) = self.pending.admit(peer.ip()).await else { return };
+        let (server, slot) = (self.clone(), Arc::new(slot));
+        self.context.shutdown.tasks.spawn(async move {
+            tokio::select! {
+                () = server.serve(socket, peer, slot.clone(), handler) => {}
+                () = slot.evicted() => debug!(%peer, "closed to make room: it had not authenticated"),
+            }
+        });
+    }
+
+    async fn serve(
+        self: Arc<Self>,
+        socket: TcpStream,
+        peer: SocketAddr,
+        slot: Arc<PendingSlot>,
+        handler: Arc<impl Handler>,
+    ) {
+        let Some(handshake) = self
+            .context
+            .shutdown
+            .draining
+            .run_until_cancelled(Box::pin(self.handshake(socket, &slot, &*handler)))
+            .await
+        else {
+            return;
+        };
+        let Handshake { tls, origin, claims } = match handshake {
+            Ok(Some(handshake)) => handshake,
+            Ok(None) => return,
+            Err(error) => return self.report_failure(peer, &error),
+        };
+        Metrics::count_result(&self.context.telemetry.metrics.handshakes, true);
+        bound_kernel_buffers(tls.get_ref().0, self.context.limits.stream_buffer.in_memory());
+        detect_dead_peer(tls.get_ref().0, self.context.limits.caller_silence);
+        let certificate =
+            tls.get_ref().1.peer_certificates().map(|chain| ClientCertificate::verify(chain, &self.context.auth.trust));
+        if let Some(Err(rejection)) = &certificate
+            && self.warnings.allow()
+        {
+            warn!(%peer, "{rejection}");
+        }
+        let is_http_2 = tls.get_ref().1.alpn_protocol() == Some(HTTP_2);
+        let caller = Arc::new(Caller {
+            peer,
+            claimed_source: origin.claimed_source,
+            claims,
+            slot,
+            context: self.context.clone(),
+            certificate,
+            protocol: if is_http_2 { "HTTP/2" } else { "HTTP/1.1" },
+            admitted: Mutex::default(),
+        });
+        let served = match is_http_2 {
+            true => Box::pin(http2::serve(CallerSocket::new(tls), caller, handler)).await,
+            false => Box::pin(http1::serve(CallerSocket::new(tls), caller, handler)).await,
+        };
+        if let Err(error) = served {
+            debug!(%peer, "connection ended: {error}");
+        }
+    }
+
+    /// `None` for a peer that closes without a word, as port probes do.
+    async fn handshake(
+        &self,
+        mut socket: TcpStream,
+        slot: &PendingSlot,
+        handler: &impl Handler,
+    ) -> anyhow::Result<Option<Handshake>> {
+        let deadline = Instant::now() + self.context.limits.handshake;
+        let hello = async {
+            if socket.peek(&mut [0]).await? == 0 {
+                return Ok(None);
+            }
+            let origin = read_origin(&mut socket).await?;
+            std::io::Result::Ok(Some((origin, LazyConfigAcceptor::new(Acceptor::default(), socket).await?)))
+        };
+        let hello = timeout_at(deadline, hello).await.context("no ClientHello within limits.handshake")?;
+        let Some((origin, start)) = hello.context("it sent no usable TLS 1.2 or 1.3 ClientHello")? else {
+            return Ok(None);
+        };
+        slot.protect_for(HANDSHAKE_GRACE);
+
+        let server_name = start.client_hello().server_name().map(str::to_owned);
+        let ServingCertificate { key, because, claims } =
+            timeout_at(deadline, handler.certificate(server_name.as_deref(), origin.destination))
+                .await
+                .context("the issuer gave no certificate within limits.handshake")??;
+
+        let finishing =
+            timeout_at(deadline, start.into_stream(server_config(key.clone(), &[HTTP_2, HTTP_1])?).into_fallible());
+        let failure = match finishing.await {
+            Ok(Ok(tls)) => return Ok(Some(Handshake { tls, origin, claims })),
+            Ok(Err((error, socket))) => {
+                linger(socket).await;
+                error.to_string()
+            }
+            Err(_) => "it did not finish within limits.handshake".into(),
+        };
+        let shown = key.cert.first().map(|leaf| Summary::describe(leaf)).unwrap_or_default();
+        let source = origin.claimed_source.map(|source| format!(". Its PROXY header claims the source {source}"));
+        Err(anyhow!("{failure}. It was shown {shown}, because {because}{}", source.unwrap_or_default()))
+    }
+
+    fn report_failure(&self, peer: SocketAddr, error: &anyhow::Error) {
+        Metrics::count_result(&self.context.telemetry.metrics.handshakes, false);
+        if self.warnings.allow() {
+            warn!(%peer, "TLS handshake failed: {error:#}");
+        }
+        self.context.telemetry.audit.write(&AuditRecord {
+            time: timestamp(SystemTime::now()),
+            peer: Some(peer),
+            route: "handshake",
+            ending: Ending::Refused,
+            reason: Some(format!("{error:#}")),
+            ..AuditRecord::default()
+        });
+    }
+}

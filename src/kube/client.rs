@@ -1,0 +1,56 @@
+//! Connecting to the API server.
+
+use std::path::Path;
+
+use anyhow::{Context, anyhow};
+use kube::{Client, Config};
+
+use super::call::CALL_TIMEOUT;
+use super::error::explain;
+use super::kubeconfig;
+use super::v1_identity::accept_version_1_identities;
+
+#[derive(Clone)]
+pub(crate) struct Cluster {
+    pub client: Client,
+    /// The API server's name or address, as we dial it.
+    pub host: String,
+    /// KubeEdge's namespace.
+    pub namespace: String,
+}
+
+impl Cluster {
+    /// With no file, uses the pod's service account. Nothing is sent yet.
+    pub(crate) fn connect(kubeconfig: Option<&Path>, namespace: &str) -> anyhow::Result<Self> {
+        let config = match kubeconfig {
+            Some(path) => kubeconfig::load(&[path.to_owned()])?,
+            None => Config::incluster().ok().context("no in-cluster credentials were found, so give a kubeconfig")?,
+        };
+        Self::new(config, namespace)
+    }
+
+    /// With no file, looks where kubectl does.
+    pub(crate) fn connect_as_kubectl(kubeconfig: Option<&Path>, namespace: &str) -> anyhow::Result<Self> {
+        match kubeconfig::default_files() {
+            files if kubeconfig.is_none() && !files.is_empty() => Self::new(kubeconfig::load(&files)?, namespace),
+            _ => Self::connect(kubeconfig, namespace)
+                .with_context(|| "cannot connect to the cluster; check --kubeconfig, KUBECONFIG or ~/.kube/config"),
+        }
+    }
+
+    fn new(mut config: Config, namespace: &str) -> anyhow::Result<Self> {
+        config.connect_timeout = Some(CALL_TIMEOUT);
+        // `call_retrying` takes its place.
+        config.default_retry = false;
+        let host = config.cluster_url.host().unwrap_or_default().to_owned();
+        accept_version_1_identities();
+        let client = Client::try_from(config)
+            .map_err(|error| anyhow!("the kubeconfig's credentials are unusable: {}", explain(error)))?;
+        Ok(Self { client, host, namespace: namespace.to_owned() })
+    }
+
+    /// The user name of a service account in KubeEdge's namespace.
+    pub(crate) fn service_account(&self, name: &str) -> String {
+        format!("system:serviceaccount:{}:{name}", self.namespace)
+    }
+}

@@ -1,0 +1,17 @@
+//! The Kubernetes client: connecting, calling, watching and recording Events.
+
+mod call;
+mod client;
+mod cloudcore;
+mod error;
+mod events;
+mod kubeconfig;
+mod v1_identity;
+mod watch;
+
+pub(crate) use call::{call, call_retrying};
+pub(crate) use client::Cluster;
+pub(crate) use cloudcore::{CLOUDCORE, CLOUDCORE_FILE, CloudcoreSettings, cloudcore_file, with_cloud_stream};
+pub(crate) use error::ApiError;
+pub(crate) use events::record_warning;
+pub(crate) use watch::{Update, follow, only};

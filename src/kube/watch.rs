@@ -1,0 +1,82 @@
+//! Following a set of objects through errors and relists.
+
+use std::collections::HashSet;
+use std::fmt::Debug;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use kube::runtime::watcher::{self, Config, Event};
+use kube::{Api, Resource};
+use serde::de::DeserializeOwned;
+use tracing::warn;
+
+use super::ApiError;
+
+/// Short, so that a change is seen within 10 s of the API server's return.
+const RETRY_MILLIS: std::ops::Range<u64> = 1000..3000;
+const COMPLAIN_EVERY: Duration = Duration::from_secs(30);
+/// Bounds the memory that listing a large fleet takes.
+const PAGE_SIZE: u32 = 250;
+
+pub(crate) enum Update<K> {
+    /// With its key: `NAMESPACE/NAME`, or `NAME` for an object without a namespace.
+    Put(String, K),
+    Gone(String),
+    /// Every object that exists has been seen.
+    Listed,
+}
+
+pub(crate) async fn follow<K>(api: Api<K>, config: Config, mut apply: impl FnMut(Update<K>))
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let mut events = watcher::watcher(api, config.page_size(PAGE_SIZE)).boxed();
+    let (mut known, mut not_relisted) = (HashSet::new(), HashSet::new());
+    let mut complained: Option<Instant> = None;
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(Event::Init) => not_relisted.extend(known.drain()),
+            Ok(Event::InitApply(object) | Event::Apply(object)) => {
+                let key = key(&object);
+                not_relisted.remove(&key);
+                known.insert(key.clone());
+                apply(Update::Put(key, object));
+            }
+            Ok(Event::Delete(object)) => {
+                known.remove(&key(&object));
+                apply(Update::Gone(key(&object)));
+            }
+            Ok(Event::InitDone) => {
+                std::mem::take(&mut not_relisted).into_iter().for_each(|key| apply(Update::Gone(key)));
+                apply(Update::Listed);
+            }
+            // The watch fell behind, and a relist follows.
+            Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
+            Err(error) => {
+                if complained.is_none_or(|last| last.elapsed() > COMPLAIN_EVERY) {
+                    complained = Some(Instant::now());
+                    warn!("cannot watch {}: {}; retrying", K::plural(&()), explain(error));
+                }
+                tokio::time::sleep(Duration::from_millis(fastrand::u64(RETRY_MILLIS))).await;
+            }
+        }
+    }
+}
+
+/// By field selector, so that RBAC can grant this one object.
+pub(crate) fn only(name: &str) -> Config {
+    Config::default().fields(&format!("metadata.name={name}"))
+}
+
+fn key(object: &impl Resource) -> String {
+    let name = object.meta().name.as_deref().unwrap_or_default();
+    object.meta().namespace.as_ref().map_or_else(|| name.to_owned(), |namespace| format!("{namespace}/{name}"))
+}
+
+fn explain(error: watcher::Error) -> String {
+    use watcher::Error::{InitialListFailed, WatchFailed, WatchStartFailed};
+    match error {
+        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => ApiError::from(error).to_string(),
+        error => error.to_string(),
+    }
+}

@@ -1,0 +1,145 @@
+//! Keeps the node directory in step with the cluster.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{self as core, ConfigMap, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::runtime::watcher::Config;
+use kube::{Api, ResourceExt};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use super::gateways::ServiceEndpoints;
+use super::{Directory, HOLDER_ANNOTATION, Node, Owner, RECORD_NAME, TunnelPorts, parse_record};
+use crate::kube::{Cluster, Update, follow, only};
+use crate::wire::Address;
+
+pub(crate) const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";
+/// Not KubeEdge's proposed `EdgeTunnelIP`, which holds cloudcore's address.
+const OWN_ADDRESS_TYPES: [&str; 5] = ["InternalIP", "ExternalIP", "Hostname", "InternalDNS", "ExternalDNS"];
+const MAX_HOLDER: usize = 256;
+
+/// Also publishes the gateways on `ports`: those behind `gateway_service`, or else those in
+/// KubeEdge's `tunnelport` record.
+pub(crate) async fn feed_directory(
+    cluster: Cluster,
+    gateway_service: Option<String>,
+    directory: Arc<Directory>,
+    ports: watch::Sender<TunnelPorts>,
+) {
+    directory.reserve(Owner::ApiServer(String::new()), addresses([&cluster.host]));
+    let listed = [(); 4].map(|()| CancellationToken::new());
+    let [nodes_listed, services_listed, endpoints_listed, gateways_listed] = &listed;
+    let client = || cluster.client.clone();
+
+    let publish = |gateways: TunnelPorts| {
+        directory.reserve(Owner::Gateways, gateways.keys().map(|ip| Address::from(*ip)).collect());
+        ports.send_if_modified(|current| std::mem::replace(current, gateways.clone()) != gateways);
+    };
+    let behind_service = Mutex::new(ServiceEndpoints::default());
+    let publish_service = || publish(behind_service.lock().gateways(|node| directory.is_cloud_node(node)));
+
+    let nodes = follow(Api::all(client()), Config::default(), |update| {
+        match update {
+            Update::Put(name, node) => put_node(&directory, name, &node),
+            Update::Gone(name) => {
+                directory.remove(&name);
+                directory.reserve(Owner::CloudNode(name), Vec::new());
+            }
+            Update::Listed => nodes_listed.cancel(),
+        }
+        if gateway_service.is_some() {
+            publish_service();
+        }
+    });
+    let services = follow(Api::all(client()), Config::default(), |update| match update {
+        Update::Put(key, service) => put_service(&directory, key, service),
+        Update::Gone(key) => put_service(&directory, key, Service::default()),
+        Update::Listed => services_listed.cancel(),
+    });
+    let endpoints =
+        follow(Api::<EndpointSlice>::namespaced(client(), "default"), only("kubernetes"), |update| match update {
+            Update::Put(key, slice) => {
+                directory.reserve(
+                    Owner::ApiServer(key),
+                    addresses(slice.endpoints.iter().flat_map(|endpoint| &endpoint.addresses)),
+                );
+            }
+            // A restarting API server withdraws its address. It stays reserved, so that no edge can claim it
+            // meanwhile.
+            Update::Gone(_) => {}
+            Update::Listed => endpoints_listed.cancel(),
+        });
+    let record =
+        follow(Api::<ConfigMap>::namespaced(client(), &cluster.namespace), only(RECORD_NAME), |update| match update {
+            Update::Put(_, map) => match parse_record(&map) {
+                Ok(record) => publish(record),
+                Err(error) => warn!("{error:#}; the previous one stays in force"),
+            },
+            Update::Gone(_) => publish(TunnelPorts::new()),
+            Update::Listed => gateways_listed.cancel(),
+        });
+    let gateways = async {
+        let Some(service) = &gateway_service else { return record.await };
+        let slices = Config::default().labels(&ServiceEndpoints::selector(service));
+        let apply = |update| {
+            match update {
+                Update::Put(key, slice) => behind_service.lock().put(key, slice),
+                Update::Gone(key) => behind_service.lock().remove(&key),
+                Update::Listed => gateways_listed.cancel(),
+            }
+            publish_service();
+        };
+        follow(Api::namespaced(client(), &cluster.namespace), slices, apply).await;
+    };
+    let completion = async {
+        futures::future::join_all(listed.iter().map(CancellationToken::cancelled)).await;
+        directory.mark_complete();
+        info!("the directory has {} edge nodes", directory.count());
+    };
+    tokio::join!(nodes, services, endpoints, gateways, completion);
+}
+
+pub(crate) fn edge_node(node: &core::Node) -> Option<Node> {
+    let name = node.name_any().parse().ok().filter(|_| node.labels().contains_key(EDGE_LABEL))?;
+    let mut edge = Node::new(name, reported_addresses(node));
+    let endpoint = node.status.as_ref().and_then(|status| status.daemon_endpoints.as_ref()?.kubelet_endpoint.as_ref());
+    edge.kubelet_port = endpoint.and_then(|endpoint| endpoint.port.try_into().ok());
+    edge.holder = node.annotations().get(HOLDER_ANNOTATION).filter(|holder| holder.len() <= MAX_HOLDER).cloned();
+    Some(edge)
+}
+
+fn put_node(directory: &Directory, name: String, node: &core::Node) {
+    match edge_node(node) {
+        Some(edge) => {
+            directory.reserve(Owner::CloudNode(name), Vec::new());
+            directory.upsert(edge);
+        }
+        None => {
+            directory.remove(&name);
+            let held = addresses(reported_addresses(node).chain([name.as_str()]));
+            directory.reserve(Owner::CloudNode(name), held);
+        }
+    }
+}
+
+fn reported_addresses(node: &core::Node) -> impl Iterator<Item = &str> {
+    let reported = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    reported
+        .filter(|address| OWN_ADDRESS_TYPES.contains(&address.type_.as_str()))
+        .map(|address| address.address.as_str())
+}
+
+/// Only cluster IPs count. Whoever may edit a Service chooses its external IPs, and a load
+/// balancer may list edges' own addresses, so reserving those would take nodes away.
+fn put_service(directory: &Directory, key: String, service: Service) {
+    let cluster_ips = service.spec.and_then(|spec| spec.cluster_ips).unwrap_or_default();
+    // A headless Service's cluster IP is the word "None".
+    directory.reserve(Owner::Service(key), addresses(cluster_ips.iter().filter(|ip| *ip != "None")));
+}
+
+fn addresses(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<Address> {
+    texts.into_iter().filter_map(|text| text.as_ref().parse().ok()).collect()
+}

@@ -1,0 +1,111 @@
+//! The Node annotation that names the gateway with the tunnel, and the port that goes with it.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Directory, Node};
+use crate::wire::Address;
+
+pub(crate) const HOLDER_ANNOTATION: &str = "edgegate/holder";
+const FORMAT_VERSION: u32 = 1;
+
+/// An edge can write its own Node, so readers must check this value before they act on it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Holder {
+    version: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
+    /// Kept here as well as in the status, which some edges reset.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shared_port: Option<u16>,
+}
+
+impl Holder {
+    pub(crate) fn new(address: Option<IpAddr>, shared_port: Option<u16>) -> Self {
+        Self { version: FORMAT_VERSION, address, shared_port }
+    }
+
+    pub(crate) fn of(node: &Node) -> Option<Self> {
+        serde_json::from_str::<Self>(node.holder.as_ref()?).ok().filter(|holder| holder.version == FORMAT_VERSION)
+    }
+
+    pub(crate) fn encode(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+}
+
+/// The other nodes that share an IP address with this one.
+pub(super) fn neighbours(node: &Node, directory: &Directory) -> Vec<Arc<Node>> {
+    let addresses = directory.listing(node.name.as_str()).into_iter().flat_map(|listing| listing.addresses);
+    (addresses.filter(|address| matches!(address, Address::Ip(_))))
+        .flat_map(|address| directory.nodes_at(&address))
+        .filter(|other| other.name != node.name)
+        .collect()
+}
+
+/// A port that no neighbour has, or `None` when all are taken.
+///
+/// Two replicas can pick the same port at the same moment. Both then see the clash, and both
+/// know that the node whose name sorts first keeps it.
+pub(super) fn shared_port(node: &Node, neighbours: &[Arc<Node>], range: &RangeInclusive<u16>) -> Option<u16> {
+    let port_of = |node: &Node| Holder::of(node)?.shared_port;
+    let kept = port_of(node).filter(|port| {
+        range.contains(port) && !neighbours.iter().any(|other| other.name < node.name && port_of(other) == Some(*port))
+    });
+    kept.or_else(|| {
+        let taken: HashSet<_> =
+            neighbours.iter().flat_map(|other| [port_of(other), other.kubelet_port]).flatten().collect();
+        // Starting from the name makes such clashes rare.
+        let [high, low, ..] = crate::wire::sha256(node.name.as_str().as_bytes());
+        let start = usize::from(u16::from_be_bytes([high, low])) % range.len();
+        range.clone().cycle().skip(start).take(range.len()).find(|port| !taken.contains(port))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn node(name: &str, annotation: Option<String>) -> Arc<Node> {
+        let mut node = Node::new(name.parse().unwrap(), []);
+        node.holder = annotation;
+        Arc::new(node)
+    }
+
+    #[test]
+    fn format_version_1_opens() {
+        let text = r#"{"address":"10.0.0.3","sharedPort":10400,"version":1}"#;
+        let holder = Holder::new("10.0.0.3".parse().ok(), Some(10400));
+        assert_eq!(
+            (Holder::of(&node("a", Some(text.into()))).as_ref(), holder.encode().as_str()),
+            (Some(&holder), text)
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        /// Every node decides at once on the same stale view, which is the worst that replicas can do.
+        #[test]
+        fn racing_replicas_settle_on_distinct_ports_and_keep_them(start in vec(proptest::option::of(10398..10408u16), 2..8)) {
+            let round = |ports: &[Option<u16>]| -> Vec<Option<u16>> {
+                let nodes: Vec<_> = (ports.iter().enumerate())
+                    .map(|(index, port)| node(&format!("n{index}"), Some(Holder::new(None, *port).encode())))
+                    .collect();
+                let others = |own: &Node| nodes.iter().filter(|other| other.name != own.name).cloned().collect::<Vec<_>>();
+                nodes.iter().map(|own| shared_port(own, &others(own), &(10400..=10406))).collect()
+            };
+            let settled = (0..start.len()).fold(start.clone(), |ports, _| round(&ports));
+            prop_assert_eq!(settled.iter().flatten().collect::<HashSet<_>>().len(), start.len());
+            prop_assert_eq!(round(&settled), settled);
+        }
+    }
+}

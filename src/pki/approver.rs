@@ -1,0 +1,106 @@
+//! Recording the verdict on certificate signing requests.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::certificates::v1::{CertificateSigningRequest as Csr, CertificateSigningRequestCondition};
+use kube::api::{Patch, PatchParams};
+use kube::runtime::watcher::Config;
+use kube::{Api, ResourceExt};
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::sync::Notify;
+use tracing::{debug, warn};
+
+use super::{ApprovalPolicy, SigningRequest, Verdict};
+use crate::kube::{ApiError, Cluster, Update, call, follow};
+use crate::nodes::Directory;
+use crate::telemetry::Throttle;
+
+const RETRY: Duration = Duration::from_secs(5);
+
+/// `edgegate approve`: decides the gateway's requests under another account.
+pub(crate) async fn approve_forever(cluster: Cluster, policy: ApprovalPolicy, directory: Arc<Directory>) {
+    let api = Api::<Csr>::all(cluster.client);
+    let (open, arrived) = (Mutex::new(HashMap::new()), Notify::new());
+    let watching =
+        follow(api.clone(), Config::default().fields(&format!("spec.signerName={}", policy.signer)), |update| {
+            match update {
+                Update::Put(name, request)
+                    if request.spec.username.as_ref() == Some(&policy.requester) && is_open(&request) =>
+                {
+                    open.lock().insert(name, request);
+                    arrived.notify_one();
+                }
+                Update::Put(name, _) | Update::Gone(name) => drop(open.lock().remove(&name)),
+                Update::Listed => {}
+            }
+        });
+    let deciding = async {
+        directory.completed().await;
+        let (mut generation, warnings) = (directory.address_generation(), Throttle::default());
+        loop {
+            let requests: Vec<_> = open.lock().values().cloned().collect();
+            for request in requests {
+                match decide(&api, &request, &policy, &directory).await {
+                    Ok(None) => drop(open.lock().extract_if(|_, other| other.uid() == request.uid()).count()),
+                    Ok(Some(reason)) => debug!("{} is left undecided: {reason}", request.name_any()),
+                    Err(error) if warnings.allow() => warn!("cannot decide {}: {error}", request.name_any()),
+                    Err(_) => {}
+                }
+            }
+            tokio::select! {
+                () = arrived.notified() => {}
+                _ = generation.changed() => {}
+                () = tokio::time::sleep(RETRY) => {}
+            }
+        }
+    };
+    tokio::join!(watching, deciding);
+}
+
+/// Approves or denies, or returns why it did neither.
+pub(super) async fn decide(
+    api: &Api<Csr>,
+    request: &Csr,
+    policy: &ApprovalPolicy,
+    directory: &Directory,
+) -> Result<Option<String>, ApiError> {
+    let (name, spec) = (request.name_any(), &request.spec);
+    let asked = SigningRequest {
+        requester: spec.username.as_deref().unwrap_or_default(),
+        signer: &spec.signer_name,
+        usages: spec.usages.as_deref().unwrap_or_default(),
+        lifetime: spec.expiration_seconds.and_then(|seconds| seconds.try_into().ok()).map(Duration::from_secs),
+        pem: &spec.request.0,
+    };
+    let (kind, message) = match policy.judge(&asked, directory) {
+        Verdict::Approve => ("Approved", "every name belongs to an edge node".into()),
+        Verdict::Deny(reason) => ("Denied", reason),
+        Verdict::Foreign => return Ok(Some("it is not the gateway's".into())),
+        Verdict::Undecided(reason) => return Ok(Some(reason)),
+    };
+    record_verdict(api, request, kind, &message).await?;
+    if kind == "Denied" {
+        warn!("denied {name}: {message}");
+    }
+    Ok(None)
+}
+
+pub(crate) async fn record_verdict(api: &Api<Csr>, request: &Csr, kind: &str, message: &str) -> Result<(), ApiError> {
+    // The version pins the verdict to what was judged, should the request be swapped meanwhile.
+    let patch = json!({
+        "metadata": { "resourceVersion": request.resource_version() },
+        "status": { "conditions": [{ "type": kind, "status": "True", "reason": "EdgegatePolicy", "message": message }] },
+    });
+    call(api.patch_approval(&request.name_any(), &PatchParams::default(), &Patch::Merge(patch))).await.map(drop)
+}
+
+pub(crate) fn condition<'a>(request: &'a Csr, kind: &str) -> Option<&'a CertificateSigningRequestCondition> {
+    request.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
+}
+
+fn is_open(request: &Csr) -> bool {
+    ["Approved", "Denied", "Failed"].iter().all(|kind| condition(request, kind).is_none())
+}

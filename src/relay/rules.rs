@@ -1,0 +1,37 @@
+//! The packet rules that the relay wants, apart from any program that installs them.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+
+/// Only addresses and numbers, so no edge's text can reach a rule.
+pub(super) struct Ruleset {
+    pub targets: BTreeSet<SocketAddr>,
+    pub port: u16,
+    pub host_addresses: Vec<IpAddr>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Family {
+    V4 = 4,
+    V6 = 6,
+}
+
+impl Family {
+    pub(super) const BOTH: [Self; 2] = [Self::V4, Self::V6];
+
+    fn has(self, ip: IpAddr) -> bool {
+        ip.is_ipv4() == (self == Self::V4)
+    }
+}
+
+impl Ruleset {
+    pub(super) fn targets(&self, family: Family) -> impl Iterator<Item = &SocketAddr> {
+        self.targets.iter().filter(move |target| family.has(target.ip()))
+    }
+
+    /// Where pods' connections go. A plain redirect needs an address on the interface that they
+    /// arrive on, and some network plugins give it none.
+    pub(super) fn for_pods(&self, family: Family) -> Option<SocketAddr> {
+        self.host_addresses.iter().find(|ip| family.has(**ip)).map(|ip| SocketAddr::new(*ip, self.port))
+    }
+}

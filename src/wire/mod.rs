@@ -1,0 +1,16 @@
+//! Parsers and encoders. Nothing here does any I/O, so all of it can be fuzzed and tested without a socket.
+
+mod address;
+mod digest;
+pub(crate) mod http;
+pub(crate) mod pem;
+pub(crate) mod proxy;
+pub(crate) mod spdy;
+pub mod tunnel;
+mod upgrade;
+pub mod websocket;
+
+pub(crate) use address::{Address, NodeName};
+pub use digest::sha256;
+pub(crate) use digest::short_digest;
+pub use upgrade::Protocol;

@@ -1,0 +1,105 @@
+//! SPDY/3 frames. Header blocks stay compressed and unread.
+
+use bytes::{Buf, BufMut, BytesMut};
+
+pub(crate) const SYN_STREAM: u16 = 1;
+pub(crate) const SYN_REPLY: u16 = 2;
+pub(crate) const RST_STREAM: u16 = 3;
+pub(crate) const PING: u16 = 6;
+pub const FIN: u8 = 1;
+
+const HEADER: usize = 8;
+const CONTROL_VERSION_3: u32 = 0x8003 << 16;
+const REFUSED_STREAM: u32 = 3;
+const MAX_CONTROL: usize = 64 << 10;
+/// Longer frames are passed on in pieces of this size, so that other streams get turns between them.
+pub(crate) const PIECE: usize = 16 << 10;
+/// All header blocks in one direction form one zlib stream, which starts with these bytes.
+const ZLIB_START: &[u8] = b"\x78\x01";
+/// A stored zlib block that holds a count of no headers, and a flush marker.
+const NO_HEADERS: &[u8] = b"\0\x04\0\xfb\xff\0\0\0\0\0\0\0\xff\xff";
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct SpdyError(&'static str);
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Frame {
+    Control { kind: u16, flags: u8, body: BytesMut },
+    Data { stream: u32, flags: u8, body: BytesMut },
+}
+
+impl Frame {
+    pub(crate) fn encode(&self, output: &mut BytesMut) {
+        let (first, flags, body) = match self {
+            Self::Control { kind, flags, body } => (CONTROL_VERSION_3 | u32::from(*kind), flags, body),
+            Self::Data { stream, flags, body } => (*stream, flags, body),
+        };
+        output.reserve(HEADER + body.len());
+        output.put_u32(first);
+        output.put_u8(*flags);
+        output.put_uint(body.len() as u64, 3);
+        output.put_slice(body);
+    }
+
+    pub(crate) fn ping(id: u32) -> Self {
+        Self::Control { kind: PING, flags: 0, body: id.to_be_bytes()[..].into() }
+    }
+
+    pub(crate) fn reply(stream: u32, is_first: bool) -> Self {
+        let body = [&stream.to_be_bytes()[..], if is_first { ZLIB_START } else { &[] }, NO_HEADERS].concat();
+        Self::Control { kind: SYN_REPLY, flags: 0, body: body[..].into() }
+    }
+
+    pub(crate) fn refusal(stream: u32) -> Self {
+        let body = [stream, REFUSED_STREAM].map(u32::to_be_bytes).as_flattened().into();
+        Self::Control { kind: RST_STREAM, flags: 0, body }
+    }
+}
+
+/// Yields long data frames as several short ones, so that its output is always between frames.
+#[derive(Default)]
+pub(crate) struct Decoder {
+    /// The stream, flags and remaining length of a data frame that has begun.
+    unfinished: Option<(u32, u8, usize)>,
+}
+
+impl Decoder {
+    pub(crate) fn decode(&mut self, input: &mut BytesMut) -> Result<Option<Frame>, SpdyError> {
+        let (stream, flags, left) = match (self.unfinished, input.first_chunk::<HEADER>()) {
+            (Some(unfinished), _) => unfinished,
+            (None, None) => return Ok(None),
+            (None, Some(&[a, b, c, d, flags, high, middle, low])) => {
+                let first = u32::from_be_bytes([a, b, c, d]);
+                let length = usize::from(high) << 16 | usize::from(middle) << 8 | usize::from(low);
+                if first >> 31 == 1 {
+                    return control(input, first, flags, length);
+                }
+                input.advance(HEADER);
+                *self.unfinished.insert((first, flags, length))
+            }
+        };
+        let size = left.min(PIECE);
+        if input.len() < size {
+            return Ok(None);
+        }
+        self.unfinished = (size < left).then_some((stream, flags, left - size));
+        Ok(Some(Frame::Data { stream, flags: if size < left { 0 } else { flags }, body: input.split_to(size) }))
+    }
+}
+
+fn control(input: &mut BytesMut, first: u32, flags: u8, length: usize) -> Result<Option<Frame>, SpdyError> {
+    let kind = u16::try_from(first ^ CONTROL_VERSION_3).map_err(|_| SpdyError("the version is not 3"))?;
+    if length > MAX_CONTROL || (kind == PING && length != 4) {
+        return Err(SpdyError("a control frame has the wrong length"));
+    }
+    if input.len() < HEADER + length {
+        return Ok(None);
+    }
+    input.advance(HEADER);
+    Ok(Some(Frame::Control { kind, flags, body: input.split_to(length) }))
+}
+
+pub(crate) fn stream_of(control_body: &[u8]) -> Option<u32> {
+    control_body.first_chunk().map(|id| u32::from_be_bytes(*id) & (u32::MAX >> 1))
+}

@@ -1,0 +1,24 @@
+//! The protocols that exec, attach and port-forward switch to.
+
+use http::HeaderValue;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Spdy,
+    WebSocket,
+}
+
+impl Protocol {
+    pub fn named(upgrade: &HeaderValue) -> Option<Self> {
+        [Self::Spdy, Self::WebSocket]
+            .into_iter()
+            .find(|protocol| upgrade.as_bytes().eq_ignore_ascii_case(protocol.name().as_bytes()))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Spdy => "SPDY/3.1",
+            Self::WebSocket => "websocket",
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The kubelet of a simulated edge, as the tests and benchmarks need it.
+//!
+//! Every pod logs `hello from NODE`, except `seq-N` (the numbers 1 to N), `missing` (404) and
+//! `truncated` (an answer that stops halfway).
+
+pub(crate) mod commands;
+
+use std::collections::HashSet;
+use std::fmt::Write as _;
+use std::io;
+
+use edgegate::internals::runtime::{self, Incoming};
+use edgegate::internals::{FIN, Request, data_frame};
+use futures::future::BoxFuture;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter, DuplexStream};
+
+pub(crate) fn serve(node: String, request: Request, socket: DuplexStream) -> BoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(answer(node, request, socket))
+}
+
+async fn answer(node: String, request: Request, mut socket: DuplexStream) -> anyhow::Result<()> {
+    let (status, body) = match request.path.split('/').skip(1).collect::<Vec<_>>()[..] {
+        [_, _, "missing", ..] => ("404 Not Found", "pod \"missing\" does not exist".into()),
+        ["containerLogs", _, pod, _] => return Ok(logs(&node, pod, &request, socket).await?),
+        ["portForward", ..] => return forward_ports(&node, &request, socket).await,
+        [action @ ("exec" | "attach"), ..] => {
+            // Attaching joins the main process, which is `cat`.
+            let command: Vec<_> =
+                if action == "attach" { vec!["cat"] } else { request.parameters("command").collect() };
+            return runtime::exec(&request, socket, |stdin, stdout| commands::run(&node, &command, stdin, stdout))
+                .await;
+        }
+        ["healthz", ..] => ("200 OK", "ok".into()),
+        ["metrics", ..] => ("200 OK", metrics(&node)),
+        ["stats", "summary"] => ("200 OK", json!({ "node": { "nodeName": node }, "pods": [] }).to_string()),
+        ["pods"] | ["runningpods", ""] => {
+            ("200 OK", json!({ "kind": "PodList", "apiVersion": "v1", "items": [] }).to_string())
+        }
+        _ => ("200 OK", format!("{} of {node}\n", request.path)),
+    };
+    let (encoding, body) =
+        match request.header("Accept-Encoding").contains("gzip") && request.path.starts_with("/metrics") {
+            true => ("Content-Encoding: gzip\r\n", gzip(body.as_bytes())?),
+            false => ("", body.into_bytes()),
+        };
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4\r\n{encoding}Content-Length: {}\r\n\r\n",
+        body.len()
+    );
+    socket.write_all(&[head.as_bytes(), &body].concat()).await?;
+    if request.header("Connection") != "close" {
+        socket.read_u8().await?;
+    }
+    Ok(())
+}
+
+async fn logs(node: &str, pod: &str, request: &Request, socket: DuplexStream) -> io::Result<()> {
+    let mut socket = BufWriter::new(socket);
+    socket.write_all(b"HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nTransfer-Encoding: chunked\r\n\r\n").await?;
+    let count = pod.strip_prefix("seq-").and_then(|count| count.parse::<u64>().ok());
+    let tail = request.parameters("tailLines").find_map(|lines| lines.parse().ok()).unwrap_or(u64::MAX);
+    let mut bytes_left = request.parameters("limitBytes").find_map(|bytes| bytes.parse().ok()).unwrap_or(usize::MAX);
+    for number in count.unwrap_or(1).saturating_sub(tail) + 1..=count.unwrap_or(1) {
+        let mut line = if count.is_some() { format!("{number}\n") } else { format!("hello from {node}\n") };
+        line.truncate(bytes_left);
+        if line.is_empty() {
+            break;
+        }
+        bytes_left -= line.len();
+        socket.write_all(format!("{:x}\r\n{line}\r\n", line.len()).as_bytes()).await?;
+    }
+    socket.flush().await?;
+    if request.flag("follow") && bytes_left > 0 {
+        socket.read_u8().await?;
+    }
+    if pod != "truncated" {
+        socket.write_all(b"0\r\n\r\n").await?;
+    }
+    socket.flush().await
+}
+
+fn metrics(node: &str) -> String {
+    (0..500).fold(String::new(), |mut text, series| {
+        writeln!(text, "container_cpu_usage_seconds_total{{node=\"{node}\",id=\"{series}\"}} 1").ok();
+        text
+    })
+}
+
+/// One stored block: valid, though no smaller.
+fn gzip(plain: &[u8]) -> anyhow::Result<Vec<u8>> {
+    let size = u16::try_from(plain.len())?;
+    let step = |crc: u32, _| (crc >> 1) ^ (0xedb8_8320 * (crc & 1));
+    let crc = !plain.iter().fold(!0, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), step));
+    let header = b"\x1f\x8b\x08\0\0\0\0\0\0\xff\x01";
+    Ok([
+        &header[..],
+        &size.to_le_bytes(),
+        &(!size).to_le_bytes(),
+        plain,
+        &crc.to_le_bytes(),
+        &u32::from(size).to_le_bytes(),
+    ]
+    .concat())
+}
+
+/// Every port answers any request with `page from NODE`.
+async fn forward_ports(node: &str, request: &Request, socket: DuplexStream) -> anyhow::Result<()> {
+    let (mut input, output) = runtime::upgrade(request, socket, "portforward.k8s.io").await?;
+    let page = format!("HTTP/1.0 200 OK\r\n\r\npage from {node}\n");
+    let mut served = HashSet::new();
+    loop {
+        match input.next_spdy(&output).await? {
+            Incoming::Data { stream, body, .. } if !body.is_empty() && served.insert(stream) => {
+                output.write(&data_frame(stream, FIN, page.as_bytes())).await?;
+            }
+            Incoming::Data { stream, fin: true, .. } if !served.remove(&stream) => {
+                output.write(&data_frame(stream, FIN, &[])).await?
+            }
+            _ => {}
+        }
+    }
+}
