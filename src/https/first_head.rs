@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 /// Well under what `http::Uri` can hold.
 const LONGEST_LINE: usize = 32 << 10;
 
-/// The query of a request whose target had to go without it.
+/// A query that is too long for hyper. It is taken out of the request line and carried separately.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct LongQuery(pub Arc<str>);
 

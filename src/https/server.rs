@@ -22,7 +22,7 @@ use crate::pki::{HTTP_1, HTTP_2, Summary, server_config};
 use crate::telemetry::{AuditRecord, Ending, Metrics, Throttle, timestamp};
 use crate::wire::proxy::Origin;
 
-/// Callers are in the cloud, so this is many round trips.
+/// How long a handshake is safe from being closed to make room. A second is ample within the cloud.
 const HANDSHAKE_GRACE: Duration = Duration::from_secs(1);
 
 pub(crate) struct HttpsServer {

@@ -55,7 +55,7 @@ impl Locator {
         }
     }
 
-    /// A node with a port of its own was not meant by a dial to a neighbour's.
+    /// Whether the node has its own port from `sharedAddressPorts`, and the caller dialled another.
     fn has_other_port(&self, node: &Node, connection: &[Claim]) -> bool {
         let own = node.kubelet_port.filter(|port| self.shared_ports.as_ref().is_some_and(|range| range.contains(port)));
         own.is_some_and(|own| {
@@ -83,9 +83,9 @@ impl Locator {
     }
 }
 
-/// The API server passes on an upgrade through `nodes/NAME/proxy` with no trace of NAME, so the
-/// pod must not choose the node. It drops the query, and its pod subresources never send these
-/// forms. A POST looks like kubectl's port-forward, and only the dialled address can tell those apart.
+/// The API server passes on an upgrade through `nodes/NAME/proxy` without NAME, so the pod must not choose the
+/// node for it. Two forms can only come that way: an upgrade on a route that takes none, and a GET upgrade with
+/// no query. A POST looks like kubectl's own port-forward, so only the dialled address can tell those apart.
 fn is_from_node_proxy(route: &Route, head: &Parts) -> bool {
     is_upgrade(&head.headers) && (!route.upgrades() || (head.method == Method::GET && query_of(head).is_empty()))
 }

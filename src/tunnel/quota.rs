@@ -68,7 +68,7 @@ impl StreamQuota {
         self.held.entry(share.clone()).and_modify(|held| *held -= 1);
         self.held.retain(|_, held| *held > 0);
         if self.held.is_empty() {
-            // An emptied map keeps its last node, and most tunnels are idle.
+            // An emptied `BTreeMap` keeps one allocation. Free it, because most tunnels are idle.
             self.held = BTreeMap::new();
         }
     }

@@ -14,7 +14,8 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep};
 
 const NAP: Duration = Duration::from_millis(8);
-/// On a link with a longer round trip than this, a nap is lost in the noise.
+/// Reads are not batched for this long after a write, so that an echo is not delayed. On a link with a longer
+/// round trip, the delay hardly matters.
 const ALERT_AFTER_WRITE: Duration = Duration::from_millis(100);
 /// This much within `BULK_WINDOW` is a bulk transfer.
 const BULK_BYTES: usize = 16 << 10;

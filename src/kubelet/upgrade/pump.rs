@@ -30,7 +30,7 @@ enum CallerGone {
 pub(crate) struct Upgraded {
     pub stream: Stream,
     pub splice: Splice,
-    /// Whether the caller's own client can go without the caller noticing.
+    /// Whether kubectl can disconnect unnoticed, as it can when the API server translates WebSocket to SPDY.
     pub hides_its_client: bool,
 }
 

@@ -22,7 +22,8 @@ pub(super) struct Spdy {
     streams: Vec<u32>,
     /// Those that the runtime has not accepted yet.
     unanswered: Vec<u32>,
-    /// The runtime may drop data until it has, so the caller's first data waits here.
+    /// The runtime may drop data until it has accepted every stream, so the caller's first data frame waits
+    /// here.
     held: Option<Frame>,
     finished: bool,
 }
