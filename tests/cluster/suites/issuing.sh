@@ -105,7 +105,7 @@ on cp touch /run/rotated
 check "an open stream outlives all three" logged cp shell '10.77.0.2 cp'
 on cp rm /run/rotated
 start_edge edge-a
-check "an edge from the replaced tunnel CA is refused" logged cloud gateway 'no trusted CA signed it.*join it again.*node=edge-a'
+check "an edge from the replaced tunnel CA is refused" logged cloud gateway 'untrusted peer.*CN=system:node:edge-a.*no trusted CA signed it.*join it again'
 set_tunnel_ca "$original"
 controllers
 check "and the old CAs can come back" await 40 reachable

@@ -1,5 +1,6 @@
 cloudCore:
-  image: {tag: "1"}
+  image:
+    tag: "1"
   hostNetWork: true
   replicaCount: 1
   strategy: {}
