@@ -67,5 +67,5 @@ up() {
   edge edge-a 11 192.168.1.100
   pod web edge-a
   # The simulated edge has no control link, so this holds one and redials it.
-  [[ -n ${KUBEEDGE_BIN:-} ]] || start edge-a control-link socat -u "TCP:$(address_of "$HUB"):10000,forever,interval=0.2,fork,max-children=1" /dev/null
+  [[ -n ${KUBEEDGE_BIN:-} ]] || start edge-a control-link sh -c "while :; do socat -u TCP:$(address_of "$HUB"):10000 /dev/null; sleep 0.2; done"
 }

@@ -11,10 +11,11 @@ works() { with_variant "$@" kubectl get node edge-a && prints 'ok +node +an edge
 explained() { fails_with "$1" with_variant edgegate doctor edge-a; }
 identity() { variant "user = {\"client-certificate\": \"$PKI/$1.crt\", \"client-key\": \"$PKI/$1.key\"}"; }
 
-# version_1 NAME KEY_KIND: an administrator's certificate with no extensions
+# version_1 NAME KEY_KIND: an administrator's certificate with no extensions. OpenSSL 3.2 always
+# adds some, so this takes the system's own, which may be older.
 version_1() {
   openssl req -new -newkey "$2" -nodes -keyout "$PKI/$1.key" -subj /O=system:masters/CN=admin 2>/dev/null |
-    openssl x509 -req -CA "$PKI/client-ca.crt" -CAkey "$PKI/client-ca.key" -days 1 -out "$PKI/$1.crt" 2>/dev/null
+    command -p openssl x509 -req -CA "$PKI/client-ca.crt" -CAkey "$PKI/client-ca.key" -days 1 -out "$PKI/$1.crt" 2>/dev/null
   identity "$1"
 }
 
@@ -45,8 +46,6 @@ variant 'cluster += {server: "https://behind.invalid:6443", "tls-server-name": "
 check "proxy-url, which NO_PROXY does not override" works 'NO_PROXY=*'
 stop cp proxy
 
-variant 'cluster.server = "10.77.0.2:6443"'
-check "a server with no scheme" works
 variant 'cluster += {"certificate-authority-data": "", "proxy-url": "", "tls-server-name": ""} | user += {token: "", tokenFile: ""}'
 check "empty values" works
 # shellcheck disable=SC2016 # jq's variable

@@ -29,7 +29,7 @@ check "which finds nothing to warn of" await 60 lacks 'warning|BROKEN' doctor
 may() { k auth can-i --as system:serviceaccount:kubeedge:edgegate -n kubeedge "$@"; }
 for right in 'get secrets/casecret' 'list secrets' 'watch secrets/cloudcoresecret' 'watch configmaps/tunnelport' 'create pods' 'get nodes --subresource proxy'; do
   # shellcheck disable=SC2086 # several words
-  check "the gateway may not $right" fails_with '^no' may $right
+  check "the gateway may not $right" fails_with '\bno$' may $right
 done
 check "the relay may read no Secret" fails_with '^no' may get secrets/casecret --as system:serviceaccount:kubeedge:edgegate-relay
 check "the hooks' accounts are gone" lacks 'edgegate.installer|(account|role).*edgegate.doctor' objects
