@@ -64,7 +64,11 @@ func upgradeProbes() (probes []probe) {
 		execPath + "command=true", execPath + "output=1&error=1", execPath + "command=echo&command=%0aé+%26&output=1&error=1",
 		execPath + "output=1&error=1&command=echo&command=" + strings.Repeat("x", 70_000),
 	} {
-		for _, path := range []string{path, viaAPIServer.Replace(path)} {
+		ways := []string{path}
+		if strings.HasPrefix(path, execPath) {
+			ways = append(ways, viaAPIServer.Replace(path))
+		}
+		for _, path := range ways {
 			add("SPDY "+path, spdyStream{path, version4, ""}.send, strings.Contains(path, "missing"), same)
 			add("WebSocket "+path, webSocket{path: path, protocols: version4}.send, strings.Contains(path, "missing"), same)
 		}
