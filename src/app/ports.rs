@@ -94,9 +94,12 @@ impl Ports {
         [&self.kubelet, &self.tunnel].iter().any(|port| matches!(port.state(), State::Reserved(_)))
     }
 
-    /// cloudcore never holds the health port. So if all three ports are taken, another gateway has them.
+    /// cloudcore never holds the health port or the admin port, so if one is taken, another gateway
+    /// has it. Some ports can be free even so, when an upgrade changes them.
     pub(super) fn are_held_by_another_gateway(&self) -> bool {
-        [&self.kubelet, &self.tunnel, &self.health].iter().all(|port| matches!(port.state(), State::Taken(_)))
+        let is_taken = |port: &&Arc<Port>| matches!(port.state(), State::Taken(_));
+        [&self.health, &self.admin].iter().any(is_taken)
+            && [&self.kubelet, &self.tunnel].iter().all(|port| is_taken(port) || port.state() == State::Listening)
     }
 }
 

@@ -1,6 +1,8 @@
 {{- $settings := include "edgegate.settings" . | fromJson }}
 {{- $cloudcore := include "edgegate.cloudcore" . | fromJson }}
 {{- $labels := include "edgegate.labels" (list . "gateway") }}
+{{- /* New pods must spread over the hosts whatever the old ones do, so they need a label of their own. */}}
+{{- $revision := dict "edgegate/revision" (list .Chart.Version (omit .Values "replicas") (include "edgegate.cloudPod" .) | toJson | sha256sum | trunc 16) }}
 {{- $copiesCa := eq $settings.tunnel.caFile (include "edgegate.caCopy" .) }}
 {{- include "edgegate.account" (dict "root" . "name" "edgegate" "component" "gateway" "rules" (include "edgegate.gatewayRules" .)) }}
 ---
@@ -28,7 +30,7 @@ spec:
     matchLabels: {{- include "edgegate.selector" "gateway" | nindent 6 }}
   template:
     metadata:
-      labels: {{- merge (fromYaml $labels) .Values.podLabels | toYaml | nindent 8 }}
+      labels: {{- merge (fromYaml $labels) $revision .Values.podLabels | toYaml | nindent 8 }}
       annotations: {{- merge (dict "checksum/settings" (toJson $settings | sha256sum)) .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
       serviceAccountName: edgegate
@@ -52,7 +54,7 @@ spec:
               podAffinityTerm:
                 topologyKey: kubernetes.io/hostname
                 labelSelector:
-                  matchLabels: {{- include "edgegate.selector" "gateway" | nindent 20 }}
+                  matchLabels: {{ toJson $revision }}
       {{- if not .Values.state.existingClaim }}
       initContainers:
         - name: own-state-folder
