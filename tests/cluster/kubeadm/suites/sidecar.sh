@@ -60,7 +60,7 @@ flags=()
 if is_helm_4; then
   on cp env HOME="$LAB" "${HELM:-helm}" plugin install "$REPO/deploy" >/dev/null
   # Any other writer of the ConfigMap causes the conflict, and cloudcore itself is one.
-  cloud patch configmap cloudcore --type merge -p "$(cloudcore_settings | jq -Rs '{data: {"cloudcore.yaml": (. + "# edited\n")}}')" >/dev/null
+  cloud patch configmap cloudcore --type merge -p "$(cloudcore_settings | jq -Rs '{data: {"cloudcore.yaml": (. + "\n# edited\n")}}')" >/dev/null
   check "without --force-conflicts, Helm 4 applies only half of the post-renderer's output" fails_with conflict post_render
   settled
   check "yet cloudcore runs, with the sidecar" prints '^2 0$' cloudcore_pod '"\(.spec.containers | length) \([.status.containerStatuses[].restartCount] | add)"'
