@@ -179,7 +179,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn at_the_limit_only_the_busiest_addresss_oldest_connection_is_closed() {
+    async fn at_the_limit_only_the_busiest_address_oldest_connection_is_closed() {
         let pending = PendingConnections::new(3, GRACE);
         let authenticated = admit(&pending, 2).await.unwrap();
         authenticated.authenticated();

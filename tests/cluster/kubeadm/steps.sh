@@ -59,7 +59,6 @@ doctor() { on cp edgegate doctor "$@"; }
 names() { await 60 fails_with "edge-a.*First broken hop: [a-z-]+ \($1\).  Fix: [^"$'\n'"]*${2:-}" doctor edge-a; }
 health() { on cp curl -sS --max-time 2 -w ' status %{http_code}' "http://$(cloudcore_pod .status.podIP):10006$1"; }
 cloud_stream_answers() { prints 'status 404' on cp curl -sk --max-time 2 -w 'status %{http_code}' "https://$(cloudcore_pod .status.podIP):10003/healthz"; }
-exec_works() { prints '^hi$' k exec web -- echo hi; }
 rules() { for name in cp cloud; do on "$name" sh -ec 'nft list tables; iptables-save; iptables-legacy-save; ipset list -name' || return; done; }
 
 follow_logs() {

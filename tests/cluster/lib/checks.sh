@@ -97,6 +97,8 @@ upgrade_via_edge_a() {
     -H 'Connection: Upgrade' -H 'Upgrade: SPDY/3.1' -H 'X-Stream-Protocol-Version: portforward.k8s.io'
 }
 
+exec_works() { prints '^hi$' k exec web -- echo hi; }
+
 prometheus_value() { on cloud curl -fsS http://127.0.0.1:9090/api/v1/query --data-urlencode "query=$1" | jq -r '.data.result[0].value[1]'; }
 
 # go_test NAME: runs that test of tests/clients/go on the API server's host
@@ -106,6 +108,9 @@ go_test() { on cp env PKI="$PKI" DIFFERENCES="$REPO/docs/kubelet.md" "$CLIENTS/g
 run_suites() {
   local suite
   ((EUID == 0)) || { echo "The cluster tests make network namespaces, so they need root." >&2; exit 1; }
+  # A step between two checks ends the run when it fails, and must not do so in silence.
+  set -o errtrace
+  trap '((BASH_SUBSHELL > 0)) || echo "FAIL  a step at ${BASH_SOURCE[0]##*/}:$LINENO, called from lines ${BASH_LINENO[*]}: $BASH_COMMAND"' ERR
   echo "Cluster tests with $(describe_edge)"
   if [[ ! -e $LAB ]]; then
     trap down EXIT

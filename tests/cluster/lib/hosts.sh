@@ -42,6 +42,13 @@ cpu_ms() { awk -v hertz="$(getconf CLK_TCK)" '{ print int(($14 + $15) * 1000 / h
 descriptors() { find "$(proc "$1" "$2" fd)" -mindepth 1 | wc -l; }
 
 not() { ! "$@"; }
+
+# quietly COMMAND...: shows its output only if it fails
+quietly() {
+  local output
+  output=$("$@" 2>&1) || { echo "$1 failed: $output" >&2; return 1; }
+}
+
 now_ms() { echo $((${EPOCHREALTIME/[.,]/} / 1000)); }
 
 # await SECONDS COMMAND...: until it succeeds

@@ -16,8 +16,8 @@ ca() {
 leaf() {
   openssl ecparam -name prime256v1 -genkey -noout -out "$PKI/$1.key"
   openssl req -new -key "$PKI/$1.key" -subj "$3" |
-    openssl x509 -req -CA "$PKI/$2.crt" -CAkey "$PKI/$2.key" -days "${DAYS:-30}" -out "$PKI/$1.crt" \
-      -extfile <(echo "extendedKeyUsage=$4"; echo "${5:+subjectAltName=$5}") 2>/dev/null
+    quietly openssl x509 -req -CA "$PKI/$2.crt" -CAkey "$PKI/$2.key" -days "${DAYS:-30}" -out "$PKI/$1.crt" \
+      -extfile <(echo "extendedKeyUsage=$4"; echo "${5:+subjectAltName=$5}")
 }
 
 # kubeconfig FILE USER_JSON

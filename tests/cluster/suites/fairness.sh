@@ -3,7 +3,6 @@
 
 gateway cloud
 await 30 reachable
-exec_works() { prints '^hi$' k exec web -- echo hi; }
 
 # The flood comes from the host of the probe and of the API server, so its address does not set it apart.
 serves_in_flood() {

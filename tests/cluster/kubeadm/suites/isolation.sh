@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # With the chart's defaults, rights to one node or one namespace reach no further.
 
-chart install >/dev/null 2>&1
+quietly chart install
 await 60 reachable
 only_edge_a get,create
 
@@ -30,5 +30,5 @@ done
 check "alone again, a node has the usual port" await 20 prints '^10350$' port_of edge-a
 
 k delete clusterrole,clusterrolebinding neighbour >/dev/null
-uninstall >/dev/null 2>&1
+quietly uninstall
 replace_cloudcore

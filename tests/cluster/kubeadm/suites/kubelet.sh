@@ -3,7 +3,7 @@
 #   METRICS_SERVER_BIN=FILE   metrics-server
 #   CONFORMANCE_BIN=FILE      a test binary with Kubernetes' node conformance cases
 
-chart install --set settings.edge.enableLogs=true --set settings.edge.enableConfigz=true >/dev/null 2>&1
+quietly chart install --set settings.edge.enableLogs=true --set settings.edge.enableConfigz=true
 await 60 reachable
 
 # bind NAME VERBS RESOURCES: gives that right to the user and the service account of that name
@@ -21,7 +21,7 @@ for name in metrics stats log pods healthz configz proxy; do bind $name get node
 bind scraper get nodes/metrics
 bind operator get,create nodes/proxy
 leaf foreign foreign-ca /CN=scraper clientAuth
-DAYS=-1 leaf expired ca /CN=scraper clientAuth
+DAYS=0 leaf expired ca /CN=scraper clientAuth
 leaf for-servers ca /CN=scraper serverAuth
 leaf nameless ca /O=system:masters clientAuth
 
@@ -97,5 +97,5 @@ fi
 
 k delete pods twin-1 twin-2 --force &>/dev/null
 k delete clusterroles,clusterrolebindings -l lab=kubelet >/dev/null
-uninstall >/dev/null 2>&1
+quietly uninstall
 replace_cloudcore

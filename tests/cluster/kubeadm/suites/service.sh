@@ -16,7 +16,7 @@ TUNNEL_PORT=30014 start_edge edge-a
 check "an edge that dials that Service has logs" await 60 reachable
 check "with its own certificate" await 10 prints 'CN=system:node:edge-a,O' certificate_at cp 192.168.1.100:10350
 check "an upgrade there leaves logs down for at most 5 s" logs_stay_up 5 h upgrade edgegate "$CHART" --reuse-values --set image.tag=2 --set hooks.verify=true
-uninstall >/dev/null 2>&1
+quietly uninstall
 start_edge edge-a
 
 check "the post-renderer does not have a healthy pod killed first" lacks maxSurge \
