@@ -2,6 +2,7 @@
 //! no flow control, so this module adds it.
 
 mod admission;
+mod backlog;
 mod delivery;
 mod inbox;
 mod link;
@@ -16,6 +17,8 @@ mod spool;
 mod stream;
 
 pub(crate) use admission::{Rejection, TunnelTls, VerifiedEdge};
+pub(crate) use backlog::Backlog;
+pub(crate) use inbox::Cut;
 pub(crate) use quota::{RequestKind, Share};
 pub(crate) use registry::{Absence, Registry};
 pub(crate) use server::TunnelServer;

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::backlog::Backlog;
 use super::inbox::{Cut, Inbox, PendingRead};
 use super::session::{Purpose, SHUTTING_DOWN, Session};
 use crate::telemetry::Held;
@@ -58,6 +59,11 @@ impl Stream {
 
     pub(crate) fn silence(&self) -> Duration {
         self.inbox.silence()
+    }
+
+    /// An empty queue, for input that the edge cannot take yet.
+    pub(crate) fn new_backlog(&self) -> Backlog {
+        Backlog::new(Inbox::new(&self.session.context.spool))
     }
 
     /// Only for use after a 101: before one, edged would read the bytes as a new request.

@@ -234,3 +234,17 @@ async fn a_stream_stuck_on_stdin_ends_in_time_when_its_client_cannot_be_probed()
         &["neither read its stdin", "limits.callerSilence"],
     );
 }
+
+#[tokio::test]
+async fn stdin_that_was_read_ahead_arrives_whole_when_the_command_reads_at_last() {
+    let (fleet, upload) = (Fleet::new().await, sequence(1..=MANY).into_bytes());
+    let Exec { mut input, mut output } = fleet.exec(Protocol::Spdy, &["sh", "-c", "sleep 15; cat"]).await;
+    let sending = async {
+        for frame in upload.chunks(32 << 10) {
+            input.write(frame).await.unwrap();
+        }
+        input.close().await.unwrap();
+    };
+    let reading_ahead = fleet.metric_becomes("spool_bytes ", |bytes| bytes > 1 << 20);
+    assert_whole(&tokio::join!(output.finish(), sending, reading_ahead).0.unwrap());
+}

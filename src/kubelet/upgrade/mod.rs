@@ -3,6 +3,8 @@
 //! The bytes are not merely copied. The gateway follows the frames of the upgraded protocol, to
 //! pace the caller by injected pings, to answer the caller's pings itself, and to report a cut.
 
+mod inlet;
+mod outlet;
 mod pump;
 mod spdy;
 mod splice;

@@ -1,13 +1,14 @@
 //! Moves an upgraded stream's bytes, and ends it so that the caller loses none.
 
-use std::io;
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
+use bytes::Bytes;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 
-use super::{BadFrame, PIECE, Splice};
+use super::Splice;
+use super::inlet::{CallerGone, Inlet};
+use super::outlet::Outlet;
 use crate::config::Limits;
 use crate::https::RequestAudit;
 use crate::telemetry::Ending;
@@ -16,16 +17,6 @@ use crate::tunnel::Stream;
 const TICK: Duration = Duration::from_secs(5);
 /// Hardened runtimes end a stream after five idle minutes.
 const KEEPALIVE_AFTER: Duration = Duration::from_mins(2);
-
-#[derive(Debug, thiserror::Error)]
-enum CallerGone {
-    #[error("the caller closed the connection")]
-    Closed,
-    #[error("the caller's connection failed: {0}")]
-    Io(#[from] io::Error),
-    #[error("the caller sent {0}")]
-    Garbled(#[from] BadFrame),
-}
 
 pub(crate) struct Upgraded {
     pub stream: Stream,
@@ -37,8 +28,8 @@ pub(crate) struct Upgraded {
 pub(crate) async fn carry(caller: impl AsyncRead + AsyncWrite, upgraded: Upgraded, mut audit: RequestAudit) {
     let Upgraded { stream, splice, hides_its_client } = upgraded;
     let (reader, writer) = tokio::io::split(caller);
-    let mut pump =
-        Pump { reader, outlet: Outlet { writer, pending: BytesMut::new(), flushed: true }, splice, hides_its_client };
+    let (inlet, outlet) = (Inlet::new(reader, stream.new_backlog()), Outlet::new(writer));
+    let mut pump = Pump { inlet, outlet, splice, hides_its_client };
     let cut = match pump.exchange(stream, &mut audit).await {
         Ok(cut) => cut,
         Err(_) if pump.splice.has_outcome() => return audit.end(Ending::Complete, None),
@@ -52,7 +43,7 @@ pub(crate) async fn carry(caller: impl AsyncRead + AsyncWrite, upgraded: Upgrade
 }
 
 struct Pump<Io> {
-    reader: ReadHalf<Io>,
+    inlet: Inlet<Io>,
     outlet: Outlet<Io>,
     splice: Splice,
     hides_its_client: bool,
@@ -88,7 +79,11 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                     audit.record.bytes_to_edge += message.take().map_or(0, |sent| sent.len() as u64);
                     last_sent = Instant::now();
                 }
-                read = read(&mut self.reader, &mut self.splice.from_caller), if !held_up => read?,
+                read = self.inlet.advance((!held_up).then_some(&mut self.splice.from_caller)) => {
+                    if let Err(cut) = read? {
+                        return Ok(Some(cut.to_string()));
+                    }
+                }
                 received = stream.recv(), if self.outlet.pending.is_empty() => match received {
                     Ok(Some(bytes)) => arrived = Some(bytes),
                     Ok(None) => return Ok(None),
@@ -106,6 +101,9 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                         return Ok(Some(format!(
                             "the command neither read its stdin nor wrote for {caller_silence:?} (limits.callerSilence)"
                         )));
+                    }
+                    if self.hides_its_client {
+                        self.inlet.note_stuck_for(stream.stuck_for());
                     }
                     if held_up {
                         // We are not reading from the caller, so we would not see it close. A write finds out.
@@ -127,43 +125,9 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                 return Ok(self.outlet.writer.shutdown().await?);
             }
             tokio::select! {
-                read = read(&mut self.reader, &mut self.splice.from_caller) => read?,
+                read = self.inlet.advance(Some(&mut self.splice.from_caller)) => read?.map_err(std::io::Error::other)?,
                 written = self.outlet.advance(), if !self.outlet.is_idle() => written?,
             }
         }
-    }
-}
-
-async fn read(reader: &mut (impl AsyncRead + Unpin), input: &mut BytesMut) -> Result<(), CallerGone> {
-    // A shell's keystrokes need little room; a buffer that filled up gets more.
-    input.reserve(if input.is_empty() { 1024 } else { 2 * PIECE });
-    match reader.read_buf(input).await {
-        Ok(1..) => Ok(()),
-        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error.into()),
-        _ => Err(CallerGone::Closed),
-    }
-}
-
-struct Outlet<Io> {
-    writer: WriteHalf<Io>,
-    pending: BytesMut,
-    flushed: bool,
-}
-
-impl<Io: AsyncWrite> Outlet<Io> {
-    fn is_idle(&self) -> bool {
-        self.pending.is_empty() && self.flushed
-    }
-
-    /// Safe to cancel.
-    async fn advance(&mut self) -> io::Result<()> {
-        if !self.pending.is_empty() {
-            self.flushed = false;
-            self.writer.write_all_buf(&mut self.pending).await?;
-            self.pending = BytesMut::new();
-        }
-        self.writer.flush().await?;
-        self.flushed = true;
-        Ok(())
     }
 }

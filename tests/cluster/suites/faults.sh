@@ -51,13 +51,12 @@ unread_stdin() {
 # Keep the count small: every socket on the machine shares the kernel's TCP memory.
 stdin_memory() {
   unread_kib() { on cloud ss -Htn sport = :10003 | awk '{ unread += $2 } END { print int(unread / 1024) }'; }
-  [[ $SERVER == cloudcore ]] || { gateway cloud 'limits: {callerSilence: 20s}' && await 30 exec_works; }
   on cp bash -c 'for _ in {1..8}; do timeout 10 kubectl exec -i web -- sleep 12 </dev/zero & done; wait' &>/dev/null &
   sleep 8
   at_most $((8 * 288)) "KiB unread in the kernel" "$(unread_kib)" || return
   wait $!
-  left_over() { echo "$(unread_kib) $(metric streams)"; }
-  within 30 prints '^0 0$' left_over
+  left_over() { echo "$(unread_kib) $(metric streams) $(metric spool_bytes)"; }
+  within 30 prints '^0 0 0$' left_over
 }
 
 beside_download() {

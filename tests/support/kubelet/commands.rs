@@ -31,6 +31,12 @@ pub(crate) async fn run(
         ["hostname"] => stdout.send(format!("{node}\n").into()).await?,
         ["sleep", seconds] => tokio::time::sleep(Duration::try_from_secs_f64(seconds.parse()?)?).await,
         ["sh", "-c", script] if let Some(code) = script.strip_prefix("exit ") => return Ok(code.parse()?),
+        ["sh", "-c", script]
+            if let Some(seconds) = script.strip_prefix("sleep ").and_then(|it| it.strip_suffix("; cat")) =>
+        {
+            tokio::time::sleep(Duration::from_secs(seconds.parse()?)).await;
+            return Box::pin(run(node, &["cat"], stdin, stdout)).await;
+        }
         ["seq", last] => {
             let last: u64 = last.parse()?;
             for first in (1..=last).step_by(OUTPUT_PIECE / 10) {
