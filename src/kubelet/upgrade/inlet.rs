@@ -13,10 +13,10 @@ use tokio::io::{AsyncRead, AsyncReadExt, ReadHalf};
 use super::{BadFrame, PIECE};
 use crate::tunnel::{Backlog, Cut};
 
-/// How long stdin is stuck before the first read ahead. The wait doubles for each further one.
-const FIRST_READ_AHEAD: Duration = Duration::from_secs(8);
-/// About what the sockets between kubectl and the gateway hold.
-const READ_AHEAD: usize = 16 << 20;
+/// How long stdin is stuck before the first read ahead. The wait triples for each further one.
+const FIRST_READ_AHEAD: Duration = Duration::from_secs(7);
+/// What the sockets between kubectl and the gateway can hold. Linux grows one receive buffer to 32 MiB.
+const READ_AHEAD: usize = 48 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum CallerGone {
@@ -43,7 +43,7 @@ impl<Io: AsyncRead> Inlet<Io> {
 
     pub(super) fn note_stuck_for(&mut self, stuck_for: Duration) {
         if stuck_for >= self.next_read_ahead {
-            (self.allowance, self.next_read_ahead) = (READ_AHEAD, self.next_read_ahead * 2);
+            (self.allowance, self.next_read_ahead) = (READ_AHEAD, self.next_read_ahead * 3);
         }
     }
 

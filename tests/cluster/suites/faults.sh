@@ -51,7 +51,7 @@ unread_stdin() {
 # Keep the count small: every socket on the machine shares the kernel's TCP memory.
 stdin_memory() {
   unread_kib() { on cloud ss -Htn sport = :10003 | awk '{ unread += $2 } END { print int(unread / 1024) }'; }
-  on cp bash -c 'for _ in {1..8}; do timeout 10 kubectl exec -i web -- sleep 12 </dev/zero & done; wait' &>/dev/null &
+  on cp bash -c 'for _ in {1..8}; do timeout 14 kubectl exec -i web -- sleep 16 </dev/zero & done; wait' &>/dev/null &
   sleep 8
   at_most $((8 * 288)) "KiB unread in the kernel" "$(unread_kib)" || return
   wait $!
