@@ -40,6 +40,10 @@ edge:
   enableLogs: false
   enableConfigz: false
 
+reach:
+  nodePorts: []
+  pods: false
+
 listen:
   kubelet: "[::]:10003"
   tunnel: "[::]:10004"
@@ -72,4 +76,5 @@ limits:
   fleetAddresses: 8000
   unauthenticatedConnections: 1024
   connections: 16384
+  reachConnections: 16384
   drain: 25s

@@ -44,8 +44,9 @@ pub mod internals {
     pub use crate::sim::exec::{Exec, Outcome, Received, data_frame};
     pub use crate::sim::{Caller, Dial, Dialler, Identity, Page, Request, Setup, TestCa, runtime};
     pub use crate::wire::http::{BodyDecoder, Head};
+    pub use crate::wire::port_forward::PortForward;
     pub use crate::wire::proxy::proxy_header;
     pub use crate::wire::spdy::FIN;
-    pub use crate::wire::tunnel::EdgeRequest;
+    pub use crate::wire::tunnel::{EdgePath, EdgeRequest};
     pub use crate::wire::{Protocol, sha256, tunnel, websocket};
 }

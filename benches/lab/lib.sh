@@ -24,6 +24,7 @@ sample() { echo "$2" >>"$RESULTS/$1"; }
 # percentile NAME PERCENT
 percentile() { sort -n "$RESULTS/$1" | awk -v percent="$2" '{ value[NR] = $1 } END { print value[int(NR * percent / 100) + 1] }'; }
 median() { percentile "$1" 50; }
+spread() { echo "$(median "$1") ($(percentile "$1" 0) to $(sort -n "$RESULTS/$1" | tail -n 1))"; }
 ratio() { awk -v a="$1" -v b="$2" 'BEGIN { printf "%.2f", a / b }'; }
 
 # many_nodes FIRST LAST: edge Nodes with nothing behind them, created over one connection pool
@@ -39,5 +40,7 @@ api_requests() {
   awk -v pki="$PKI" '{ print } NR % 2 == 0 { print "cacert = " pki "/server-ca.crt\ncert = " pki "/admin.crt\nkey = " pki "/admin.key\noutput = /dev/null\nfail\nnext" }' |
     sed '$d' | tr '\t' '\n' | on cp curl --no-progress-meter --parallel --parallel-max 16 --config -
 }
+
+api_patches() { sed 's|^data = .*|&\trequest = PATCH\theader = "Content-Type: application/merge-patch+json"|' | api_requests; }
 
 remove_many_nodes() { PATIENCE=600 k delete --raw '/api/v1/nodes?labelSelector=bench' >/dev/null; }

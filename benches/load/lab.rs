@@ -10,7 +10,7 @@ use bytes::BytesMut;
 use edgegate::internals::tunnel::{Kind, Message};
 use edgegate::internals::websocket::{Decoder, Frame, accept_key};
 use edgegate::internals::{
-    Caller, Dial, Dialler, EdgeRequest, Exec, HTTP_1, Identity, Protocol, Received, TestCa, certified_key,
+    Caller, Dial, Dialler, EdgePath, EdgeRequest, Exec, HTTP_1, Identity, Protocol, Received, TestCa, certified_key,
     server_config,
 };
 use futures::{StreamExt, TryStreamExt, stream};
@@ -136,12 +136,19 @@ async fn sink(listen: SocketAddr, path: String, query: String) -> anyhow::Result
         ],
         false => &[("Connection", "close")],
     };
-    let headers = headers.iter().map(|(name, value)| (*name, vec![(*value).to_owned()])).collect();
+    let headers = headers.iter().map(|(name, value)| ((*name).to_owned(), vec![(*value).to_owned()])).collect();
     let mut wire = BytesMut::from(accepted.as_str());
     Message {
         id: 1,
         kind: Kind::Open,
-        payload: EdgeRequest { method: "GET", port: 10350, path, query, headers }.payload(1),
+        payload: EdgeRequest {
+            method: "GET",
+            address: ([127, 0, 0, 1], 10350).into(),
+            path: EdgePath::Plain(path),
+            query,
+            headers,
+        }
+        .payload(1),
     }
     .encode(&mut wire, false);
     tls.write_all(&wire).await?;

@@ -74,6 +74,12 @@ relay:
   port: 10007
   # Also capture port 10250, where prometheus-operator scrapes.
   capture10250: false
+  # With settings.reach, the CIDR ranges in which edges' and their pods' addresses are captured.
+  # Default: the private ranges.
+  reachRanges: []
+  # With settings.reach, the CA that signs kubelets' serving certificates, as PEM text
+  # (--set-file relay.reachCa=ca.crt). Default: the one that signs the API server's.
+  reachCa: ""
   # More flags; see `edgegate relay --help`.
   extraArgs: []
   # It must run wherever kubelets are dialled from, which is usually the tainted control plane.

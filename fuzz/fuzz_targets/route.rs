@@ -1,14 +1,19 @@
-//! Paths: the edge gets one in the same tree, with nothing that it could resolve further.
+//! Paths: edged gets one in the same tree, with nothing that it could resolve further. Another port gets the
+//! path behind its number.
 
 #![no_main]
 
 use edgegate::internals::{OptionalRoutes, Route};
 
 libfuzzer_sys::fuzz_target!(|path: &str| {
-    if let Ok(route) = Route::parse(&http::Method::GET, path, OptionalRoutes { logs: true, configz: true }) {
-        let edge_path = route.edge_path();
+    let Ok(route) = Route::parse(&http::Method::GET, path, OptionalRoutes { logs: true, configz: true }) else {
+        return;
+    };
+    if let Some(edge_path) = route.edge_path() {
         assert_eq!(edge_path.split('/').nth(1), path.split('/').nth(1));
         assert!(!edge_path.contains("//") && !edge_path.contains(char::is_control));
         assert!(edge_path.split('/').all(|segment| segment != "." && segment != ".."));
+    } else if let Route::Reach(_, below) = route {
+        assert!(path.starts_with("/reach/") && below.starts_with('/') && (below == "/" || path.ends_with(&below)));
     }
 });

@@ -3,12 +3,22 @@
 #![no_main]
 
 use bytes::{Bytes, BytesMut};
-use edgegate::internals::{Protocol, Splice};
+use edgegate::internals::{PortForward, Protocol, Splice};
 
 type Steps<'a> = Vec<(bool, &'a [u8])>;
 
 libfuzzer_sys::fuzz_target!(|input: (bool, u8, Steps<'_>)| {
     let (spdy, version, steps) = input;
+    let (mut forward, mut frames) = (PortForward::default(), BytesMut::new());
+    for (_, bytes) in &steps {
+        frames.extend_from_slice(bytes);
+        let before = (forward.ending(), forward.output.len());
+        if forward.decode(&mut frames).is_err() {
+            break;
+        }
+        assert!(before.0.is_none() || before == (forward.ending(), forward.output.len()));
+    }
+
     let versions = ["", "v4.channel.k8s.io", "v4.base64.channel.k8s.io"];
     let version = http::HeaderValue::from_static(versions[usize::from(version) % versions.len()]);
     let names = ["x-stream-protocol-version", "sec-websocket-protocol"].map(http::HeaderName::from_static);

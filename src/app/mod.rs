@@ -2,6 +2,7 @@
 
 mod edge_tls;
 mod material;
+mod parts;
 mod ports;
 mod reservations;
 mod sidecar;
@@ -13,8 +14,7 @@ use std::time::Duration;
 use anyhow::{Context as _, anyhow};
 use futures::FutureExt;
 use futures::future::{OptionFuture, join};
-use tokio::sync::broadcast::error::RecvError;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -22,29 +22,25 @@ use tokio_util::task::TaskTracker;
 use tracing::info;
 
 pub(crate) use material::Files;
+pub(crate) use parts::static_nodes;
 pub(crate) use sidecar::run_as_sidecar;
 
 use self::edge_tls::EdgeTls;
-use self::material::Material;
+use self::parts::Parts;
 use self::ports::Ports;
 use crate::admin::{Admin, Listening};
-use crate::auth::{Gatekeeper, Reviewer};
 use crate::config::{Config, Listen};
 use crate::https::{self, HttpsServer};
 use crate::kube::Cluster;
-use crate::kubelet::{Gateway, Locator};
-use crate::net::{HandshakeLimiter, PendingConnections, answer_probes, raise_descriptor_limit};
-use crate::nodes::{self, Directory, NamePolicy, Node, Pods, Publisher, TunnelChange, Tunnels};
-use crate::pki::{self, Authority, CertificateCache, CsrIssuer, Live, Store, Subject};
-use crate::telemetry::{AuditLog, Metrics, Throttle};
-use crate::tunnel::{self, Registry, SpoolSpace, TunnelServer};
+use crate::net::{answer_probes, raise_descriptor_limit};
+use crate::nodes::{self, Directory, NamePolicy, Publisher};
+use crate::telemetry::Metrics;
+use crate::tunnel::{Registry, TunnelServer};
 
 /// The last part of the drain is kept for telling the remaining callers that their streams were cut.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 const RELEASE_EVERY: Duration = Duration::from_secs(1);
 const SHED_EVERY: Duration = Duration::from_millis(50);
-/// A client sends its ClientHello right behind its connection, however long the round trip is.
-const HELLO_GRACE: Duration = Duration::from_millis(250);
 
 pub(crate) struct App {
     /// As bound, which differs from the settings for port 0.
@@ -57,17 +53,6 @@ pub(crate) struct App {
     /// The kubelet port, which stays open for as long as a tunnel does.
     serving: JoinSet<()>,
     background: JoinSet<()>,
-}
-
-/// What the listeners are built from.
-struct Parts {
-    config: Config,
-    cluster: Option<Cluster>,
-    material: Material,
-    directory: Arc<Directory>,
-    tunnels: Arc<Registry>,
-    metrics: Arc<Metrics>,
-    tasks: TaskTracker,
 }
 
 impl App {
@@ -94,7 +79,8 @@ impl App {
         let edge_tls =
             Arc::new(EdgeTls::new(parts.material.trust.edges.clone(), parts.material.tunnel_certificate.clone())?);
         let (callers, edges) = (parts.callers()?, parts.edges(edge_tls.clone())?);
-        let (server, gateway) = (callers.clone(), parts.gateway(certificates.clone()));
+        let (server, gateway) =
+            (callers.clone(), parts.gateway(certificates.clone(), ports.addresses().kubelet.port(), &mut background));
         serving
             .spawn(ports.kubelet.clone().keep(move |listener| server.clone().accept_from(listener, gateway.clone())));
         // Only a gateway that edges can reach writes to their Nodes.
@@ -189,13 +175,6 @@ pub(crate) fn connect(config: &Config) -> anyhow::Result<Option<Cluster>> {
     }
 }
 
-pub(crate) fn static_nodes(config: &Config, directory: &Directory) {
-    for node in config.nodes.iter().flatten() {
-        directory.upsert(Node::new(node.name.clone(), node.addresses.iter().map(String::as_str)));
-    }
-    directory.mark_complete();
-}
-
 fn reservations(
     config: &Config,
     cluster: Option<&Cluster>,
@@ -220,109 +199,5 @@ async fn release_edges(ports: Ports, edges: Arc<TunnelServer>) {
         if ports.are_left_to_cloudcore() {
             edges.end_idle_tunnels("the gateway has left its ports to cloudStream");
         }
-    }
-}
-
-impl Parts {
-    fn fill_directory(&self, background: &mut JoinSet<()>) -> Option<Arc<Publisher<Registry>>> {
-        let Self { config, directory, tunnels, metrics, .. } = self;
-        let Some(cluster) = &self.cluster else {
-            static_nodes(config, directory);
-            return None;
-        };
-        let ((ports, record), service) = (watch::channel(nodes::TunnelPorts::new()), &config.cluster.gateway_service);
-        background.spawn(nodes::feed_directory(cluster.clone(), service.clone(), directory.clone(), ports));
-        Some(Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()))
-    }
-
-    fn certificates(&self, background: &mut JoinSet<()>) -> anyhow::Result<Arc<CertificateCache>> {
-        let Self { config, directory, metrics, .. } = self;
-        let fleet_limit = config.certificates.fleet.then_some(config.limits.fleet_addresses);
-        let cache =
-            |issuer, store| CertificateCache::new(directory.clone(), issuer, store, fleet_limit, metrics.clone());
-        let cache = match &self.material.authority {
-            Some(authority) => cache(Authority::issuer(authority.clone(), config.issuer.lifetime()), None)?,
-            None => {
-                let cluster = self.cluster.as_ref().context("issuer.kind csr needs a cluster")?;
-                let (state_dir, root_ca) = (config.state_dir(), Live::new(None));
-                let issuer =
-                    CsrIssuer::new(cluster, config.issuer.clone(), &state_dir, directory.clone(), root_ca.clone());
-                let cache = cache(Arc::new(issuer), Some(Store::open(&state_dir)?))?;
-                background.spawn(pki::follow_root_ca(cluster.clone(), root_ca, metrics.clone()));
-                background.spawn(ask_ahead(cache.clone(), directory.clone(), self.tunnels.clone()));
-                cache
-            }
-        };
-        background.spawn(cache.clone().maintain());
-        Ok(cache)
-    }
-
-    fn callers(&self) -> anyhow::Result<Arc<HttpsServer>> {
-        let config = &self.config;
-        let gatekeeper = match &self.cluster {
-            Some(cluster) => Gatekeeper::Cluster(Box::new(Reviewer::new(cluster.client.clone()))),
-            None => Gatekeeper::Subjects(config.clients.allowed_subjects.iter().cloned().collect()),
-        };
-        let audit = AuditLog::open(&config.audit, self.metrics.audit_dropped.clone())?;
-        let context = https::Context {
-            auth: https::Auth { trust: self.material.trust.clone(), gatekeeper },
-            limits: config.limits.clone(),
-            telemetry: https::Telemetry { audit, metrics: self.metrics.clone() },
-            shutdown: https::Shutdown { tasks: self.tasks.clone(), draining: CancellationToken::new() },
-            connections: Arc::new(Semaphore::new(config.limits.connections)),
-        };
-        Ok(HttpsServer::new(context, PendingConnections::new(config.limits.unauthenticated_connections, HELLO_GRACE)))
-    }
-
-    fn edges(&self, tls: Arc<EdgeTls>) -> anyhow::Result<Arc<TunnelServer>> {
-        let limits = self.config.limits.clone();
-        let spool = SpoolSpace::new(self.config.spool_dir(), &limits, self.metrics.spool_bytes.clone())?;
-        Ok(Arc::new(TunnelServer {
-            tls,
-            allow_shared_identity: self.config.tunnel.allow_shared_identity,
-            directory: self.directory.clone(),
-            registry: self.tunnels.clone(),
-            context: Arc::new(tunnel::Context {
-                limits,
-                spool,
-                metrics: self.metrics.clone(),
-                out_of_time: false.into(),
-            }),
-            pending: PendingConnections::new(self.config.limits.unauthenticated_connections, HELLO_GRACE),
-            limiter: HandshakeLimiter::default(),
-            untrusted_warnings: Throttle::default(),
-            tasks: self.tasks.clone(),
-            warnings: Throttle::default(),
-        }))
-    }
-
-    fn gateway(&self, certificates: Arc<CertificateCache>) -> Arc<Gateway> {
-        let locator = Locator {
-            directory: self.directory.clone(),
-            shared_ports: self.config.shared_address_ports.clone().map(|range| range.0),
-            pods: self.cluster.as_ref().map(|cluster| Pods::new(cluster.client.clone())),
-        };
-        Arc::new(Gateway { locator, certificates, tunnels: self.tunnels.clone(), edge: self.config.edge.clone() })
-    }
-}
-
-/// Signing is slow and rate-limited, so connected nodes get their certificates before first use.
-async fn ask_ahead(certificates: Arc<CertificateCache>, directory: Arc<Directory>, tunnels: Arc<Registry>) {
-    directory.completed().await;
-    let mut events = tunnels.events();
-    let mut event = Err(RecvError::Lagged(0));
-    loop {
-        match event {
-            Ok(nodes::TunnelEvent { node, change: TunnelChange::Connected }) => {
-                certificates.ask_ahead(&Subject::Node(node))
-            }
-            Ok(_) => {}
-            Err(_) => tunnels
-                .sessions()
-                .iter()
-                .for_each(|session| certificates.ask_ahead(&Subject::Node(session.node.clone()))),
-        }
-        certificates.ask_ahead(&Subject::Fleet);
-        event = events.recv().await;
     }
 }

@@ -39,10 +39,19 @@ impl fmt::Display for Access {
     }
 }
 
-/// Proof that a caller may reach a node. Only this module makes one.
-#[derive(Debug)]
+/// What a request is for on its node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Target {
+    Kubelet,
+    NodePort(u16),
+    PodPort { namespace: String, name: String, port: u16 },
+}
+
+/// Proof that a caller may reach a target on a node. Only this module makes one.
+#[derive(Clone, Debug)]
 pub(crate) struct Permit {
     node: NodeName,
+    target: Target,
     caller: Arc<Identity>,
     access: Access,
 }
@@ -50,6 +59,10 @@ pub(crate) struct Permit {
 impl Permit {
     pub(crate) fn node(&self) -> &NodeName {
         &self.node
+    }
+
+    pub(crate) fn target(&self) -> &Target {
+        &self.target
     }
 }
 
@@ -77,14 +90,16 @@ impl Gatekeeper {
         caller: &Arc<Identity>,
         access: Access,
         node: NodeName,
+        target: Target,
     ) -> Result<Option<Permit>, ReviewFailed> {
-        Ok(self.allows(caller, access, Some(&node)).await?.then(|| Permit { node, caller: caller.clone(), access }))
+        let is_allowed = self.allows(caller, access, Some(&node)).await?;
+        Ok(is_allowed.then(|| Permit { node, target, caller: caller.clone(), access }))
     }
 
     /// Resolves, with the reason, once the right behind `permit` is gone. An API server that is
     /// away revokes nothing.
     pub(crate) async fn revocation(&self, permit: &Permit) -> String {
-        let Permit { node, caller, access } = permit;
+        let Permit { node, caller, access, .. } = permit;
         loop {
             tokio::time::sleep(RECHECK_EVERY).await;
             if matches!(Box::pin(self.allows(caller, *access, Some(node))).await, Ok(false)) {

@@ -146,7 +146,7 @@ mod tests {
     use tokio::time::timeout;
 
     use super::*;
-    use crate::auth::{Access, Gatekeeper};
+    use crate::auth::{Access, Gatekeeper, Target};
 
     #[tokio::test(start_paused = true)]
     async fn a_revoked_right_is_noticed_within_five_minutes_and_an_outage_revokes_nothing() {
@@ -159,7 +159,8 @@ mod tests {
         });
         let gatekeeper = Gatekeeper::Cluster(Box::new(Reviewer::new(Client::new(api_server, "default"))));
         let (caller, access) = (Arc::default(), Access { verb: "get", subresources: &["proxy"] });
-        let authorize = async |node: &str| gatekeeper.authorize(&caller, access, node.parse().unwrap()).await;
+        let authorize =
+            async |node: &str| gatekeeper.authorize(&caller, access, node.parse().unwrap(), Target::Kubelet).await;
 
         let permit = authorize("a").await.unwrap().unwrap();
         for verdict in [500, 200] {

@@ -1,20 +1,23 @@
 //! `edgegate relay`
 
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use ipnet::IpNet;
 
 use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_PORT, Log, PortRange, RELAY_PORT};
-use crate::kube::Cluster;
+use crate::kube::{Cluster, Credentials};
 use crate::nodes::NamePolicy;
-use crate::relay::{Backend, Policy, Relay};
+use crate::relay::{Backend, Policy, ReachPolicy, Relay};
 use crate::telemetry::init_logging;
+
+const PRIVATE_RANGES: &str = "10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10,fc00::/7";
 
 /// Send this host's connections to edge nodes to the right gateway, with their original destination
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  edgegate relay --kubeconfig relay.kubeconfig\n  edgegate relay --capture-10250   for prometheus-operator"
+    after_help = "Examples:\n  edgegate relay --kubeconfig relay.kubeconfig\n  edgegate relay --capture-10250   for prometheus-operator\n  edgegate relay --reach-port 9100 --reach-pods   for node-exporter and labelled pods"
 )]
 pub(super) struct Arguments {
     /// Default: the pod's service account
@@ -41,6 +44,18 @@ pub(super) struct Arguments {
     /// Capture only addresses in these ranges; repeatable
     #[arg(long, value_name = "CIDR", value_parser = crate::config::address_range)]
     address_range: Vec<IpNet>,
+    /// Also capture this port of edge nodes, as the gateway's reach.nodePorts lists it; repeatable
+    #[arg(long, value_name = "PORT", value_delimiter = ',')]
+    reach_port: Vec<NonZeroU16>,
+    /// Also capture the declared ports of edge pods labelled edgegate/reach=true, as with the gateway's reach.pods
+    #[arg(long)]
+    reach_pods: bool,
+    /// Capture those ports only at addresses in these ranges; repeatable
+    #[arg(long, value_name = "CIDR", value_parser = crate::config::address_range, value_delimiter = ',', default_value = PRIVATE_RANGES)]
+    reach_range: Vec<IpNet>,
+    /// The CA that signs kubelets' serving certificates [default: the one that signs the API server's]
+    #[arg(long, value_name = "FILE")]
+    reach_ca: Option<PathBuf>,
     /// A gateway that the tunnelport record does not list; repeatable
     #[arg(long, value_name = "IP:PORT")]
     gateway: Vec<SocketAddr>,
@@ -65,7 +80,12 @@ impl Arguments {
         init_logging(self.log);
         let termination = super::termination()?;
         let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace)?;
+        let node_ports: Vec<_> = self.reach_port.into_iter().map(NonZeroU16::get).collect();
+        let is_reaching = self.reach_pods || !node_ports.is_empty();
+        let credentials = is_reaching.then(|| Credentials::of(&cluster, self.reach_ca.as_deref())).transpose()?;
+        let reach = ReachPolicy { node_ports, pods: self.reach_pods, ranges: self.reach_range };
         let relay = Relay {
+            reach: credentials.map(|credentials| (reach, credentials)),
             backend: self.backend,
             port: self.port,
             gateway_service: self.gateway_service,

@@ -35,6 +35,8 @@ pub struct Limits {
     pub unauthenticated_connections: usize,
     #[serde(deserialize_with = "count")]
     pub connections: usize,
+    #[serde(deserialize_with = "count")]
+    pub reach_connections: usize,
     #[serde(deserialize_with = "duration")]
     pub drain: Duration,
 }
@@ -57,6 +59,7 @@ impl Default for Limits {
             fleet_addresses: 8000,
             unauthenticated_connections: 1024,
             connections: 16_384,
+            reach_connections: 16_384,
             drain: Duration::from_secs(25),
         }
     }
@@ -86,6 +89,7 @@ impl Limits {
             ("fleetAddresses", self.fleet_addresses),
             ("unauthenticatedConnections", self.unauthenticated_connections),
             ("connections", self.connections),
+            ("reachConnections", self.reach_connections),
         ] {
             ensure!((1..=1 << 24).contains(&count), "limits.{key} must be between 1 and 16777216");
         }

@@ -68,6 +68,10 @@ impl Config {
             !(self.tunnel.self_signed && self.tunnel.cert_file.is_some()),
             "tunnel.selfSigned and tunnel.certFile exclude each other; remove one"
         );
+        let edged_ports = self.edge.port_by_node.values().chain(&self.edge.port).map(|port| port.get());
+        if let Some(port) = edged_ports.chain([EDGED_PORT]).find(|port| self.reach.node_ports.contains(port)) {
+            bail!("reach.nodePorts lists {port}, where edged answers anyone; remove it");
+        }
         self.limits.validate()
     }
 
@@ -79,6 +83,7 @@ impl Config {
             (!self.clients.allowed_subjects.is_empty(), "list the callers' common names in clients.allowedSubjects"),
             (self.tunnel.ca_file.is_some(), "set tunnel.caFile to KubeEdge's CA"),
             (self.shared_address_ports.is_none(), "remove sharedAddressPorts"),
+            (!self.reach.pods, "remove reach.pods"),
         ] {
             ensure!(present, "with `nodes:` there is no cluster to ask, so {fix}");
         }
@@ -199,6 +204,9 @@ mod tests {
             ("limits: {spoolTotal: -1G}", "KiB"),
             ("limits: {connections: 1.5}", "whole number"),
             ("edge: {port: 70000}", "65535"),
+            ("reach: {nodePorts: [9100, 10350]}", "where edged answers"),
+            ("reach: {nodePorts: [10250]}\nedge: {portByNode: {a: 10250}}", "where edged answers"),
+            ("reach: {nodePorts: [9100-9200]}", "is not a port"),
             ("log: {level: loud}", "error, warn, info, debug"),
             ("listen: {admin: example.com:1}", "IP address"),
         ] {
@@ -227,6 +235,7 @@ mod tests {
             (r#"edge: {port: "10250", portByNode: {a: "1"}}"#, "edge: {port: 10250, portByNode: {a: 1}}"),
             (r#"limits: {streamsPerNode: "9"}"#, "limits: {streamsPerNode: 9}"),
             (r#"certificates: {fleet: "False"}"#, "certificates: {fleet: false}"),
+            (r#"reach: {nodePorts: "9100", pods: "yes"}"#, "reach: {nodePorts: [9100], pods: true}"),
             ("certificates: {addressRanges: 10.0.0.0/8}", "certificates: {addressRanges: [10.0.0.0/8]}"),
             ("certificates: {addressRanges: [10.0.0.1]}", "certificates: {addressRanges: [10.0.0.1/32]}"),
         ] {

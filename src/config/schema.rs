@@ -15,6 +15,8 @@ pub(crate) const KUBELET_PORT: u16 = 10003;
 pub(crate) const TUNNEL_PORT: u16 = 10004;
 pub(crate) const RELAY_PORT: u16 = 10007;
 pub(crate) const EDGED_PORT: u16 = 10350;
+/// Where prometheus-operator scrapes, whatever the Node says.
+pub(crate) const STANDARD_KUBELET_PORT: u16 = 10250;
 pub(crate) const KUBEEDGE_NAMESPACE: &str = "kubeedge";
 pub(crate) const KUBELET_SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 
@@ -35,6 +37,8 @@ pub struct Config {
     pub tunnel: Tunnel,
     #[serde(deserialize_with = "section")]
     pub edge: Edge,
+    #[serde(deserialize_with = "section")]
+    pub reach: Reach,
     pub state_dir: Option<PathBuf>,
     pub spool_dir: Option<PathBuf>,
     pub shared_address_ports: Option<PortRange>,
@@ -171,6 +175,21 @@ impl Edge {
     /// Where edged listens on the node's own loopback.
     pub fn port_of(&self, node: &NodeName) -> u16 {
         self.port_by_node.get(node).copied().or(self.port).map_or(EDGED_PORT, Port::get)
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Reach {
+    #[serde(deserialize_with = "units::ports")]
+    pub node_ports: Vec<u16>,
+    #[serde(deserialize_with = "units::switch")]
+    pub pods: bool,
+}
+
+impl Reach {
+    pub fn is_on(&self) -> bool {
+        self.pods || !self.node_ports.is_empty()
     }
 }
 

@@ -11,6 +11,7 @@ use clap::ValueEnum;
 use ipnet::IpNet;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 pub(super) fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let text = String::deserialize(deserializer)?;
@@ -61,6 +62,17 @@ pub(super) fn ranges<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<I
         Ranges::Many(texts) => texts.unwrap_or_default(),
     };
     texts.iter().map(|text| address_range(text).map_err(D::Error::custom)).collect()
+}
+
+/// One port or a list of them.
+pub(super) fn ports<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u16>, D::Error> {
+    let values = match Value::deserialize(deserializer)? {
+        Value::Null => Vec::new(),
+        Value::Array(values) => values,
+        one => vec![one],
+    };
+    let texts = values.iter().map(|value| value.as_str().map_or_else(|| value.to_string(), String::from));
+    texts.map(|text| Port::try_from(text).map(Port::get).map_err(D::Error::custom)).collect()
 }
 
 pub(crate) fn address_range(text: &str) -> Result<IpNet, String> {

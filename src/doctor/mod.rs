@@ -6,6 +6,7 @@ mod hops;
 mod local;
 mod pod_health;
 mod probe;
+mod reach;
 mod report;
 mod rights;
 mod setup;
@@ -68,11 +69,15 @@ impl Doctor {
             }),
             Err(why) => vec![Hop { hop: "workloads", finding: Finding::unseen(format!("they cannot be read: {why}")) }],
         };
-        let report = |facts: &NodeFacts| {
-            let is_healthy = facts.symptom == Symptom::Healthy;
-            NodeReport::new(facts.node.name.clone(), &workloads, hops::follow(&cluster, facts), is_healthy)
+        let settings = cluster.workloads().and_then(|workloads| setup::config(workloads).ok()).unwrap_or_default();
+        let report = async |facts: &NodeFacts| {
+            let (mut hops, is_healthy) = (hops::follow(&cluster, facts), facts.symptom == Symptom::Healthy);
+            if is_healthy {
+                hops.extend(reach::examine(&self.cluster, &settings.reach, &facts.node.name).await);
+            }
+            NodeReport::new(facts.node.name.clone(), &workloads, hops, is_healthy)
         };
-        let reports = facts.iter().map(report).collect();
+        let reports = futures::future::join_all(facts.iter().map(report)).await;
         (Report::new(workloads, reports, more_nodes), cluster.has_chart())
     }
 

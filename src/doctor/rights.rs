@@ -25,7 +25,7 @@ const ALWAYS: [Right; 7] = [
 fn needed(settings: Option<&Config>) -> Vec<Right> {
     const CERTIFICATES: &str = "certificates.k8s.io";
     let defaults = Config::default();
-    let Config { cluster, clients, tunnel, issuer, .. } = settings.unwrap_or(&defaults);
+    let Config { cluster, clients, tunnel, issuer, reach, .. } = settings.unwrap_or(&defaults);
     let asks = issuer.kind == IssuerKind::Csr;
     let approves = asks && settings.is_some() && issuer.approve == Approve::Internal;
     let conditional = [
@@ -34,6 +34,7 @@ fn needed(settings: Option<&Config>) -> Vec<Right> {
         (settings.is_some(), ("watch", "", "configmaps", "~/cloudcore")),
         (clients.ca_file.is_none(), ("watch", "", "configmaps", "kube-system/extension-apiserver-authentication")),
         (tunnel.ca_file.is_none(), ("watch", "", "secrets", "~/casecret")),
+        (reach.pods, ("watch", "", "pods", "/")),
         (asks, ("create", CERTIFICATES, "certificatesigningrequests", "/")),
         (asks, ("get", CERTIFICATES, "certificatesigningrequests", "/")),
         (approves, ("patch", CERTIFICATES, "certificatesigningrequests/approval", "/")),

@@ -26,6 +26,15 @@ impl RequestAudit {
         Self { record, caller, started: Instant::now() }
     }
 
+    /// For a request inside this one, by the same user and to the same port.
+    pub(crate) fn another(&self, route: &'static str) -> Self {
+        let mut inner = Self::new(self.caller.clone(), route);
+        let AuditRecord { user, node, port, is_anonymous, .. } = &self.record;
+        (inner.record.user, inner.record.node) = (user.clone(), node.clone());
+        (inner.record.port, inner.record.is_anonymous) = (*port, *is_anonymous);
+        inner
+    }
+
     /// Records that the stream has started, so that a crash of the gateway hides no access.
     pub(crate) fn record_start(&mut self) {
         self.record.id = Some(format!("{:016x}", fastrand::u64(..)));

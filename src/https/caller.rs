@@ -88,6 +88,11 @@ impl Caller {
         Ok(identity)
     }
 
+    /// Counts the connection against another limit from now on, in place of `limits.connections`.
+    pub(crate) fn move_to(&self, place: OwnedSemaphorePermit, counted: Held) {
+        *self.admitted.lock() = Some((place, counted));
+    }
+
     pub(super) fn has_certificate(&self) -> bool {
         matches!(self.certificate, Some(Ok(_)))
     }

@@ -1,6 +1,7 @@
 //! Connecting to the API server.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 use kube::{Client, Config};
@@ -17,6 +18,7 @@ pub(crate) struct Cluster {
     pub host: String,
     /// KubeEdge's namespace.
     pub namespace: String,
+    pub(super) config: Arc<Config>,
 }
 
 impl Cluster {
@@ -44,9 +46,9 @@ impl Cluster {
         config.default_retry = false;
         let host = config.cluster_url.host().unwrap_or_default().to_owned();
         accept_version_1_identities();
-        let client = Client::try_from(config)
+        let client = Client::try_from(config.clone())
             .map_err(|error| anyhow!("the kubeconfig's credentials are unusable: {}", explain(error)))?;
-        Ok(Self { client, host, namespace: namespace.to_owned() })
+        Ok(Self { client, host, namespace: namespace.to_owned(), config: Arc::new(config) })
     }
 
     /// The user name of a service account in KubeEdge's namespace.

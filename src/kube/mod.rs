@@ -3,6 +3,7 @@
 mod call;
 mod client;
 mod cloudcore;
+mod credentials;
 mod error;
 mod events;
 mod kubeconfig;
@@ -12,6 +13,7 @@ mod watch;
 pub(crate) use call::{call, call_retrying};
 pub(crate) use client::Cluster;
 pub(crate) use cloudcore::{CLOUDCORE, CLOUDCORE_FILE, CloudcoreSettings, cloudcore_file, with_cloud_stream};
+pub(crate) use credentials::Credentials;
 pub(crate) use error::ApiError;
 pub(crate) use events::record_warning;
 pub(crate) use watch::{Update, follow, only};

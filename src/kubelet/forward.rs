@@ -1,27 +1,25 @@
 //! Opens the stream, and turns edged's answer into the caller's response.
 
-use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, LOCATION, UPGRADE};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
-use http_body_util::{BodyExt, StreamBody};
-use hyper::body::Frame;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::time::timeout;
 
+use super::body::{EdgeBody, Source, finished, read_head};
 use super::refusal;
 use super::request::Outbound;
 use super::route::PodAction;
 use super::upgrade::{Splice, Upgraded, carry};
 use crate::auth::Permit;
 use crate::https::{Body, Context, Refusal, RequestAudit, whole};
-use crate::telemetry::Ending;
-use crate::tunnel::{Registry, Stream};
+use crate::tunnel::{Purpose, Registry, Stream};
 use crate::wire::http::{BodyDecoder, Head};
+use crate::wire::tunnel::EdgeRequest;
 
 /// An edge is no more trusted than a caller, so only listed headers come back.
 const PASSED_HEADERS: [&str; 14] = [
@@ -40,9 +38,8 @@ const PASSED_HEADERS: [&str; 14] = [
     "x-stream-protocol-version",
     "cache-control",
 ];
-const MAX_REFUSAL_BODY: usize = 64 << 10;
 
-pub(super) struct Answer {
+pub(crate) struct Answer {
     status: StatusCode,
     headers: HeaderMap,
     rest: Rest,
@@ -58,6 +55,17 @@ enum Rest {
     },
 }
 
+pub(super) fn open_stream(
+    permit: &Permit,
+    request: &EdgeRequest,
+    purpose: &Purpose,
+    tunnels: &Registry,
+) -> Result<Stream, Refusal> {
+    let node = permit.node();
+    let session = tunnels.session(node).map_err(|absence| refusal::offline(node, &absence))?;
+    session.open(request, purpose).map_err(|error| refusal::cannot_open(node, &error))
+}
+
 impl Answer {
     pub(super) async fn fetch(
         permit: Permit,
@@ -66,9 +74,7 @@ impl Answer {
         context: &Arc<Context>,
     ) -> Result<Self, Refusal> {
         let node = &permit.node().clone();
-        let session = tunnels.session(node).map_err(|absence| refusal::offline(node, &absence))?;
-        let opening = session.open(&outbound.request, &outbound.purpose);
-        let mut stream = opening.map_err(|error| refusal::cannot_open(node, &error))?;
+        let mut stream = open_stream(&permit, &outbound.request, &outbound.purpose, tunnels)?;
         let watching = context.clone();
         stream.cut_when(async move { watching.auth.gatekeeper.revocation(&permit).await });
         let opened = Instant::now();
@@ -81,22 +87,13 @@ impl Answer {
             Err(_) => Err(refusal::from_edge(
                 node,
                 StatusCode::GATEWAY_TIMEOUT,
-                unanswered(context.limits.first_byte, outbound.request.port),
+                unanswered(context.limits.first_byte, outbound.request.address.port()),
             )),
         }
     }
 
     async fn read(mut stream: Stream, outbound: &Outbound) -> anyhow::Result<Self> {
-        let mut input = BytesMut::new();
-        let head = loop {
-            match stream.recv().await? {
-                Some(bytes) => input.extend_from_slice(&bytes),
-                None => anyhow::bail!("edged closed the stream without an answer"),
-            }
-            if let Some(head) = Head::parse(&mut input)? {
-                break head;
-            }
-        };
+        let (head, input) = read_head(&mut stream).await?;
         let mut headers = passed_headers(&head.headers);
         let rest = match (head.status == StatusCode::SWITCHING_PROTOCOLS, outbound.upgrade) {
             (true, Some(protocol)) => {
@@ -106,26 +103,38 @@ impl Answer {
                 let splice = Splice::new(protocol.dialect(&head.headers, runs_command), input);
                 Rest::Upgraded(Box::new(Upgraded { stream, splice, hides_its_client: outbound.hides_its_client }))
             }
-            (true, None) => anyhow::bail!("edged switched protocols unasked"),
             (false, Some(_)) => {
                 headers.insert(CONNECTION, HeaderValue::from_static("close"));
-                Rest::RefusedUpgrade(EdgeBody { stream, input, decoder: BodyDecoder::of(&head)? }.beginning().await?)
+                Rest::RefusedUpgrade(EdgeBody::new(stream, input, BodyDecoder::of(&head)?).beginning().await?)
             }
-            (false, None) => {
-                let mut decoder = BodyDecoder::of(&head)?;
-                if let BodyDecoder::Length(length) = decoder {
-                    headers.insert(CONTENT_LENGTH, length.into());
+            (_, None) => {
+                let mut answer = Self::plain(&head, headers, stream, input, outbound.request.method == "HEAD")?;
+                if let Rest::Streamed { is_log_text, .. } = &mut answer.rest {
+                    *is_log_text = outbound.action == Some(PodAction::Logs)
+                        && !answer.headers.contains_key(CONTENT_LENGTH)
+                        && !answer.headers.contains_key(CONTENT_ENCODING);
                 }
-                if outbound.request.method == "HEAD" {
-                    decoder = BodyDecoder::Done;
-                }
-                let is_log_text = outbound.action == Some(PodAction::Logs)
-                    && !headers.contains_key(CONTENT_LENGTH)
-                    && !headers.contains_key(CONTENT_ENCODING);
-                Rest::Streamed { body: EdgeBody { stream, input, decoder }, is_log_text }
+                return Ok(answer);
             }
         };
         Ok(Self { status: head.status, headers, rest })
+    }
+
+    /// An answer that is no upgrade. `headers` are those that go to the caller.
+    pub(super) fn plain(
+        head: &Head,
+        mut headers: HeaderMap,
+        source: impl Source,
+        input: BytesMut,
+        is_for_head: bool,
+    ) -> anyhow::Result<Self> {
+        anyhow::ensure!(head.status != StatusCode::SWITCHING_PROTOCOLS, "it switched protocols unasked");
+        let decoder = BodyDecoder::of(head)?;
+        if let BodyDecoder::Length(length) = decoder {
+            headers.insert(CONTENT_LENGTH, length.into());
+        }
+        let body = EdgeBody::new(source, input, if is_for_head { BodyDecoder::Done } else { decoder });
+        Ok(Self { status: head.status, headers, rest: Rest::Streamed { body, is_log_text: false } })
     }
 
     pub(super) fn into_response(self, upgrade: OnUpgrade, mut audit: RequestAudit) -> Response<Body> {
@@ -140,14 +149,7 @@ impl Answer {
                 whole(Bytes::new())
             }
             Rest::RefusedUpgrade(bytes) => finished(bytes, audit),
-            Rest::Streamed { body, .. } if body.decoder == BodyDecoder::Done => finished(Bytes::new(), audit),
-            Rest::Streamed { body, is_log_text } => {
-                let frames =
-                    futures::stream::unfold(StreamedBody { body, audit, is_log_text }, async |mut streamed| {
-                        Some((streamed.next().await?.map(Frame::data), streamed))
-                    });
-                StreamBody::new(frames).boxed_unsync()
-            }
+            Rest::Streamed { body, is_log_text } => body.stream(audit, is_log_text),
         };
         let mut response = Response::new(body);
         (*response.status_mut(), *response.headers_mut()) = (self.status, self.headers);
@@ -155,7 +157,7 @@ impl Answer {
     }
 }
 
-fn passed_headers(from_edge: &HeaderMap) -> HeaderMap {
+pub(super) fn passed_headers(from_edge: &HeaderMap) -> HeaderMap {
     let passed = from_edge
         .iter()
         .filter(|(name, value)| PASSED_HEADERS.contains(&name.as_str()) || (*name == LOCATION && is_subfolder(value)));
@@ -176,86 +178,6 @@ fn unanswered(waited: Duration, port: u16) -> String {
     format!(
         "edged did not answer within {waited:?} (limits.firstByte). Check that it listens on 127.0.0.1:{port} there, or set edge.port"
     )
-}
-
-fn finished(bytes: Bytes, mut audit: RequestAudit) -> Body {
-    audit.record.bytes_to_caller = bytes.len() as u64;
-    audit.end(Ending::Complete, None);
-    whole(bytes)
-}
-
-struct EdgeBody {
-    stream: Stream,
-    input: BytesMut,
-    decoder: BodyDecoder,
-}
-
-impl EdgeBody {
-    async fn next(&mut self) -> anyhow::Result<Option<Bytes>> {
-        while self.decoder != BodyDecoder::Done {
-            let piece = self.decoder.decode(&mut self.input)?;
-            if !piece.is_empty() {
-                return Ok(Some(piece));
-            }
-            if self.decoder != BodyDecoder::Done {
-                self.refill().await?;
-            }
-        }
-        Ok(None)
-    }
-
-    async fn refill(&mut self) -> anyhow::Result<()> {
-        if self.input.is_empty() {
-            self.input = BytesMut::new();
-        }
-        match self.stream.recv().await? {
-            Some(bytes) => self.input.unsplit(bytes.into()),
-            None if self.decoder == BodyDecoder::UntilEnd => self.decoder = BodyDecoder::Done,
-            None => anyhow::bail!("edged ended the stream before its answer was complete"),
-        }
-        Ok(())
-    }
-
-    async fn beginning(mut self) -> anyhow::Result<Bytes> {
-        let mut gathered = Vec::new();
-        while gathered.len() < MAX_REFUSAL_BODY
-            && let Some(piece) = self.next().await?
-        {
-            gathered.extend_from_slice(&piece);
-        }
-        Ok(gathered.into())
-    }
-}
-
-struct StreamedBody {
-    body: EdgeBody,
-    audit: RequestAudit,
-    is_log_text: bool,
-}
-
-impl StreamedBody {
-    /// An error breaks the connection or resets the stream, so that a cut never looks complete.
-    async fn next(&mut self) -> Option<io::Result<Bytes>> {
-        if self.audit.record.ending != Ending::Cut {
-            match self.body.next().await {
-                Ok(piece) => {
-                    self.audit.record.bytes_to_caller += piece.as_ref().map_or(0, |piece| piece.len() as u64);
-                    if self.body.decoder == BodyDecoder::Done {
-                        self.audit.end(Ending::Complete, None);
-                    }
-                    return piece.map(Ok);
-                }
-                Err(cut) => {
-                    self.audit.end(Ending::Cut, Some(cut.to_string()));
-                    // The API server hides a broken connection from `kubectl logs`, so say it in the text too.
-                    if self.is_log_text {
-                        return Some(Ok(format!("\nedgegate: this log is cut short: {cut}\n").into()));
-                    }
-                }
-            }
-        }
-        Some(Err(io::ErrorKind::ConnectionAborted.into()))
-    }
 }
 
 #[cfg(test)]

@@ -9,10 +9,11 @@ use http::{Request, Response};
 
 use super::forward::Answer;
 use super::locate::Locator;
+use super::reach::{self, Reach};
 use super::refusal::visible_for_logs;
 use super::request::{Outbound, query_of};
 use super::route::{OptionalRoutes, PodAction, Route};
-use crate::auth::Permit;
+use crate::auth::{Permit, Target};
 use crate::config;
 use crate::https::{Body, Caller, Handler, Refusal, RequestAudit, ServingCertificate};
 use crate::pki::{CertificateCache, Choice, choose};
@@ -24,6 +25,12 @@ pub(crate) struct Gateway {
     pub certificates: Arc<CertificateCache>,
     pub tunnels: Arc<Registry>,
     pub edge: config::Edge,
+    pub reach: Arc<Reach>,
+}
+
+enum Outcome {
+    Answered(Answer),
+    Relayed(reach::Connection),
 }
 
 impl Handler for Gateway {
@@ -53,11 +60,14 @@ impl Handler for Gateway {
             describe(&mut audit, route, query_of(&head));
         }
         let is_for_logs = matches!(route, Ok(Route::Pod(PodAction::Logs, _)));
+        // A relay passes the text of a refusal on to its own caller.
+        let wants_status = head.headers.contains_key(UPGRADE) && !matches!(route, Ok(Route::Relayed(_)));
         match self.ask_edge(&head, route.map_err(Refusal::from), &mut audit).await {
-            Ok(answer) => answer.into_response(upgrade, audit),
+            Ok(Outcome::Answered(answer)) => answer.into_response(upgrade, audit),
+            Ok(Outcome::Relayed(connection)) => connection.into_response(upgrade, audit),
             Err(refusal) => {
                 let refusal = if is_for_logs { visible_for_logs(refusal) } else { refusal };
-                audit.refuse(refusal, head.headers.contains_key(UPGRADE))
+                audit.refuse(refusal, wants_status)
             }
         }
     }
@@ -69,14 +79,25 @@ impl Gateway {
         head: &http::request::Parts,
         route: Result<Route, Refusal>,
         audit: &mut RequestAudit,
-    ) -> Result<Answer, Refusal> {
+    ) -> Result<Outcome, Refusal> {
         let (route, permit) = self.authorize(head, route, audit).await?;
-        audit.record.decision = Decision::Allow;
-        let outbound = Outbound::new(&route, head, self.edge.port_of(permit.node()))?;
-        if matches!(route, Route::Pod(..) | Route::NodeLogs(_)) {
-            audit.record_start();
+        match &route {
+            Route::Reach(_, path) => {
+                let request = reach::Request::on_kubelet_port(head, path);
+                Box::pin(self.reach.fetch(&permit, request, audit)).await.map(Outcome::Answered)
+            }
+            Route::Relayed(_) => {
+                Box::pin(reach::Connection::open(&self.reach, permit, head, audit)).await.map(Outcome::Relayed)
+            }
+            Route::Pod(..) | Route::Fixed { .. } | Route::NodeLogs(_) => {
+                audit.record.decision = Decision::Allow;
+                let outbound = Outbound::new(&route, head, self.edge.port_of(permit.node()))?;
+                if !matches!(route, Route::Fixed { .. }) {
+                    audit.record_start();
+                }
+                Answer::fetch(permit, outbound, &self.tunnels, &audit.caller.context).await.map(Outcome::Answered)
+            }
         }
-        Answer::fetch(permit, outbound, &self.tunnels, &audit.caller.context).await
     }
 
     async fn authorize(
@@ -98,13 +119,22 @@ impl Gateway {
             Err(_) => return Err(forbidden()),
         };
         audit.record.node = Some(node.clone());
-        let permit = gatekeeper.authorize(&identity, route.access(), node).await?.ok_or_else(forbidden)?;
+        let permit =
+            gatekeeper.authorize(&identity, route.access(), node, route.target()).await?.ok_or_else(forbidden)?;
         Ok((route, permit))
     }
 }
 
 fn describe(audit: &mut RequestAudit, route: &Route, query: &str) {
     audit.record.route = route.label();
+    audit.record.is_anonymous = matches!(route, Route::Relayed(_));
+    match route.target() {
+        Target::Kubelet => {}
+        Target::NodePort(port) => audit.record.port = Some(port),
+        Target::PodPort { namespace, name, port } => {
+            (audit.record.namespace, audit.record.pod, audit.record.port) = (Some(namespace), Some(name), Some(port));
+        }
+    }
     let Route::Pod(action, pod) = route else { return };
     audit.record.namespace = Some(pod.namespace.clone());
     audit.record.pod = Some(pod.name.clone());

@@ -13,32 +13,87 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode};
 
 use super::request::query_of;
 use super::route::{PodTarget, Route};
+use crate::auth::Target;
+use crate::config::{EDGED_PORT, STANDARD_KUBELET_PORT};
 use crate::https::Refusal;
-use crate::nodes::{Candidates, Claim, Directory, Node, Pods};
+use crate::nodes::{Candidates, Claim, Directory, Names, Node, PodTable, Pods, some_names};
 use crate::wire::NodeName;
+
+/// KubeEdge numbers its cloudcores from edged's port up, and a caller may still know an earlier one.
+const RECENT_KUBELET_PORTS: RangeInclusive<u16> = EDGED_PORT..=10399;
+const ANY_KUBELET_PORT: RangeInclusive<u16> = EDGED_PORT..=19999;
 
 pub(crate) struct Locator {
     pub directory: Arc<Directory>,
     pub shared_ports: Option<RangeInclusive<u16>>,
     /// `None` with no cluster.
     pub pods: Option<Pods>,
+    pub labelled_pods: Arc<PodTable>,
+    /// The ports that the gateway listens on and writes on Nodes.
+    pub own_ports: Vec<u16>,
+    /// `reach.nodePorts`, where other programs listen.
+    pub node_ports: Vec<u16>,
 }
 
 impl Locator {
     pub(crate) async fn locate(&self, route: &Route, connection: &[Claim], head: &Parts) -> Result<NodeName, Refusal> {
-        let candidates = (connection.iter().chain(&header_claim(head)?))
+        let in_header = header_claim(head)?;
+        let name = self.choose(route, connection, in_header.as_ref(), head).await?;
+        match connection.iter().chain(&in_header).find_map(|claim| self.foreign_port(claim, &name)) {
+            None => Ok(name),
+            Some(port) => Err(Refusal::new(
+                StatusCode::MISDIRECTED_REQUEST,
+                format!(
+                    "the request was sent to port {port} of node {name}, which is not its kubelet port. Remove the \
+                     rule that sends that port to the gateway, and list it in reach.nodePorts instead"
+                ),
+            )),
+        }
+    }
+
+    /// The port that was dialled at one of the node's addresses, unless a kubelet is expected there.
+    fn foreign_port(&self, claim: &Claim, name: &NodeName) -> Option<u16> {
+        let port = match claim {
+            Claim::Named(_, port) => (*port)?,
+            Claim::Dialled(address, port) => {
+                port.filter(|_| self.directory.names_at(address).is_some_and(|names| names.includes(name)))?
+            }
+        };
+        let current = self.directory.node(name.as_str())?.kubelet_port;
+        let is_usual = (if current.is_some() { RECENT_KUBELET_PORTS } else { ANY_KUBELET_PORT }).contains(&port)
+            || port == STANDARD_KUBELET_PORT
+            || self.own_ports.contains(&port)
+            || self.shared_ports.as_ref().is_some_and(|range| range.contains(&port));
+        (current != Some(port) && (!is_usual || self.node_ports.contains(&port))).then_some(port)
+    }
+
+    async fn choose(
+        &self,
+        route: &Route,
+        connection: &[Claim],
+        in_header: Option<&Claim>,
+        head: &Parts,
+    ) -> Result<NodeName, Refusal> {
+        let candidates = (connection.iter().chain(in_header))
             .try_fold(Candidates::Any, |left, claim| left.narrow(claim, &self.directory, self.shared_ports.as_ref()))
             .map_err(|mismatch| Refusal::new(StatusCode::NOT_FOUND, mismatch.to_string()))?;
         let candidates = match (candidates, route) {
             // With only one edge node, a pod route can go there at once. If the pod runs elsewhere, edged
             // answers 404.
             (Candidates::Any, Route::Pod(..)) if self.directory.count() == 1 => {
-                Candidates::Among(self.directory.names())
+                Candidates::Among(Names::Many(self.directory.names().into()))
             }
             (candidates, _) => candidates,
         };
         match (&candidates, route, &self.pods) {
             (Candidates::Among(names), ..) if let [only] = &names[..] => Ok(only.clone()),
+            (_, Route::Reach(Target::PodPort { namespace, name, .. }, _), _)
+                if !is_upgrade(&head.headers)
+                    && let Some(pod) = self.labelled_pods.get(namespace, name)
+                    && candidates.includes(&pod.node) =>
+            {
+                Ok(pod.node.clone())
+            }
             (_, Route::Pod(..), Some(_)) if is_from_node_proxy(route, head) => Err(Refusal::new(
                 StatusCode::FORBIDDEN,
                 "this upgrade does not show which node it is for. Use the pod's own subresource, not nodes/NAME/proxy",
@@ -103,10 +158,10 @@ fn header_claim(Parts { headers, uri, .. }: &Parts) -> Result<Option<Claim>, Ref
     }
     if let Some(forwarded) = headers.get("x-forwarded-uri") {
         // A user can take the node's name out of it with `..`, and then chooses `Host` and the pod too.
-        let node = proxied_node(&String::from_utf8_lossy(forwarded.as_bytes())).ok_or_else(|| {
+        let (node, port) = proxied_node(&String::from_utf8_lossy(forwarded.as_bytes())).ok_or_else(|| {
             Refusal::new(StatusCode::BAD_REQUEST, "X-Forwarded-Uri names no node; use /api/v1/nodes/NAME/proxy/PATH")
         })?;
-        return Ok(Some(Claim::Named(node)));
+        return Ok(Some(Claim::Named(node, port)));
     }
     // HTTP/2 has the host in the target.
     let host: Option<Authority> = uri.authority().cloned().or_else(|| headers.get(HOST)?.to_str().ok()?.parse().ok());
@@ -114,23 +169,22 @@ fn header_claim(Parts { headers, uri, .. }: &Parts) -> Result<Option<Claim>, Ref
 }
 
 /// From `/api/v1/nodes/[SCHEME:]NAME[:PORT]/proxy/…`.
-fn proxied_node(uri: &str) -> Option<NodeName> {
+fn proxied_node(uri: &str) -> Option<(NodeName, Option<u16>)> {
     let (target, _) =
         uri.strip_prefix("/api/v1/nodes/")?.split_once('/').filter(|(_, rest)| rest.starts_with("proxy"))?;
     match target.split(':').collect::<Vec<_>>()[..] {
-        [name] | [name, _] | [_, name, _] => name.parse().ok(),
+        [name] => Some((name.parse().ok()?, None)),
+        [name, port] | [_, name, port] => Some((name.parse().ok()?, port.parse().ok())),
         _ => None,
     }
 }
 
 fn ambiguous(names: &[NodeName]) -> Refusal {
-    const NAMED: usize = 10;
-    let named = names.iter().take(NAMED).map(NodeName::as_str).collect::<Vec<_>>().join(", ");
     let message = format!(
-        "{} nodes share that address ({named}{}), so the request could be for any of them. Go through \
+        "{} nodes share that address ({}), so the request could be for any of them. Go through \
          /api/v1/nodes/NAME/proxy, name the node in SNI, or use sharedAddressPorts with the relay",
         names.len(),
-        if names.len() > NAMED { ", …" } else { "" }
+        some_names(names)
     );
     Refusal::new(StatusCode::BAD_GATEWAY, message)
 }
@@ -151,9 +205,9 @@ mod tests {
         for collapsed in ["/api/v1/metrics", "/api/v1/nodes/metrics/cadvisor", "/metrics"] {
             assert_eq!(claim(&[host, ("x-forwarded-uri", collapsed)]), Err(StatusCode::BAD_REQUEST));
         }
-        for target in ["a", "a:10351", "https:a:10351"] {
+        for (target, port) in [("a", None), ("a:10351", Some(10351)), ("https:a:10351", Some(10351))] {
             let uri = format!("/api/v1/nodes/{target}/proxy/metrics");
-            assert_eq!(claim(&[host, ("x-forwarded-uri", &uri)]), Ok(Some(Claim::Named("a".parse().unwrap()))));
+            assert_eq!(claim(&[host, ("x-forwarded-uri", &uri)]), Ok(Some(Claim::Named("a".parse().unwrap(), port))));
             for upgrade in [("upgrade", "SPDY/3.1"), ("connection", "keep-alive, Upgrade")] {
                 assert_eq!(claim(&[host, ("x-forwarded-uri", &uri), upgrade]), Ok(None));
             }

@@ -1,9 +1,11 @@
 //! The kubelet API, which the API server and scrapers call: it parses the route, finds the node,
 //! authorizes the caller and forwards the request.
 
+mod body;
 mod forward;
 mod gateway;
 mod locate;
+mod reach;
 mod refusal;
 mod request;
 pub(crate) mod route;
@@ -11,3 +13,4 @@ pub(crate) mod upgrade;
 
 pub(crate) use gateway::Gateway;
 pub(crate) use locate::Locator;
+pub(crate) use reach::Reach;

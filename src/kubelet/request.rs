@@ -1,6 +1,7 @@
 //! The request that edged gets, built from the authorized route.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 
 use http::header::UPGRADE;
 use http::request::Parts;
@@ -11,7 +12,7 @@ use super::route::{PodAction, Route};
 use crate::https::{LongQuery, Refusal};
 use crate::tunnel::{Purpose, RequestKind, Share};
 use crate::wire::Protocol;
-use crate::wire::tunnel::EdgeRequest;
+use crate::wire::tunnel::{EdgePath, EdgeRequest};
 
 /// Only these headers go to the edge, which keeps credentials away from it. They are spelled as Go looks them
 /// up.
@@ -47,9 +48,9 @@ impl Outbound {
                 Method::HEAD => "HEAD",
                 _ => "GET",
             },
-            port,
-            path: route.edge_path(),
-            query: utf8_percent_encode(query_of(head), UNSAFE_IN_QUERY).collect(),
+            address: (Ipv4Addr::LOCALHOST, port).into(),
+            path: EdgePath::Plain(route.edge_path().ok_or_else(Refusal::no_such_route)?),
+            query: query_for_edge(head),
             headers: headers_for_edge(&head.headers, upgrade),
         };
         let action = match route {
@@ -82,7 +83,11 @@ pub(super) fn query_of(head: &Parts) -> &str {
     head.extensions.get().map_or_else(|| head.uri.query().unwrap_or_default(), |LongQuery(query)| query)
 }
 
-fn headers_for_edge(given: &HeaderMap, upgrade: Option<Protocol>) -> BTreeMap<&'static str, Vec<String>> {
+pub(super) fn query_for_edge(head: &Parts) -> String {
+    utf8_percent_encode(query_of(head), UNSAFE_IN_QUERY).collect()
+}
+
+pub(super) fn headers_for_edge(given: &HeaderMap, upgrade: Option<Protocol>) -> BTreeMap<String, Vec<String>> {
     let values = |name: &'static str| given.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
     let passed: &[&str] = if upgrade.is_some() { &UPGRADE_HEADERS } else { &PLAIN_HEADERS };
     let mut headers: BTreeMap<_, Vec<_>> =
@@ -95,8 +100,7 @@ fn headers_for_edge(given: &HeaderMap, upgrade: Option<Protocol>) -> BTreeMap<&'
         let offered: Vec<_> = offered.filter(|name| !name.starts_with(TOKEN_SUBPROTOCOL)).collect();
         headers.insert(SUBPROTOCOLS, Vec::from_iter((!offered.is_empty()).then(|| offered.join(", "))));
     }
-    headers.retain(|_, values| !values.is_empty());
-    headers
+    headers.into_iter().filter(|(_, values)| !values.is_empty()).map(|(name, values)| (name.into(), values)).collect()
 }
 
 #[cfg(test)]

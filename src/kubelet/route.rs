@@ -6,7 +6,7 @@
 use http::Method;
 use percent_encoding::percent_decode_str;
 
-use crate::auth::Access;
+use crate::auth::{Access, Target};
 
 /// Paths without parameters: the path that edged serves, its metric label, and its subresources.
 const FIXED: [(&str, &str, &[&str]); 13] = [
@@ -35,6 +35,10 @@ pub enum Route {
     },
     /// A decoded path below `/logs/`.
     NodeLogs(String),
+    /// One request to a port of the node or of a pod. The path is that port's own, and stays encoded.
+    Reach(Target, String),
+    /// A relay asks for an upgrade, and then carries a caller's connection to that port.
+    Relayed(Target),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,6 +98,12 @@ impl Route {
             ["exec", ref rest @ ..] => pod(PodAction::Exec, rest),
             ["attach", ref rest @ ..] => pod(PodAction::Attach, rest),
             ["portForward", ref rest @ ..] => pod(PodAction::PortForward, rest),
+            ["reach", ref rest @ ..] => {
+                target(rest).map(|(target, below)| Self::Reach(target, format!("/{}", below.join("/"))))
+            }
+            ["relay", ref rest @ ..] => {
+                target(rest).filter(|(_, below)| below.is_empty()).map(|(target, _)| Self::Relayed(target))
+            }
             _ => fixed(path),
         };
         let route = route.ok_or(RouteError::Unknown)?;
@@ -104,7 +114,14 @@ impl Route {
     }
 
     pub fn upgrades(&self) -> bool {
-        matches!(self, Self::Pod(PodAction::Exec | PodAction::Attach | PodAction::PortForward, _))
+        matches!(self, Self::Pod(PodAction::Exec | PodAction::Attach | PodAction::PortForward, _) | Self::Relayed(_))
+    }
+
+    pub fn target(&self) -> Target {
+        match self {
+            Self::Reach(target, _) | Self::Relayed(target) => target.clone(),
+            Self::Pod(..) | Self::Fixed { .. } | Self::NodeLogs(_) => Target::Kubelet,
+        }
     }
 
     /// A WebSocket exec is a GET, yet it runs a command, so the verb follows the route.
@@ -113,6 +130,8 @@ impl Route {
             Self::Pod(..) => &["proxy"],
             Self::Fixed { subresources, .. } => subresources,
             Self::NodeLogs(_) => &["log"],
+            Self::Reach(..) => &["reach", "proxy"],
+            Self::Relayed(_) => &["reach"],
         };
         Access { verb: if self.upgrades() { "create" } else { "get" }, subresources }
     }
@@ -122,18 +141,36 @@ impl Route {
             Self::Pod(action, _) => action.segment(),
             Self::Fixed { label, .. } => label,
             Self::NodeLogs(_) => "logs",
+            Self::Reach(Target::PodPort { .. }, _) => "reachPod",
+            Self::Reach(..) => "reachPort",
+            Self::Relayed(Target::PodPort { .. }) => "relayedPod",
+            Self::Relayed(_) => "relayedPort",
         }
     }
 
-    pub fn edge_path(&self) -> String {
-        match self {
+    /// `None` for a route that is not edged's.
+    pub fn edge_path(&self) -> Option<String> {
+        Some(match self {
             Self::Pod(action, PodTarget { namespace, name, uid, container }) => {
                 let rest = [Some(namespace), Some(name), uid.as_ref(), container.as_ref()];
                 rest.into_iter().flatten().fold(format!("/{}", action.segment()), |path, segment| path + "/" + segment)
             }
             Self::Fixed { path, .. } => (*path).into(),
             Self::NodeLogs(below) => format!("/logs/{below}"),
+            Self::Reach(..) | Self::Relayed(_) => return None,
+        })
+    }
+}
+
+/// Also returns the segments behind the port.
+fn target<'a>(segments: &'a [&'a str]) -> Option<(Target, &'a [&'a str])> {
+    let number = |text: &str| text.parse().ok().filter(|port: &u16| *port != 0 && port.to_string() == text);
+    match segments {
+        ["ports", port, below @ ..] => Some((Target::NodePort(number(port)?), below)),
+        ["pods", namespace, name, port, below @ ..] if is_object_name(namespace) && is_object_name(name) => {
+            Some((Target::PodPort { namespace: (*namespace).into(), name: (*name).into(), port: number(port)? }, below))
         }
+        _ => None,
     }
 }
 
@@ -205,7 +242,10 @@ mod tests {
             ("/logs/pods/a%20b/", "/logs/pods/a b/", "get", &["log"]),
         ] {
             let route = Route::parse(&Method::GET, path, ALL).unwrap();
-            assert_eq!((route.edge_path().as_str(), route.access()), (edge_path, Access { verb, subresources }));
+            assert_eq!(
+                (route.edge_path().unwrap().as_str(), route.access()),
+                (edge_path, Access { verb, subresources })
+            );
         }
     }
 
@@ -220,6 +260,11 @@ mod tests {
             "/metrics//",
             "/exec/ns/../main",
             "/exec/ns/web",
+            "/reach/ports/0/",
+            "/reach/ports/+9100/",
+            "/reach/ports/65536/",
+            "/reach/pods/ns/../80/",
+            "/relay/ports/9100/more",
             "/",
             "*",
         ] {
@@ -236,7 +281,7 @@ mod tests {
         #[test]
         fn no_path_leaves_the_tree_that_was_authorized(path in r"/(logs|metrics|exec|pods)(/(\.\.|\.|%2e%2e|%2f|%5c|%00|a|pods|)){0,5}") {
             if let Ok(route) = Route::parse(&Method::GET, &path, ALL) {
-                let edge_path = route.edge_path();
+                let edge_path = route.edge_path().unwrap();
                 prop_assert_eq!(edge_path.split('/').nth(1), path.split('/').nth(1));
                 prop_assert!(!edge_path.contains("//") && edge_path.split('/').all(|segment| !segment.starts_with('.')));
             }

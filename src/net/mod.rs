@@ -6,6 +6,7 @@ mod limiter;
 mod listener;
 mod pending;
 mod probe;
+mod refusal;
 
 pub(crate) use destination::{original_destination, read_origin};
 pub(crate) use fetch::{fetch, read_text};
@@ -14,3 +15,4 @@ pub use listener::raise_descriptor_limit;
 pub(crate) use listener::{Listener, bound_kernel_buffers, detect_dead_peer, is_local_address};
 pub(crate) use pending::{PendingConnections, PendingSlot};
 pub(crate) use probe::{answer_probes, ask_readiness};
+pub(crate) use refusal::{OPENING_SIZE, explain_refusal};

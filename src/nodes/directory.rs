@@ -1,164 +1,96 @@
 //! The set of edge nodes, indexed by name and by address.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fmt;
-use std::hash::Hash;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use ipnet::IpNet;
 use parking_lot::RwLock;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::watch;
 use tracing::warn;
 
-use super::{LeftOut, NamePolicy};
+use super::index::Index;
+use super::{Changes, LeftOut, Listing, NamePolicy, Names, Node, Owner, Subscription};
 use crate::wire::{Address, NodeName};
-
-/// Bounds the size of a node's certificate, and its share of the fleet's.
-const MAX_ADDRESSES: usize = 32;
-/// A subscriber that falls further behind than this must look at every node again.
-const CHANGE_BACKLOG: usize = 1024;
-
-/// An edge node as it describes itself. Nothing here is trusted yet.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Node {
-    pub name: NodeName,
-    /// The port that the API server dials.
-    pub kubelet_port: Option<u16>,
-    /// The annotation in which a gateway names itself as the holder of this node's tunnel.
-    pub holder: Option<String>,
-    addresses: Vec<Address>,
-    unusable: Vec<(String, LeftOut)>,
-}
-
-impl Node {
-    pub fn new<'a>(name: NodeName, reported: impl IntoIterator<Item = &'a str>) -> Self {
-        let mut addresses: Vec<Address> = name.as_str().parse().into_iter().collect();
-        let mut unusable = Vec::new();
-        for text in reported {
-            let mut leave_out = |reason| {
-                if unusable.len() < MAX_ADDRESSES {
-                    unusable.push((text.escape_debug().take(253).collect(), reason));
-                }
-            };
-            match text.parse() {
-                Ok(address) if addresses.contains(&address) => {}
-                Ok(address) if addresses.len() < MAX_ADDRESSES => addresses.push(address),
-                Ok(_) => leave_out(LeftOut::TooMany(MAX_ADDRESSES)),
-                Err(_) => leave_out(LeftOut::Malformed),
-            }
-        }
-        addresses.sort();
-        addresses.shrink_to_fit();
-        Self { name, kubelet_port: None, holder: None, addresses, unusable }
-    }
-}
-
-/// A node's addresses, divided into those it may be known by and the rest.
-#[derive(Debug)]
-pub struct Listing {
-    pub node: Arc<Node>,
-    pub addresses: Vec<Address>,
-    pub left_out: Vec<(String, LeftOut)>,
-}
-
-/// Something other than an edge node that holds addresses.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Owner {
-    ApiServer(String),
-    Service(String),
-    CloudNode(String),
-    Gateways,
-}
-
-impl fmt::Display for Owner {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::ApiServer(_) => f.write_str("the API server"),
-            Self::Service(name) => write!(f, "the Service {name}"),
-            Self::CloudNode(name) => write!(f, "the non-edge node {name}"),
-            Self::Gateways => f.write_str("a gateway"),
-        }
-    }
-}
-
-/// A node was added, removed or changed, or one of its addresses may have become allowed or forbidden.
-#[derive(Clone, Debug)]
-pub struct Change(pub NodeName);
 
 pub struct Directory {
     index: RwLock<Index>,
-    changes: broadcast::Sender<Change>,
+    changes: Changes<NodeName>,
+    address_changes: Changes<Address>,
     /// Counts the changes that can alter a certificate.
     address_generation: watch::Sender<u64>,
+    /// The ranges from which each cloud node's pods get their addresses.
+    cloud_pod_ranges: RwLock<HashMap<String, Vec<IpNet>>>,
     complete: watch::Sender<bool>,
 }
 
 impl Directory {
     pub fn new(policy: NamePolicy) -> Self {
+        let mut index = Index::default();
+        index.policy = policy;
         Self {
-            index: RwLock::new(Index { policy, ..Index::default() }),
-            changes: broadcast::Sender::new(CHANGE_BACKLOG),
+            index: RwLock::new(index),
+            changes: Changes::default(),
+            address_changes: Changes::default(),
             address_generation: watch::Sender::new(0),
+            cloud_pod_ranges: RwLock::default(),
             complete: watch::Sender::new(false),
         }
     }
 
     pub fn upsert(&self, node: Node) {
-        let node = Arc::new(node);
-        let mut index = self.index.write();
-        let old = index.nodes.insert(node.name.clone(), node.clone());
-        let old_addresses = match &old {
-            Some(old) if *old == node => return,
-            Some(old) => &old.addresses[..],
-            None => &[],
-        };
-        let mut affected = BTreeSet::from([node.name.clone()]);
-        let moved = old_addresses != node.addresses;
-        if moved {
-            reindex(&mut index.claimants, &node.name, old_addresses, &node.addresses);
-            affected.extend(index.claimants_of(old_addresses.iter().chain(&node.addresses)));
-        }
-        drop(index);
-        if moved {
-            self.log_left_out(&node.name);
-        }
-        self.announce(affected, moved);
+        self.put(&node.name.clone(), Some(&Arc::new(node)));
     }
 
     pub fn remove(&self, name: &str) {
+        if let Some(node) = self.node(name) {
+            self.put(&node.name, None);
+        }
+    }
+
+    fn put(&self, name: &NodeName, new: Option<&Arc<Node>>) {
         let mut index = self.index.write();
-        let Some(old) = index.nodes.remove(name) else { return };
-        let affected = index.claimants_of(&old.addresses);
-        reindex(&mut index.claimants, &old.name, &old.addresses, &[]);
+        let old = index.nodes.get(name).cloned();
+        if old.as_ref() == new {
+            return;
+        }
+        let mut affected = index.put(name, new.cloned());
         drop(index);
-        self.announce(affected, true);
+        affected.insert(name.clone());
+        let has_moved = old.as_ref().map(|old| &old.addresses) != new.map(|new| &new.addresses);
+        if has_moved {
+            self.log_left_out(name);
+        }
+        self.announce(&affected, old.iter().chain(new).flat_map(|node| &node.addresses), has_moved);
     }
 
     /// Replaces what `owner` holds. No edge may be known by those addresses.
-    pub fn reserve(&self, owner: Owner, addresses: Vec<Address>) {
+    pub fn reserve(&self, owner: &Owner, addresses: &[Address]) {
         let mut index = self.index.write();
-        let old = index.holdings.get(&owner).cloned().unwrap_or_default();
-        if old == addresses {
+        if index.holdings.get(owner).map_or(&[][..], Vec::as_slice) == addresses {
             return;
         }
-        reindex(&mut index.owners, &owner, &old, &addresses);
-        let affected = index.claimants_of(old.iter().chain(&addresses));
-        match addresses.is_empty() {
-            true => index.holdings.remove(&owner),
-            false => index.holdings.insert(owner, addresses),
-        };
+        let old = index.reserve(owner, addresses);
+        let affected: BTreeSet<_> =
+            old.iter().chain(addresses).flat_map(|address| index.claimants_of(address)).cloned().collect();
         drop(index);
         affected.iter().for_each(|name| self.log_left_out(name));
-        self.announce(affected, true);
+        self.announce(&affected, old.iter().chain(addresses), !affected.is_empty());
     }
 
-    fn announce(&self, affected: BTreeSet<NodeName>, addresses_moved: bool) {
-        if addresses_moved && !affected.is_empty() {
+    pub(super) fn set_cloud_pod_ranges(&self, node: &str, ranges: Vec<IpNet>) {
+        match ranges.is_empty() {
+            true => self.cloud_pod_ranges.write().remove(node),
+            false => self.cloud_pod_ranges.write().insert(node.to_owned(), ranges),
+        };
+    }
+
+    fn announce<'a>(&self, nodes: &BTreeSet<NodeName>, addresses: impl Iterator<Item = &'a Address>, has_moved: bool) {
+        if has_moved {
             self.address_generation.send_modify(|generation| *generation += 1);
         }
-        for name in affected {
-            self.changes.send(Change(name)).ok();
-        }
+        nodes.iter().for_each(|name| self.changes.announce(name));
+        addresses.for_each(|address| self.address_changes.announce(address));
     }
 
     fn log_left_out(&self, name: &NodeName) {
@@ -184,8 +116,18 @@ impl Directory {
         self.complete.subscribe().wait_for(|complete| *complete).await.ok();
     }
 
-    pub fn changes(&self) -> broadcast::Receiver<Change> {
+    /// The nodes that are added, removed or changed, or whose addresses may have become allowed or forbidden.
+    pub fn changes(&self) -> Subscription<NodeName> {
         self.changes.subscribe()
+    }
+
+    /// The addresses whose owners or nodes change in any way.
+    pub fn address_changes(&self) -> Subscription<Address> {
+        self.address_changes.subscribe()
+    }
+
+    pub fn cloud_pod_ranges(&self) -> Vec<IpNet> {
+        self.cloud_pod_ranges.read().values().flatten().copied().collect()
     }
 
     pub fn address_generation(&self) -> watch::Receiver<u64> {
@@ -216,12 +158,14 @@ impl Directory {
         index.listing(name).filter(|_| index.complete)
     }
 
-    /// The nodes that may be known by `address`, in name order.
-    pub fn nodes_at(&self, address: &Address) -> Vec<Arc<Node>> {
-        let index = self.index.read();
-        let mut nodes: Vec<_> = index.rightful_claimants(address).cloned().collect();
-        nodes.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        nodes
+    /// The nodes that may be known by `address`.
+    pub fn names_at(&self, address: &Address) -> Option<Names> {
+        self.index.read().names_at(address)
+    }
+
+    /// Of several nodes at `ip`, those that have `port` as their kubelet port or have been given it.
+    pub fn sharers_on(&self, ip: IpAddr, port: u16) -> Option<Names> {
+        self.index.read().names_on(ip, port)
     }
 
     /// Why no edge may be known by `address`, if that is so.
@@ -229,84 +173,14 @@ impl Directory {
         self.index.read().check(address).err()
     }
 
-    /// Every IP address that some edge node may be known by, sorted.
-    pub fn fleet_addresses(&self) -> Vec<IpAddr> {
-        let index = self.index.read();
-        let mut ips: Vec<_> = (index.claimants.keys())
-            .filter_map(|address| match address {
-                Address::Ip(ip) => index.rightful_claimants(address).next().map(|_| *ip),
-                Address::Dns(_) => None,
-            })
-            .collect();
-        ips.sort_unstable();
-        ips
-    }
-}
-
-/// Whether a node may use an address is decided on each look-up, so the answer is never stale.
-#[derive(Default)]
-struct Index {
-    policy: NamePolicy,
-    complete: bool,
-    nodes: HashMap<NodeName, Arc<Node>>,
-    claimants: HashMap<Address, Vec<NodeName>>,
-    holdings: HashMap<Owner, Vec<Address>>,
-    owners: HashMap<Address, Vec<Owner>>,
-}
-
-impl Index {
-    fn listing(&self, name: &str) -> Option<Listing> {
-        let node = self.nodes.get(name)?;
-        let mut listing = Listing { node: node.clone(), addresses: Vec::new(), left_out: node.unusable.clone() };
-        for address in &node.addresses {
-            match self.check_claim(&node.name, address) {
-                Ok(()) => listing.addresses.push(address.clone()),
-                Err(reason) => listing.left_out.push((address.to_string(), reason)),
-            }
-        }
-        Some(listing)
+    /// Whether something in the cloud holds `address`.
+    pub fn is_reserved(&self, address: &Address) -> bool {
+        self.index.read().owner_of(address).is_some()
     }
 
-    fn rightful_claimants(&self, address: &Address) -> impl Iterator<Item = &Arc<Node>> {
-        (self.claimants.get(address).into_iter().flatten())
-            .filter(move |name| self.complete && self.check_claim(name, address).is_ok())
-            .filter_map(|name| self.nodes.get(name))
-    }
-
-    fn claimants_of<'a>(&self, addresses: impl IntoIterator<Item = &'a Address>) -> BTreeSet<NodeName> {
-        addresses.into_iter().filter_map(|address| self.claimants.get(address)).flatten().cloned().collect()
-    }
-
-    fn check_claim(&self, claimant: &NodeName, address: &Address) -> Result<(), LeftOut> {
-        self.check(address)?;
-        match address {
-            Address::Dns(name) if name != claimant && self.nodes.contains_key(name) => {
-                Err(LeftOut::OtherNode(name.clone()))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn check(&self, address: &Address) -> Result<(), LeftOut> {
-        self.policy.check(address)?;
-        match self.owners.get(address).and_then(|owners| owners.first()) {
-            Some(owner) => Err(LeftOut::Owned(owner.clone())),
-            None => Ok(()),
-        }
-    }
-}
-
-fn reindex<T: Clone + Eq + Hash>(index: &mut HashMap<Address, Vec<T>>, entry: &T, old: &[Address], new: &[Address]) {
-    for address in old {
-        if let Some(entries) = index.get_mut(address) {
-            entries.retain(|other| other != entry);
-            if entries.is_empty() {
-                index.remove(address);
-            }
-        }
-    }
-    for address in new {
-        index.entry(address.clone()).or_insert_with(|| Vec::with_capacity(1)).push(entry.clone());
+    /// The lowest IP addresses that some edge node may be known by, sorted.
+    pub fn fleet_addresses(&self, most: usize) -> Vec<IpAddr> {
+        self.index.read().allowed_ips().take(most).collect()
     }
 }
 
@@ -359,10 +233,10 @@ mod tests {
     fn an_address_is_left_out_only_while_it_has_an_owner() {
         let directory = Directory::of(&[("a", &["10.0.0.1"])]);
         let owner = Owner::Service("default/db".into());
-        directory.reserve(owner.clone(), addresses(&["10.0.0.1"]));
+        directory.reserve(&owner, &addresses(&["10.0.0.1"]));
         assert_eq!(minted(&directory, "a"), ["a"]);
-        assert!(directory.fleet_addresses().is_empty());
-        directory.reserve(owner, Vec::new());
+        assert!(directory.fleet_addresses(9).is_empty());
+        directory.reserve(&owner, &[]);
         assert_eq!(minted(&directory, "a"), ["10.0.0.1", "a"]);
     }
 
@@ -370,7 +244,7 @@ mod tests {
     fn ranges_narrow_addresses_and_nothing_is_vouched_for_before_the_first_listing() {
         let directory = Directory::new(NamePolicy { address_ranges: vec!["10.0.0.0/8".parse().unwrap()] });
         directory.upsert(Node::new("a".parse().unwrap(), ["10.0.0.1", "192.168.0.1"]));
-        assert!(directory.listing("a").is_none() && directory.fleet_addresses().is_empty());
+        assert!(directory.listing("a").is_none() && directory.fleet_addresses(9).is_empty());
         directory.mark_complete();
         assert_eq!(minted(&directory, "a"), ["10.0.0.1", "a"]);
     }
@@ -380,9 +254,55 @@ mod tests {
         let directory = Directory::of(&[("a", &["10.0.0.1", "10.0.0.2"])]);
         let (mut changes, generation) = (directory.changes(), directory.address_generation());
         directory.upsert(Node::new("a".parse().unwrap(), ["10.0.0.2", "10.0.0.1"]));
-        assert!(changes.try_recv().is_err() && !generation.has_changed().unwrap());
+        assert!(changes.take().is_empty() && !generation.has_changed().unwrap());
         directory.remove("a");
-        assert!(changes.try_recv().is_ok() && generation.has_changed().unwrap());
-        assert!(directory.nodes_at(&"10.0.0.1".parse().unwrap()).is_empty());
+        assert!(changes.take().contains("a") && generation.has_changed().unwrap());
+        assert!(directory.names_at(&"10.0.0.1".parse().unwrap()).is_none());
+    }
+
+    #[test]
+    fn a_third_node_on_an_address_wakes_nobody_else() {
+        let directory = Directory::of(&[("a", &["10.0.0.1"])]);
+        let mut changes = directory.changes();
+        for (name, woken) in [("b", 2), ("c", 1)] {
+            directory.upsert(Node::new(name.parse().unwrap(), ["10.0.0.1"]));
+            assert_eq!(changes.take().len(), woken);
+        }
+        for (name, woken) in [("a", 1), ("b", 2)] {
+            directory.remove(name);
+            assert_eq!(changes.take().len(), woken);
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        /// A step is a node, and the address and port that it now has, or its removal.
+        #[test]
+        fn the_indexes_agree_with_a_scan(
+            steps in proptest::collection::vec((0..5u8, proptest::option::weighted(0.8, (1..3u8, 1..3u16))), 0..40),
+        ) {
+            let directory = Directory::of(&[]);
+            for (number, place) in steps {
+                let name = format!("n{number}");
+                match place {
+                    Some((host, port)) => {
+                        let mut node = Node::new(name.parse().unwrap(), [format!("10.0.0.{host}").as_str()]);
+                        node.kubelet_port = Some(port);
+                        directory.upsert(node);
+                    }
+                    None => directory.remove(&name),
+                }
+                for (host, port) in [(1, 1), (1, 2), (2, 1), (2, 2)] {
+                    let ip = IpAddr::from([10, 0, 0, host]);
+                    let mut scanned = directory.names();
+                    scanned.retain(|name| directory.node(name.as_str()).unwrap().own_ip == Some(ip));
+                    assert_eq!(directory.names_at(&ip.into()).as_deref().unwrap_or_default(), scanned);
+                    let is_shared = scanned.len() > 1;
+                    scanned.retain(|name| is_shared && directory.node(name.as_str()).unwrap().kubelet_port == Some(port));
+                    assert_eq!(directory.sharers_on(ip, port).as_deref().unwrap_or_default(), scanned);
+                }
+            }
+        }
     }
 }

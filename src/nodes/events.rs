@@ -59,7 +59,7 @@ pub(crate) async fn report_left_out_addresses(cluster: Cluster, directory: Arc<D
                 record_warning(&cluster, node_reference(&node), "AddressLeftOut", &message).await;
             }
         }
-        candidates = changes.recv().await.map_or_else(|_| directory.names(), |change| vec![change.0]);
+        candidates = changes.next().await.into_iter().collect();
     }
 }
 

@@ -29,13 +29,13 @@ pub(crate) async fn feed_directory(
     directory: Arc<Directory>,
     ports: watch::Sender<TunnelPorts>,
 ) {
-    directory.reserve(Owner::ApiServer(String::new()), addresses([&cluster.host]));
+    directory.reserve(&Owner::ApiServer(String::new()), &addresses([&cluster.host]));
     let listed = [(); 4].map(|()| CancellationToken::new());
     let [nodes_listed, services_listed, endpoints_listed, gateways_listed] = &listed;
     let client = || cluster.client.clone();
 
     let publish = |gateways: TunnelPorts| {
-        directory.reserve(Owner::Gateways, gateways.keys().map(|ip| Address::from(*ip)).collect());
+        directory.reserve(&Owner::Gateways, &gateways.keys().map(|ip| Address::from(*ip)).collect::<Vec<_>>());
         ports.send_if_modified(|current| std::mem::replace(current, gateways.clone()) != gateways);
     };
     let behind_service = Mutex::new(ServiceEndpoints::default());
@@ -46,7 +46,8 @@ pub(crate) async fn feed_directory(
             Update::Put(name, node) => put_node(&directory, name, &node),
             Update::Gone(name) => {
                 directory.remove(&name);
-                directory.reserve(Owner::CloudNode(name), Vec::new());
+                directory.set_cloud_pod_ranges(&name, Vec::new());
+                directory.reserve(&Owner::CloudNode(name), &[]);
             }
             Update::Listed => nodes_listed.cancel(),
         }
@@ -63,8 +64,8 @@ pub(crate) async fn feed_directory(
         follow(Api::<EndpointSlice>::namespaced(client(), "default"), only("kubernetes"), |update| match update {
             Update::Put(key, slice) => {
                 directory.reserve(
-                    Owner::ApiServer(key),
-                    addresses(slice.endpoints.iter().flat_map(|endpoint| &endpoint.addresses)),
+                    &Owner::ApiServer(key),
+                    &addresses(slice.endpoints.iter().flat_map(|endpoint| &endpoint.addresses)),
                 );
             }
             // A restarting API server withdraws its address. It stays reserved, so that no edge can claim it
@@ -107,6 +108,9 @@ pub(crate) fn edge_node(node: &core::Node) -> Option<Node> {
     let mut edge = Node::new(name, reported_addresses(node));
     let endpoint = node.status.as_ref().and_then(|status| status.daemon_endpoints.as_ref()?.kubelet_endpoint.as_ref());
     edge.kubelet_port = endpoint.and_then(|endpoint| endpoint.port.try_into().ok());
+    // An external address may be that of the site's router.
+    let mut reported = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    edge.own_ip = reported.find(|address| address.type_ == "InternalIP").and_then(|it| it.address.parse().ok());
     edge.holder = node.annotations().get(HOLDER_ANNOTATION).filter(|holder| holder.len() <= MAX_HOLDER).cloned();
     Some(edge)
 }
@@ -114,13 +118,16 @@ pub(crate) fn edge_node(node: &core::Node) -> Option<Node> {
 fn put_node(directory: &Directory, name: String, node: &core::Node) {
     match edge_node(node) {
         Some(edge) => {
-            directory.reserve(Owner::CloudNode(name), Vec::new());
+            directory.set_cloud_pod_ranges(&name, Vec::new());
+            directory.reserve(&Owner::CloudNode(name), &[]);
             directory.upsert(edge);
         }
         None => {
             directory.remove(&name);
             let held = addresses(reported_addresses(node).chain([name.as_str()]));
-            directory.reserve(Owner::CloudNode(name), held);
+            let pod_ranges = node.spec.iter().flat_map(|spec| spec.pod_cidrs.iter().flatten());
+            directory.set_cloud_pod_ranges(&name, pod_ranges.filter_map(|range| range.parse().ok()).collect());
+            directory.reserve(&Owner::CloudNode(name), &held);
         }
     }
 }
@@ -137,7 +144,7 @@ fn reported_addresses(node: &core::Node) -> impl Iterator<Item = &str> {
 fn put_service(directory: &Directory, key: String, service: Service) {
     let cluster_ips = service.spec.and_then(|spec| spec.cluster_ips).unwrap_or_default();
     // A headless Service's cluster IP is the word "None".
-    directory.reserve(Owner::Service(key), addresses(cluster_ips.iter().filter(|ip| *ip != "None")));
+    directory.reserve(&Owner::Service(key), &addresses(cluster_ips.iter().filter(|ip| *ip != "None")));
 }
 
 fn addresses(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<Address> {

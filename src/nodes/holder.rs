@@ -1,6 +1,5 @@
 //! The Node annotation that names the gateway with the tunnel, and the port that goes with it.
 
-use std::collections::HashSet;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -39,43 +38,58 @@ impl Holder {
     }
 }
 
-/// The other nodes that share an IP address with this one.
-pub(super) fn neighbours(node: &Node, directory: &Directory) -> Vec<Arc<Node>> {
-    let addresses = directory.listing(node.name.as_str()).into_iter().flat_map(|listing| listing.addresses);
-    (addresses.filter(|address| matches!(address, Address::Ip(_))))
-        .flat_map(|address| directory.nodes_at(&address))
-        .filter(|other| other.name != node.name)
-        .collect()
+/// The IP addresses that a node shares with others.
+pub(super) struct Neighbourhood<'a> {
+    node: &'a Node,
+    ips: Vec<IpAddr>,
+    directory: &'a Directory,
 }
 
-/// A port that no neighbour has, or `None` when all are taken.
-///
-/// Two replicas can pick the same port at the same moment. Both then see the clash, and both
-/// know that the node whose name sorts first keeps it.
-pub(super) fn shared_port(node: &Node, neighbours: &[Arc<Node>], range: &RangeInclusive<u16>) -> Option<u16> {
-    let port_of = |node: &Node| Holder::of(node)?.shared_port;
-    let kept = port_of(node).filter(|port| {
-        range.contains(port) && !neighbours.iter().any(|other| other.name < node.name && port_of(other) == Some(*port))
-    });
-    kept.or_else(|| {
-        let taken: HashSet<_> =
-            neighbours.iter().flat_map(|other| [port_of(other), other.kubelet_port]).flatten().collect();
-        // Starting from the name makes such clashes rare.
-        let [high, low, ..] = crate::wire::sha256(node.name.as_str().as_bytes());
-        let start = usize::from(u16::from_be_bytes([high, low])) % range.len();
-        range.clone().cycle().skip(start).take(range.len()).find(|port| !taken.contains(port))
-    })
+impl<'a> Neighbourhood<'a> {
+    /// `None` for a node that is alone on all its addresses.
+    pub(super) fn of(node: &'a Node, directory: &'a Directory) -> Option<Self> {
+        let is_shared = |address: &&Address| directory.names_at(address).is_some_and(|names| names.len() > 1);
+        let ips: Vec<_> = node.addresses.iter().filter(is_shared).filter_map(Address::ip).collect();
+        (!ips.is_empty()).then_some(Self { node, ips, directory })
+    }
+
+    /// The neighbours that have `port`, or have been given it.
+    pub(super) fn on(&self, port: u16) -> Vec<Arc<Node>> {
+        let groups: Vec<_> = self.ips.iter().filter_map(|ip| self.directory.sharers_on(*ip, port)).collect();
+        let others = groups.iter().flat_map(|names| names.iter()).filter(|name| **name != self.node.name);
+        others.filter_map(|name| self.directory.node(name.as_str())).collect()
+    }
+
+    /// A port that no neighbour has, or `None` when all are taken.
+    ///
+    /// Two replicas can pick the same port at the same moment. Both then see the clash, and both
+    /// know that the node whose name sorts first keeps it.
+    pub(super) fn shared_port(&self, range: &RangeInclusive<u16>) -> Option<u16> {
+        let port_of = |node: &Node| Holder::of(node)?.shared_port;
+        let kept = port_of(self.node).filter(|port| {
+            range.contains(port)
+                && !self.on(*port).iter().any(|other| other.name < self.node.name && port_of(other) == Some(*port))
+        });
+        kept.or_else(|| {
+            // Starting from the name makes such clashes rare.
+            let [high, low, ..] = crate::wire::sha256(self.node.name.as_str().as_bytes());
+            let start = usize::from(u16::from_be_bytes([high, low])) % range.len();
+            range.clone().cycle().skip(start).take(range.len()).find(|port| self.on(*port).is_empty())
+        })
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
+
     use proptest::collection::vec;
     use proptest::prelude::*;
 
     use super::*;
 
     fn node(name: &str, annotation: Option<String>) -> Arc<Node> {
-        let mut node = Node::new(name.parse().unwrap(), []);
+        let mut node = Node::new(name.parse().unwrap(), ["10.0.0.1"]);
         node.holder = annotation;
         Arc::new(node)
     }
@@ -100,8 +114,9 @@ mod tests {
                 let nodes: Vec<_> = (ports.iter().enumerate())
                     .map(|(index, port)| node(&format!("n{index}"), Some(Holder::new(None, *port).encode())))
                     .collect();
-                let others = |own: &Node| nodes.iter().filter(|other| other.name != own.name).cloned().collect::<Vec<_>>();
-                nodes.iter().map(|own| shared_port(own, &others(own), &(10400..=10406))).collect()
+                let directory = Directory::of(&[]);
+                nodes.iter().for_each(|node| directory.upsert(Node::clone(node)));
+                nodes.iter().map(|own| Neighbourhood::of(own, &directory).unwrap().shared_port(&(10400..=10406))).collect()
             };
             let settled = (0..start.len()).fold(start.clone(), |ports, _| round(&ports));
             prop_assert_eq!(settled.iter().flatten().collect::<HashSet<_>>().len(), start.len());

@@ -1,11 +1,16 @@
 //! Edge nodes: the directory of their names and addresses, the watches that fill it, and what the
 //! gateway writes back to the cluster.
 
+mod changes;
 mod directory;
 mod events;
 mod feed;
 mod gateways;
 mod holder;
+mod index;
+mod names;
+mod node;
+mod pod_table;
 mod pods;
 mod policy;
 mod publish;
@@ -13,11 +18,15 @@ mod search;
 mod tunnel_ports;
 mod tunnels;
 
-pub use directory::{Directory, Node};
-pub(crate) use directory::{Listing, Owner};
+pub(crate) use changes::{Changes, Subscription};
+pub use directory::Directory;
 pub(crate) use events::{report_left_out_addresses, report_tunnel_events};
 pub(crate) use feed::{EDGE_LABEL, edge_node, feed_directory};
 pub(crate) use holder::{HOLDER_ANNOTATION, Holder};
+pub(crate) use names::{Names, some_names};
+pub use node::Node;
+pub(crate) use node::{Listing, Owner};
+pub(crate) use pod_table::{Pod, PodTable, REACH_LABEL};
 pub(crate) use pods::Pods;
 pub(crate) use policy::LeftOut;
 pub use policy::NamePolicy;

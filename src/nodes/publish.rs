@@ -6,8 +6,7 @@
 //! kube's Controller is not used for the queue. It would keep a second copy of every Node, and most writes here
 //! are caused by a tunnel and not by a change to an object.
 
-use std::collections::hash_map::Entry;
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -23,7 +22,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
-use super::holder::{neighbours, shared_port};
+use super::holder::Neighbourhood;
 use super::{Directory, HOLDER_ANNOTATION, Holder, Node, TunnelPorts, Tunnels};
 use crate::config;
 use crate::kube::{Cluster, call};
@@ -61,6 +60,25 @@ struct Write {
     claim: Option<(SystemTime, Holder)>,
 }
 
+/// The sessions, each known by its node and its start, that lately took their Node from another replica.
+#[derive(Default)]
+struct Contests {
+    sessions: HashSet<(NodeName, SystemTime)>,
+    oldest_first: VecDeque<(Instant, (NodeName, SystemTime))>,
+}
+
+impl Contests {
+    /// Says no to a session that has entered within `CONTEST_SPACING`.
+    fn enter(&mut self, session: (NodeName, SystemTime)) -> bool {
+        while let Some((_, over)) = self.oldest_first.pop_front_if(|(when, _)| when.elapsed() >= CONTEST_SPACING) {
+            self.sessions.remove(&over);
+        }
+        let is_first = self.sessions.insert(session.clone());
+        self.oldest_first.extend(is_first.then(|| (Instant::now(), session)));
+        is_first
+    }
+}
+
 pub(crate) struct Publisher<T> {
     api: Api<core::Node>,
     directory: Arc<Directory>,
@@ -69,8 +87,7 @@ pub(crate) struct Publisher<T> {
     settings: config::Cluster,
     shared_ports: Option<RangeInclusive<u16>>,
     place: Mutex<Option<Place>>,
-    /// When each session, known by its start, last took its Node from another replica.
-    contests: Mutex<HashMap<(NodeName, SystemTime), Instant>>,
+    contests: Mutex<Contests>,
     turns: Semaphore,
     warnings: Throttle,
     metrics: Arc<Metrics>,
@@ -102,19 +119,18 @@ impl<T: Tunnels> Publisher<T> {
 
     pub(crate) async fn run(self: Arc<Self>) {
         self.directory.completed().await;
-        let (mut changes, mut events, mut record) =
-            (self.directory.changes(), self.tunnels.events(), self.record.clone());
+        let (mut changes, mut tunnel_changes, mut record) =
+            (self.directory.changes(), self.tunnels.changes(), self.record.clone());
         record.mark_changed();
         let (mut busy, mut tasks) = (HashSet::new(), JoinSet::new());
-        let every_node = || self.directory.names();
         loop {
             let candidates = tokio::select! {
                 Ok(()) = record.changed() => {
                     self.find_place();
-                    every_node()
+                    self.directory.names()
                 }
-                change = changes.recv() => change.map_or_else(|_| every_node(), |change| self.with_clashing(&change.0)),
-                event = events.recv() => event.map_or_else(|_| every_node(), |event| vec![event.node]),
+                changed = changes.next() => changed.iter().flat_map(|name| self.with_clashing(name)).collect(),
+                changed = tunnel_changes.next() => changed.into_iter().collect(),
                 Some(Ok(name)) = tasks.join_next() => {
                     busy.remove(&name);
                     vec![name]
@@ -157,13 +173,13 @@ impl<T: Tunnels> Publisher<T> {
 
     /// The node, and any other at the same address that has the same shared port.
     fn with_clashing(&self, name: &NodeName) -> Vec<NodeName> {
-        let is_shared = |node: &Arc<Node>| {
-            self.shared_ports.as_ref().zip(node.kubelet_port).is_some_and(|(range, port)| range.contains(&port))
+        let clashing = || {
+            let node = self.directory.node(name.as_str())?;
+            let port =
+                node.kubelet_port.filter(|port| self.shared_ports.as_ref().is_some_and(|it| it.contains(port)))?;
+            Some(Neighbourhood::of(&node, &self.directory)?.on(port))
         };
-        let clashing = self.directory.node(name.as_str()).filter(is_shared).into_iter().flat_map(|node| {
-            neighbours(&node, &self.directory).into_iter().filter(move |other| other.kubelet_port == node.kubelet_port)
-        });
-        clashing.map(|other| other.name.clone()).chain([name.clone()]).collect()
+        clashing().iter().flatten().map(|other| other.name.clone()).chain([name.clone()]).collect()
     }
 
     fn due(&self, name: &NodeName) -> Option<Write> {
@@ -194,8 +210,7 @@ impl<T: Tunnels> Publisher<T> {
 
     fn port_among_neighbours(&self, node: &Node) -> Option<u16> {
         let range = self.shared_ports.as_ref()?;
-        let neighbours = Some(neighbours(node, &self.directory)).filter(|neighbours| !neighbours.is_empty())?;
-        let port = shared_port(node, &neighbours, range);
+        let port = Neighbourhood::of(node, &self.directory)?.shared_port(range);
         if port.is_none() && self.warnings.allow() {
             warn!(node = %node.name, "more nodes share its address than sharedAddressPorts has ports; widen the range");
         }
@@ -229,14 +244,7 @@ impl<T: Tunnels> Publisher<T> {
         if !self.tunnels.answers(&node.name).await {
             return false;
         }
-        let mut contests = self.contests.lock();
-        contests.retain(|_, when| when.elapsed() < CONTEST_SPACING);
-        let key = (node.name.clone(), opened_at);
-        if !self.record.borrow().contains_key(&rival) {
-            return true;
-        }
-        if let Entry::Vacant(first) = contests.entry(key) {
-            first.insert(Instant::now());
+        if !self.record.borrow().contains_key(&rival) || self.contests.lock().enter((node.name.clone(), opened_at)) {
             return true;
         }
         if self.warnings.allow() {

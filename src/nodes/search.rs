@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use super::Directory;
+use super::{Directory, Names};
 use crate::wire::{Address, NodeName};
 
 /// What a caller says about the node that it wants. It need not be trusted, because the caller is then
@@ -12,15 +12,15 @@ use crate::wire::{Address, NodeName};
 pub enum Claim {
     /// SNI, an original destination or a `Host` header. It may well be the gateway's own address.
     Dialled(Address, Option<u16>),
-    /// The node named in an API server proxy path.
-    Named(NodeName),
+    /// The node, and perhaps the port, named in an API server proxy path.
+    Named(NodeName, Option<u16>),
 }
 
 impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Dialled(address, _) => address.fmt(f),
-            Self::Named(name) => name.fmt(f),
+            Self::Named(name, _) => name.fmt(f),
         }
     }
 }
@@ -29,7 +29,7 @@ impl fmt::Display for Claim {
 pub(crate) enum Candidates {
     Any,
     /// Never empty.
-    Among(Vec<NodeName>),
+    Among(Names),
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -49,33 +49,27 @@ impl Candidates {
         directory: &Directory,
         shared_ports: Option<&RangeInclusive<u16>>,
     ) -> Result<Self, Mismatch> {
-        let mut matching = match claim {
-            Claim::Named(name) => match directory.node(name.as_str()) {
-                Some(node) => vec![node],
-                None => return Err(Mismatch::NotAnEdgeNode(name.clone())),
-            },
-            Claim::Dialled(address, _) => directory.nodes_at(address),
+        let matching = match claim {
+            Claim::Named(name, _) if directory.node(name.as_str()).is_some() => Names::One(name.clone()),
+            Claim::Named(name, _) => return Err(Mismatch::NotAnEdgeNode(name.clone())),
+            Claim::Dialled(address, port) => {
+                let Some(all) = directory.names_at(address) else { return Ok(self) };
+                let port = port.filter(|port| shared_ports.is_some_and(|range| range.contains(port)));
+                address.ip().zip(port).and_then(|(ip, port)| directory.sharers_on(ip, port)).unwrap_or(all)
+            }
         };
-        if let (Claim::Dialled(_, Some(port)), Some(shared_ports)) = (claim, shared_ports)
-            && shared_ports.contains(port)
-            && matching.iter().any(|node| node.kubelet_port == Some(*port))
-        {
-            matching.retain(|node| node.kubelet_port == Some(*port));
-        }
-        if matching.is_empty() {
-            return Ok(self);
-        }
-        let left: Vec<_> = matching.iter().map(|node| node.name.clone()).filter(|name| self.includes(name)).collect();
-        match left.is_empty() {
-            true => Err(Mismatch::Contradiction(claim.clone())),
-            false => Ok(Self::Among(left)),
+        match self {
+            Self::Any => Ok(Self::Among(matching)),
+            Self::Among(names) => {
+                names.intersect(&matching).map(Self::Among).ok_or_else(|| Mismatch::Contradiction(claim.clone()))
+            }
         }
     }
 
     pub(crate) fn includes(&self, name: &NodeName) -> bool {
         match self {
             Self::Any => true,
-            Self::Among(names) => names.contains(name),
+            Self::Among(names) => names.includes(name),
         }
     }
 }
@@ -100,7 +94,7 @@ mod tests {
     }
 
     fn among(names: &[&str]) -> Candidates {
-        Candidates::Among(names.iter().map(|name| name.parse().unwrap()).collect())
+        Candidates::Among(Names::Many(names.iter().map(|name| name.parse().unwrap()).collect::<Vec<_>>().into()))
     }
 
     #[test]
@@ -111,7 +105,7 @@ mod tests {
 
     #[test]
     fn claims_intersect() {
-        let named = |name: &str| Claim::Named(name.parse().unwrap());
+        let named = |name: &str| Claim::Named(name.parse().unwrap(), None);
         assert_eq!(search(&[dialled("10.9.9.9", 1)]), Ok(Candidates::Any));
         assert_eq!(search(&[dialled("10.0.0.1", 1), named("B")]), Ok(among(&["b"])));
         assert_eq!(search(&[dialled("10.0.0.1", 1), named("c")]), Err(Mismatch::Contradiction(named("c"))));

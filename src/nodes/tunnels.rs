@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use tokio::sync::broadcast;
-
+use super::Subscription;
 use crate::wire::NodeName;
 
 pub(crate) trait Tunnels: Send + Sync + 'static {
-    fn events(&self) -> broadcast::Receiver<TunnelEvent>;
+    /// The nodes whose tunnels open or end.
+    fn changes(&self) -> Subscription<NodeName>;
 
     /// When the node's tunnel to this gateway was opened, if it has one.
     fn opened_at(&self, node: &NodeName) -> Option<SystemTime>;

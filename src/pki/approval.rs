@@ -122,7 +122,7 @@ fn judge_names(asked: &Spec, directory: &Directory) -> Verdict {
             return Verdict::Deny(format!("{address} does not belong in {}", asked.subject));
         }
     }
-    match asked.addresses.iter().find(|address| directory.nodes_at(address).is_empty()) {
+    match asked.addresses.iter().find(|address| directory.names_at(address).is_none()) {
         Some(address) => Verdict::Undecided(format!("{address} belongs to no known edge node")),
         None => Verdict::Approve,
     }
@@ -147,7 +147,7 @@ mod tests {
 
     fn judge(pem: &str, alter: impl Fn(&mut SigningRequest<'_>)) -> Verdict {
         let directory = Directory::of(&[("a", &["10.0.0.1", "10.0.0.9"]), ("b", &["10.0.0.2"])]);
-        directory.reserve(Owner::ApiServer(String::new()), vec!["10.0.0.9".parse().unwrap()]);
+        directory.reserve(&Owner::ApiServer(String::new()), &["10.0.0.9".parse().unwrap()]);
         let usages = USAGES.map(String::from);
         let mut request = SigningRequest {
             requester: "gateway",

@@ -41,9 +41,9 @@ pub fn choose(
             && let Ok(Candidates::Among(names)) = Candidates::Any.narrow(&claim, directory, shared_ports)
         {
             choice.because = because;
-            choice.subject = match <[_; 1]>::try_from(names) {
-                Ok([name]) => Subject::Node(name),
-                Err(_) => Subject::Shared(address),
+            choice.subject = match &names[..] {
+                [name] => Subject::Node(name.clone()),
+                _ => Subject::Shared(address),
             };
         }
         choice.claims.push(claim);

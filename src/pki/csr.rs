@@ -141,7 +141,7 @@ impl CsrIssuer {
             }
             // Give up on a request for an address that is gone. No approver would decide it, and it blocks the
             // next one.
-            if let Some(gone) = spec.addresses.iter().find(|address| self.directory.nodes_at(address).is_empty()) {
+            if let Some(gone) = spec.addresses.iter().find(|address| self.directory.names_at(address).is_none()) {
                 bail!("{gone} is no longer an edge node's");
             }
             let obstacle = self.advance(&request).await?;

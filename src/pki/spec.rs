@@ -63,9 +63,9 @@ impl Spec {
     pub fn allowed(subject: &Subject, directory: &Directory) -> Option<Self> {
         let addresses = match subject {
             Subject::Node(name) => directory.listing(name.as_str())?.addresses,
-            Subject::Shared(address) if directory.nodes_at(address).len() > 1 => vec![address.clone()],
+            Subject::Shared(address) if directory.names_at(address)?.len() > 1 => vec![address.clone()],
             Subject::Shared(_) => return None,
-            Subject::Fleet => directory.fleet_addresses().into_iter().map(Address::Ip).collect(),
+            Subject::Fleet => directory.fleet_addresses(usize::MAX).into_iter().map(Address::Ip).collect(),
         };
         (!addresses.is_empty()).then(|| Self { subject: subject.clone(), addresses })
     }

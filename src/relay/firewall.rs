@@ -7,7 +7,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::iptables::Iptables;
 use super::nftables;
-use super::rules::Ruleset;
+use super::rules::{Difference, Ruleset};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Backend {
@@ -53,6 +53,14 @@ impl Firewall {
         match self {
             Self::Nftables => nftables::apply(rules).await,
             Self::Iptables(iptables) => iptables.apply(rules).await,
+        }
+    }
+
+    /// Writes only the targets that have changed.
+    pub(super) async fn amend(&self, difference: &Difference) -> anyhow::Result<()> {
+        match self {
+            Self::Nftables => nftables::amend(difference).await,
+            Self::Iptables(_) => Iptables::amend(difference).await,
         }
     }
 

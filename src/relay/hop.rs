@@ -1,8 +1,7 @@
-//! One captured connection: a PROXY header, then bytes. TLS runs through untouched.
+//! One captured connection to a kubelet port: a PROXY header, then bytes. TLS runs through untouched.
 
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -10,17 +9,13 @@ use tokio::io::{self, AsyncWriteExt, BufReader, copy_buf};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::time::timeout;
-use tokio_util::task::TaskTracker;
-use tracing::{debug, warn};
+use tracing::debug;
 
-use super::routes::Routes;
-use crate::net::{Listener, bound_kernel_buffers, detect_dead_peer, original_destination};
+use crate::net::{bound_kernel_buffers, detect_dead_peer};
 use crate::wire::proxy::proxy_header;
 
-/// The gateway ends idle and unauthenticated connections, which frees their places here.
-const MAX_CONNECTIONS: usize = 16_384;
-const LINGER: Duration = Duration::from_secs(5);
-const BUFFER: usize = 16 << 10;
+pub(super) const LINGER: Duration = Duration::from_secs(5);
+pub(super) const BUFFER: usize = 16 << 10;
 /// The gateway's default for `limits.streamBuffer`.
 const KERNEL_BUFFER: usize = 256 << 10;
 // Together these stay inside the API server's 10 s for a handshake.
@@ -29,35 +24,18 @@ const MAX_ATTEMPTS: usize = 3;
 /// As long as the gateway's default for a caller that stops reading.
 const PEER_SILENCE: Duration = Duration::from_mins(10);
 
-pub(super) async fn accept_from(listener: Listener, routes: Arc<Routes>, connections: TaskTracker) {
-    loop {
-        let (caller, peer) = listener.accept().await;
-        // Close connections that were dialled directly and not redirected.
-        let Some(destination) = original_destination(&caller) else { continue };
-        if connections.len() >= MAX_CONNECTIONS {
-            if routes.warnings.allow() {
-                warn!(%peer, %destination, "refused: {MAX_CONNECTIONS} connections are open");
-            }
-            continue;
-        }
-        let routes = routes.clone();
-        connections.spawn(async move {
-            match dial(&routes, peer, destination).await {
-                Ok(gateway) => copy(caller, gateway).await,
-                Err(error) if routes.warnings.allow() => warn!(%peer, %destination, "{error:#}"),
-                Err(_) => {}
-            }
-        });
-    }
-}
-
-async fn dial(routes: &Routes, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<TcpStream> {
+pub(super) async fn dial(
+    gateways: &[SocketAddr],
+    peer: SocketAddr,
+    destination: SocketAddr,
+) -> anyhow::Result<TcpStream> {
     let header = proxy_header(peer, destination)?;
     let mut failure = anyhow!("no gateway is known for it; `edgegate doctor` says why");
-    for address in routes.gateways_for(destination).into_iter().take(MAX_ATTEMPTS) {
+    for address in gateways.iter().take(MAX_ATTEMPTS) {
         let attempt = async {
             let mut gateway = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
             gateway.set_nodelay(true)?;
+            tune(&gateway);
             gateway.write_all(&header).await.map(|()| gateway)
         };
         match attempt.await.with_context(|| format!("cannot reach the gateway at {address}")) {
@@ -68,11 +46,12 @@ async fn dial(routes: &Routes, peer: SocketAddr, destination: SocketAddr) -> any
     Err(failure)
 }
 
-async fn copy(mut caller: TcpStream, mut gateway: TcpStream) {
-    for socket in [&caller, &gateway] {
-        detect_dead_peer(socket, PEER_SILENCE);
-        bound_kernel_buffers(socket, KERNEL_BUFFER);
-    }
+pub(super) fn tune(socket: &TcpStream) {
+    detect_dead_peer(socket, PEER_SILENCE);
+    bound_kernel_buffers(socket, KERNEL_BUFFER);
+}
+
+pub(super) async fn copy(mut caller: TcpStream, mut gateway: TcpStream) {
     let ((from_caller, to_caller), (from_gateway, to_gateway)) = (caller.split(), gateway.split());
     let (mut answers, mut requests) =
         (pin!(copy_to_end(from_gateway, to_caller)), pin!(copy_to_end(from_caller, to_gateway)));

@@ -1,7 +1,7 @@
 //! The rules as two iptables chains a family, over an ipset that is swapped in whole.
 
 use super::program::run;
-use super::rules::{Family, Ruleset};
+use super::rules::{Difference, Family, Ruleset};
 
 const HOOKS: [&str; 2] = ["OUTPUT", "PREROUTING"];
 const KUBEEDGE_JUMP: &str = "-j TUNNEL-PORT";
@@ -28,6 +28,14 @@ impl Iptables {
             }
         }
         Ok(())
+    }
+
+    /// Fails for the first address of a family, whose set and chains do not exist yet.
+    pub(super) async fn amend(difference: &Difference) -> anyhow::Result<()> {
+        let line = |verb, target| format!("{verb} {} {}\n", set_name(Family::of(target)), element(target));
+        let added = difference.added.iter().map(|target| line("add", target));
+        let script: String = added.chain(difference.removed.iter().map(|target| line("del", target))).collect();
+        run("ipset", &["restore", "-exist"], &script).await.map(drop)
     }
 
     pub(super) async fn is_intact(&self, rules: &Ruleset) -> bool {

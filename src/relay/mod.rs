@@ -3,8 +3,13 @@
 mod firewall;
 mod hop;
 mod iptables;
+mod keeper;
+mod links;
+mod listener;
 mod nftables;
 mod program;
+mod reach;
+mod reach_hop;
 mod routes;
 mod rules;
 
@@ -18,27 +23,26 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 
 pub(crate) use firewall::Backend;
 pub(crate) use program::run as run_program;
+pub(crate) use reach::ReachPolicy;
 pub(crate) use routes::Policy;
 
 use self::firewall::Firewall;
+use self::keeper::keep_rules;
+use self::listener::Forwarder;
+use self::reach::ReachRoutes;
 use self::routes::Routes;
 use self::rules::Ruleset;
-use crate::kube::Cluster;
+use crate::kube::{Cluster, Credentials};
 use crate::net::{Listener, answer_probes, raise_descriptor_limit};
 use crate::nodes::{Directory, NamePolicy, TunnelPorts, feed_directory};
 use crate::telemetry::Throttle;
 
-const CHECK_EVERY: Duration = Duration::from_secs(2);
-/// The check is cheap because it only samples the set. This repairs what it can miss.
-const REWRITE_EVERY: Duration = Duration::from_mins(5);
-/// Gathers a burst of changes into one write.
-const DEBOUNCE: Duration = Duration::from_millis(20);
 const PORT_RETRY: Duration = Duration::from_millis(100);
 const OTHER_RELAY: &str = "Stop the other relay";
 const DRAIN: Duration = Duration::from_secs(5);
@@ -52,11 +56,12 @@ pub(crate) struct Relay {
     pub host_addresses: Vec<IpAddr>,
     pub names: NamePolicy,
     pub policy: Policy,
+    pub reach: Option<(ReachPolicy, Credentials)>,
 }
 
 impl Relay {
     pub(crate) async fn run_until(self, cluster: Cluster, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
-        raise_descriptor_limit();
+        let descriptors = raise_descriptor_limit();
         let (address, mut shutdown) = (address(self.port), pin!(shutdown));
         // Holding the port first keeps a second relay away from the first one's rules.
         let alone = (!self.hands_over).then(|| Listener::bind(address, "--port", OTHER_RELAY)).transpose()?;
@@ -68,13 +73,14 @@ impl Relay {
             tokio::spawn(answer_probes(path, unready)?);
         }
         let (ports, record) = watch::channel(TunnelPorts::new());
-        let routes = Arc::new(Routes {
-            directory: Arc::new(Directory::new(self.names)),
-            record,
-            policy: self.policy,
-            warnings: Throttle::default(),
-        });
-        let feeding = tokio::spawn(feed_directory(cluster, self.gateway_service, routes.directory.clone(), ports));
+        let (directory, (reach, credentials)) = (Arc::new(Directory::new(self.names)), self.reach.unzip());
+        let reach = reach.map(|policy| ReachRoutes::new(policy, directory.clone()));
+        let routes = Arc::new(Routes { directory, record, policy: self.policy, reach, warnings: Throttle::default() });
+        let mut feeding = JoinSet::new();
+        if let Some(reach) = &routes.reach {
+            feeding.spawn(reach.pods.clone().follow_all(cluster.client.clone()));
+        }
+        feeding.spawn(feed_directory(cluster, self.gateway_service, routes.directory.clone(), ports));
         let listener = match alone {
             Some(listener) => listener,
             None => tokio::select! {
@@ -86,11 +92,12 @@ impl Relay {
         let rules =
             Ruleset { targets: [].into(), port: listener.address().port(), host_addresses: self.host_addresses };
         let (connections, mut accepting) = (TaskTracker::new(), JoinSet::new());
-        let accept = |listener| hop::accept_from(listener, routes.clone(), connections.clone());
+        let forwarder = Forwarder::new(routes.clone(), credentials, descriptors);
+        let accept = |listener| forwarder.clone().accept_from(listener, connections.clone());
         accepting.spawn(accept(listener));
         let kept = tokio::select! {
             kept = keep_rules(&firewall, &routes, rules, &is_capturing, shutdown) => kept,
-            ended = feeding => Err(anyhow!("the node watch ended: {ended:?}")),
+            ended = feeding.join_next() => Err(anyhow!("a watch ended: {ended:?}")),
             ended = accepting.join_next() => Err(anyhow!("the listener ended: {ended:?}")),
         };
         // Once our listener is closed, the port is still taken only if a newer relay has it.
@@ -119,7 +126,7 @@ fn address(port: u16) -> SocketAddr {
 
 /// The directory must load first, because the kernel sends connections to a shared port as soon as it is bound.
 async fn share_port(address: SocketAddr, routes: &Routes) -> Listener {
-    routes.directory.completed().await;
+    routes.loaded().await;
     let mut has_warned = false;
     loop {
         match Listener::share(address, "--port", OTHER_RELAY) {
@@ -147,53 +154,4 @@ pub(crate) async fn remove_rules(port: u16) -> anyhow::Result<()> {
         firewall.remove().await.with_context(|| format!("cannot remove the {firewall} rules"))?;
     }
     Ok(())
-}
-
-/// Stops only between writes, so that none can land after the rules are removed.
-async fn keep_rules(
-    firewall: &Firewall,
-    routes: &Routes,
-    mut rules: Ruleset,
-    is_capturing: &AtomicBool,
-    stop: impl Future<Output = ()>,
-) -> anyhow::Result<()> {
-    let mut stop = pin!(stop);
-    // Wait for the directory. Until then, any rules that a killed relay left stay as they are.
-    tokio::select! {
-        () = routes.directory.completed() => {}
-        () = &mut stop => return Ok(()),
-    }
-    let (mut changes, mut record) = (routes.directory.changes(), routes.record.clone());
-    rules.targets = routes.targets();
-    firewall.apply(&rules).await.context("cannot install the rules")?;
-    is_capturing.store(true, Ordering::Relaxed);
-    info!("capturing {} addresses and ports", rules.targets.len());
-    let (mut written, mut checks) = (Some(Instant::now()), tokio::time::interval(CHECK_EVERY));
-    checks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    loop {
-        let changed = tokio::select! {
-            () = &mut stop => return Ok(()),
-            _ = changes.recv() => true,
-            _ = record.changed() => true,
-            _ = checks.tick() => false,
-        };
-        if changed {
-            sleep(DEBOUNCE).await;
-            changes = changes.resubscribe();
-            let targets = routes.targets();
-            if targets == rules.targets {
-                continue;
-            }
-            rules.targets = targets;
-        } else if written.is_some_and(|when| when.elapsed() < REWRITE_EVERY) {
-            if firewall.is_intact(&rules).await {
-                continue;
-            }
-            warn!("the rules were changed by someone else; repairing them");
-        }
-        let applied =
-            firewall.apply(&rules).await.inspect_err(|error| warn!("cannot write the rules: {error:#}; retrying"));
-        written = applied.ok().map(|()| Instant::now());
-        debug!("capturing {} addresses and ports", rules.targets.len());
-    }
 }

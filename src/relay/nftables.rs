@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::program::run;
-use super::rules::{Family, Ruleset};
+use super::rules::{Difference, Family, Ruleset};
 
 const TABLE: &str = "inet edgegate";
 /// Ahead of iptables' NAT at -100, where KubeEdge's chain is.
@@ -17,6 +17,15 @@ pub(super) async fn probe() -> anyhow::Result<()> {
 
 pub(super) async fn apply(rules: &Ruleset) -> anyhow::Result<()> {
     run("nft", &["--file", "-"], &render(rules)).await.map(drop)
+}
+
+pub(super) async fn amend(difference: &Difference) -> anyhow::Result<()> {
+    let line =
+        |verb, target| format!("{verb} element {TABLE} edges{} {{ {} }}\n", Family::of(target) as u8, element(target));
+    // Adding first makes the deletion succeed when another relay has done it already.
+    let added = difference.added.iter().chain(&difference.removed).map(|target| line("add", target));
+    let script: String = added.chain(difference.removed.iter().map(|target| line("delete", target))).collect();
+    run("nft", &["--file", "-"], &script).await.map(drop)
 }
 
 pub(super) async fn is_intact(rules: &Ruleset) -> bool {

@@ -3,19 +3,23 @@
 //! An edge can write its own Node, so the Node's port and annotation are checked before they are used.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures::future::OptionFuture;
 use tokio::sync::watch;
 use tracing::warn;
 
+use super::reach::ReachRoutes;
+use crate::config::STANDARD_KUBELET_PORT;
 use crate::nodes::{Directory, Holder, Node, TunnelPorts};
 use crate::telemetry::Throttle;
-use crate::wire::Address;
 
-/// Where prometheus-operator scrapes, whatever the Node says.
-const STANDARD_KUBELET_PORT: u16 = 10250;
+/// Of the nodes on one address and port, this many have a say in which gateway is tried first.
+const MAX_VOTERS: usize = 16;
+const POD_LIST_WAIT: Duration = Duration::from_secs(20);
 
 pub(crate) struct Policy {
     /// Kubelet ports that may be captured, besides those in the `tunnelport` record.
@@ -30,24 +34,32 @@ pub(super) struct Routes {
     pub directory: Arc<Directory>,
     pub record: watch::Receiver<TunnelPorts>,
     pub policy: Policy,
+    pub reach: Option<ReachRoutes>,
     pub warnings: Throttle,
 }
 
 impl Routes {
-    pub(super) fn targets(&self) -> BTreeSet<SocketAddr> {
-        let mut targets = BTreeSet::new();
-        for listing in self.directory.names().iter().filter_map(|name| self.directory.listing(name.as_str())) {
-            for port in self.ports_of(&listing.node) {
-                let ips = listing
-                    .addresses
-                    .iter()
-                    .filter_map(|address| if let Address::Ip(ip) = address { Some(*ip) } else { None });
-                targets.extend(ips.map(|ip| SocketAddr::new(ip, port)));
-            }
-        }
+    /// Resolves when everything that decides on a target has been listed.
+    pub(super) async fn loaded(&self) {
+        self.directory.completed().await;
+        // A relay that may not list pods still serves the kubelet ports.
+        let pods = OptionFuture::from(self.reach.as_ref().map(|reach| reach.pods.completed()));
+        tokio::time::timeout(POD_LIST_WAIT, pods).await.ok();
+    }
+
+    /// Every address that may have a target.
+    pub(super) fn addresses(&self) -> BTreeSet<IpAddr> {
+        let of_pods = self.reach.iter().flat_map(|reach| reach.pods.ips());
+        self.directory.fleet_addresses(usize::MAX).into_iter().chain(of_pods).collect()
+    }
+
+    pub(super) fn targets_at(&self, ip: IpAddr) -> BTreeSet<SocketAddr> {
+        let names = self.directory.names_at(&ip.into());
+        let nodes = names.iter().flat_map(|names| names.iter()).filter_map(|name| self.directory.node(name.as_str()));
+        let reached = self.reach.iter().flat_map(|reach| reach.ports_at(ip));
+        let targets = nodes.flat_map(|node| self.ports_of(&node)).chain(reached).map(|port| SocketAddr::new(ip, port));
         // Capturing our own dial would loop.
-        targets.retain(|target| !self.policy.extra_gateways.contains(target));
-        targets
+        targets.filter(|target| !self.policy.extra_gateways.contains(target)).collect()
     }
 
     fn ports_of(&self, node: &Node) -> impl Iterator<Item = u16> + use<> {
@@ -62,14 +74,18 @@ impl Routes {
         own.into_iter().chain(self.policy.capture_10250.then_some(STANDARD_KUBELET_PORT))
     }
 
-    /// The gateway that holds the node's tunnel comes first. Any other can at least say why the node is
+    /// The nodes whose kubelet is expected at `destination`.
+    pub(super) fn kubelets_at(&self, destination: SocketAddr) -> Vec<Arc<Node>> {
+        let (ip, port) = (destination.ip(), destination.port());
+        let Some(all) = self.directory.names_at(&ip.into()) else { return Vec::new() };
+        let names = self.directory.sharers_on(ip, port).unwrap_or(all);
+        let nodes = names.iter().take(MAX_VOTERS).filter_map(|name| self.directory.node(name.as_str()));
+        nodes.filter(|node| self.ports_of(node).any(|own| own == port)).collect()
+    }
+
+    /// The gateway that holds a node's tunnel comes first. Any other can at least say why the node is
     /// unreachable.
-    pub(super) fn gateways_for(&self, destination: SocketAddr) -> Vec<SocketAddr> {
-        let mut nodes = self.directory.nodes_at(&destination.ip().into());
-        nodes.retain(|node| self.ports_of(node).any(|port| port == destination.port()));
-        if nodes.is_empty() {
-            return Vec::new();
-        }
+    pub(super) fn gateways_for(&self, nodes: &[Arc<Node>], dialled_port: u16) -> Vec<SocketAddr> {
         let holders: Vec<_> = nodes.iter().filter_map(|node| Holder::of(node)?.address).collect();
         let record = self.record.borrow();
         let recorded = record.keys().map(|ip| SocketAddr::new(*ip, self.policy.gateway_port));
@@ -77,11 +93,7 @@ impl Routes {
         gateways.sort_by_key(|gateway| {
             let port = record.get(&gateway.ip()).copied();
             // Then the one whose port was dialled, then the newest, which has the highest port.
-            std::cmp::Reverse((
-                holders.contains(&gateway.ip()),
-                port == Some(destination.port()),
-                port.unwrap_or(u16::MAX),
-            ))
+            std::cmp::Reverse((holders.contains(&gateway.ip()), port == Some(dialled_port), port.unwrap_or(u16::MAX)))
         });
         gateways
     }
@@ -104,10 +116,20 @@ mod tests {
             (node.kubelet_port, node.holder) = (Some(port), Some(Holder::new(holder.parse().ok(), None).encode()));
             directory.upsert(node);
         }
-        directory.reserve(Owner::CloudNode("cloud".into()), vec!["10.0.0.50".parse().unwrap()]);
+        directory.reserve(&Owner::CloudNode("cloud".into()), &["10.0.0.50".parse().unwrap()]);
         let record = [("10.0.0.3", 10351), ("10.0.0.4", 10352)].map(|(ip, port)| (ip.parse().unwrap(), port));
         let policy = Policy { ports: 10350..=19999, capture_10250, gateway_port: 10003, extra_gateways: Vec::new() };
-        Routes { directory, record: watch::channel(record.into()).1, policy, warnings: Throttle::default() }
+        Routes {
+            directory,
+            record: watch::channel(record.into()).1,
+            policy,
+            reach: None,
+            warnings: Throttle::default(),
+        }
+    }
+
+    fn targets(routes: &Routes) -> Vec<String> {
+        texts(routes.addresses().into_iter().flat_map(|ip| routes.targets_at(ip)))
     }
 
     fn texts(addresses: impl IntoIterator<Item = SocketAddr>) -> Vec<String> {
@@ -116,16 +138,20 @@ mod tests {
 
     #[test]
     fn neither_a_cloud_node_nor_an_unrelated_port_is_captured() {
-        assert_eq!(texts(routes(false).targets()), ["192.168.1.100:10351", "192.168.1.101:10352", "[fd00::a]:10351"]);
-        let with_10250 = texts(routes(true).targets());
+        assert_eq!(targets(&routes(false)), ["192.168.1.100:10351", "192.168.1.101:10352", "[fd00::a]:10351"]);
+        let with_10250 = targets(&routes(true));
         assert!(with_10250.contains(&"192.168.1.100:10250".into()) && !with_10250.contains(&"10.0.0.50:10250".into()));
     }
 
     #[test]
     fn the_holder_comes_first_and_a_foreign_address_never() {
-        let gateways = |destination: &str| texts(routes(false).gateways_for(destination.parse().unwrap()));
+        let routes = routes(false);
+        let gateways = |destination: &str| {
+            let destination = destination.parse().unwrap();
+            texts(routes.gateways_for(&routes.kubelets_at(destination), destination.port()))
+        };
         assert_eq!(gateways("[fd00::a]:10351"), ["10.0.0.4:10003", "10.0.0.3:10003"]);
         assert_eq!(gateways("192.168.1.101:10352"), ["10.0.0.4:10003", "10.0.0.3:10003"]);
-        assert!(gateways("10.0.0.60:5432").is_empty());
+        assert!(routes.kubelets_at("10.0.0.60:5432".parse().unwrap()).is_empty());
     }
 }

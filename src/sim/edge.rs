@@ -42,6 +42,8 @@ pub struct Dialler {
     pub gateway: SocketAddr,
     pub name: String,
     pub edged_port: u16,
+    /// The ports that accept a dial at any address but loopback.
+    pub open_ports: Vec<u16>,
     pub redial: Duration,
     tls: TlsConnector,
 }
@@ -55,6 +57,7 @@ impl Dialler {
             gateway,
             name: name.into(),
             edged_port: 10350,
+            open_ports: Vec::new(),
             redial: Duration::from_secs(2),
             tls: Arc::new(config).into(),
         })
@@ -142,6 +145,7 @@ struct Tunnel {
 
 struct Registered {
     queue: mpsc::Sender<Message>,
+    address: SocketAddr,
     answered: bool,
     upgraded: bool,
     removed: bool,
@@ -222,7 +226,7 @@ impl Tunnel {
         let queue = self.streams.lock().get_mut(&message.id).map(|stream| {
             let problem = match message.kind {
                 _ if stream.removed => Some("follows a remove"),
-                _ if !stream.answered => Some("precedes the stream's first data"),
+                _ if !stream.answered && stream.address.ip().is_loopback() => Some("precedes the stream's first data"),
                 _ if stream.queue.capacity() == 0 => Some("finds the queue full, and blocks the tunnel"),
                 Kind::Data if !stream.upgraded => Some("would reach edged as a second request"),
                 _ => None,
@@ -241,10 +245,17 @@ impl Tunnel {
         let request = Request::deserialize_from(&described, id).inspect_err(|error| self.violation(error))?;
         self.observed.requests.fetch_add(1, Relaxed);
         *self.observed.last_request.lock() = described;
-        ensure!(request.host == format!("127.0.0.1:{}", self.dialler.edged_port), "a failed dial gets no reply");
+        let address: SocketAddr = request.host.parse()?;
+        let is_to_edged = address.ip().is_loopback();
+        let is_open = if is_to_edged {
+            address.port() == self.dialler.edged_port
+        } else {
+            self.dialler.open_ports.contains(&address.port())
+        };
+        ensure!(is_open, "a failed dial gets no reply");
 
         let (queue, mut queued) = mpsc::channel::<Message>(QUEUE);
-        self.streams.lock().insert(id, Registered { queue, answered: false, upgraded: false, removed: false });
+        self.streams.lock().insert(id, Registered { queue, address, answered: false, upgraded: false, removed: false });
         let _open = OpenStream::new(&self, id);
         let (near, far) = tokio::io::duplex(SOCKET_BUFFER);
         let _edged = AbortOnDropHandle::new(tokio::spawn((self.kubelet)(self.dialler.name.clone(), request, far)));

@@ -1,7 +1,7 @@
 //! The client's side of exec, over SPDY or WebSocket.
 
 use anyhow::{Context, bail};
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use http::StatusCode;
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 
 use super::{Connection, Page};
 use crate::wire::Protocol;
-use crate::wire::spdy::{self, PING, RST_STREAM, SYN_REPLY, SYN_STREAM};
+use crate::wire::spdy::{self, PING, RST_STREAM, SYN_REPLY};
 use crate::wire::websocket::{self, Frame};
 
 // WebSocket channels.
@@ -74,13 +74,9 @@ impl Connection {
 impl Exec {
     /// The runtime drops data on a stream that it has not answered yet.
     async fn open_streams(&mut self) -> anyhow::Result<()> {
-        let mut headers = HeaderBlocks::default();
         for (stream, kind) in [(ERROR_STREAM, "error"), (STDIN_STREAM, "stdin"), (STDOUT_STREAM, "stdout")] {
-            let (mut body, mut wire) = (BytesMut::new(), BytesMut::new());
-            body.put_u32(stream);
-            body.put_bytes(0, 6);
-            headers.put(&mut body, &[("streamtype", kind)])?;
-            spdy::Frame::Control { kind: SYN_STREAM, flags: 0, body }.encode(&mut wire);
+            let mut wire = BytesMut::new();
+            spdy::Frame::open(stream, &[("streamtype", kind)], stream == ERROR_STREAM).encode(&mut wire);
             self.input.put(&wire).await?;
             loop {
                 match self.output.spdy.decode(&mut self.output.buffer)? {
@@ -235,32 +231,4 @@ pub fn data_frame(stream: u32, flags: u8, bytes: &[u8]) -> BytesMut {
     let mut wire = BytesMut::new();
     spdy::Frame::Data { stream, flags, body: bytes.into() }.encode(&mut wire);
     wire
-}
-
-/// One connection's header blocks, as a zlib stream of stored blocks, which needs no dictionary.
-#[derive(Default)]
-pub(super) struct HeaderBlocks {
-    begun: bool,
-}
-
-impl HeaderBlocks {
-    pub(super) fn put(&mut self, out: &mut BytesMut, headers: &[(&str, &str)]) -> anyhow::Result<()> {
-        let mut block = u32::try_from(headers.len())?.to_be_bytes().to_vec();
-        for text in headers.iter().flat_map(|(name, value)| [name, value]) {
-            block.put_u32(text.len().try_into()?);
-            block.put_slice(text.as_bytes());
-        }
-        if !std::mem::replace(&mut self.begun, true) {
-            out.put_slice(&[0x78, 0x01]);
-        }
-        // The empty block is zlib's flush marker.
-        for stored in [&block[..], &[]] {
-            let size = u16::try_from(stored.len())?;
-            out.put_u8(0);
-            out.put_u16_le(size);
-            out.put_u16_le(!size);
-            out.put_slice(stored);
-        }
-        Ok(())
-    }
 }

@@ -3,14 +3,14 @@
 //! Like the real one it reads frames in order, so unread stdin also holds up the answers to pings.
 
 use anyhow::{Context, bail, ensure};
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf};
 use tokio::sync::{Mutex, mpsc};
 
 use super::Request;
-use super::exec::{ERROR, HeaderBlocks, STDIN, STDOUT, STREAM_CLOSE, data_frame};
-use crate::wire::spdy::{self, FIN, PING, SYN_REPLY, SYN_STREAM};
+use super::exec::{ERROR, STDIN, STDOUT, STREAM_CLOSE, data_frame};
+use crate::wire::spdy::{self, FIN, PING, SYN_STREAM};
 use crate::wire::websocket::{self, Frame, Opcode};
 
 const SPDY_QUEUE: usize = 50;
@@ -36,8 +36,7 @@ pub async fn upgrade(
         .write_all(format!("HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\n{accepted}\r\n\r\n").as_bytes())
         .await?;
     let (reader, writer) = tokio::io::split(socket);
-    let input =
-        Input { reader, buffer: BytesMut::new(), spdy: spdy::Decoder::default(), headers: HeaderBlocks::default() };
+    let input = Input { reader, buffer: BytesMut::new(), spdy: spdy::Decoder::default(), has_replied: false };
     Ok((input, Output(Mutex::new(writer))))
 }
 
@@ -186,7 +185,7 @@ pub struct Input {
     reader: ReadHalf<DuplexStream>,
     buffer: BytesMut,
     spdy: spdy::Decoder,
-    headers: HeaderBlocks,
+    has_replied: bool,
 }
 
 pub enum Incoming {
@@ -218,10 +217,7 @@ impl Input {
                 }
                 Some(spdy::Frame::Control { kind: SYN_STREAM, mut body, .. }) => {
                     let stream = body.try_get_u32().context("a short SYN_STREAM")?;
-                    let mut body = BytesMut::new();
-                    body.put_u32(stream);
-                    self.headers.put(&mut body, &[])?;
-                    spdy::Frame::Control { kind: SYN_REPLY, flags: 0, body }.encode(&mut answer);
+                    spdy::Frame::reply(stream, !std::mem::replace(&mut self.has_replied, true)).encode(&mut answer);
                     return output.write(&answer).await.map(|()| Incoming::Opened(stream));
                 }
                 Some(ping @ spdy::Frame::Control { kind: PING, .. }) => {

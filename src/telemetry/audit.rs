@@ -36,6 +36,9 @@ pub(crate) struct AuditRecord {
     pub namespace: Option<String>,
     pub pod: Option<String>,
     pub container: Option<String>,
+    /// The port of a node or a pod that is reached.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
     pub route: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<Vec<String>>,
@@ -46,6 +49,9 @@ pub(crate) struct AuditRecord {
     pub duration_ms: u128,
     pub ending: Ending,
     pub reason: Option<String>,
+    /// `user` is a relay, and anyone could be behind it.
+    #[serde(skip)]
+    pub is_anonymous: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -123,8 +129,8 @@ impl AuditLog {
         let mut line = serde_json::to_vec(record).unwrap_or_default();
         line.push(b'\n');
         match record.user {
-            Some(_) => output.push(line),
-            None => output.push_if_roomy(line),
+            Some(_) if !record.is_anonymous => output.push(line),
+            _ => output.push_if_roomy(line),
         }
     }
 
@@ -133,10 +139,10 @@ impl AuditLog {
         if self.holds_starts || self.output.is_none() {
             return self.write(record);
         }
-        let AuditRecord { id, peer, user, node, namespace, pod, container, route, .. } = record;
+        let AuditRecord { id, peer, user, node, namespace, pod, container, port, route, .. } = record;
         let (peer, node) = (peer.map(tracing::field::display), node.as_ref().map(NodeName::as_str));
         let user = user.as_deref().map(printable);
-        info!(target: ALWAYS, id, peer, user, node, namespace, pod, container, route, "stream started");
+        info!(target: ALWAYS, id, peer, user, node, namespace, pod, container, port, route, "stream started");
     }
 
     /// Blocks for a second at most.

@@ -4,7 +4,7 @@
 //! arrives before the stream is registered is dropped. So on each stream:
 //!
 //! - the id is never used again;
-//! - nothing follows the request until the edge has sent data;
+//! - nothing follows the request until the edge has sent data, except a late remove where it may never send any;
 //! - at most one remove is sent, and nothing after it;
 //! - nothing is sent after the edge's remove;
 //! - a stream whose caller left gets time to end from the edge's side.
@@ -41,6 +41,7 @@ struct Entry<Sink> {
     sink: Option<Sink>,
     outbox: VecDeque<Bytes>,
     remove_due: bool,
+    may_stay_silent: bool,
     has_turn: bool,
 }
 
@@ -48,6 +49,8 @@ enum Phase {
     Unsent(Bytes),
     Unanswered,
     Answered,
+    /// Our remove is sent, and the caller waits for the edge's.
+    Removed,
 }
 
 impl<Sink> Default for Mux<Sink> {
@@ -67,10 +70,22 @@ impl<Sink> Mux<Sink> {
         self.next_id += 1;
         self.attached += 1;
         let phase = Phase::Unsent(request);
+        let (sink, outbox) = (Some(sink), VecDeque::new());
         self.streams
-            .insert(id, Entry { phase, sink: Some(sink), outbox: VecDeque::new(), remove_due: false, has_turn: false });
+            .insert(id, Entry { phase, sink, outbox, remove_due: false, may_stay_silent: false, has_turn: false });
         self.offer_turn(id);
         id
+    }
+
+    /// Lets the stream be removed although it has no answer. edged always answers, but another server may not.
+    pub(super) fn allow_silence(&mut self, id: u64) {
+        self.streams.entry(id).and_modify(|entry| entry.may_stay_silent = true);
+    }
+
+    /// Sends the remove while the caller stays, to see whether the edge confirms it.
+    pub(super) fn remove_now(&mut self, id: u64) {
+        self.streams.entry(id).and_modify(|entry| entry.remove_due = true);
+        self.offer_turn(id);
     }
 
     /// Data for a stream that has ended is dropped.
@@ -86,7 +101,7 @@ impl<Sink> Mux<Sink> {
         let Some(entry) = self.streams.get_mut(&id).filter(|entry| entry.sink.is_some()) else { return };
         entry.sink = None;
         self.attached -= 1;
-        if matches!(entry.phase, Phase::Unsent(_)) {
+        if matches!(entry.phase, Phase::Unsent(_) | Phase::Removed) {
             self.streams.remove(&id);
             self.turns.retain(|turn| *turn != id);
             return;
@@ -168,6 +183,9 @@ impl<Sink> Mux<Sink> {
                 (Kind::Open, request)
             } else if let Some(data) = entry.outbox.pop_front() {
                 (Kind::Data, data)
+            } else if entry.sink.is_some() {
+                entry.phase = Phase::Removed;
+                (Kind::Remove, Bytes::new())
             } else {
                 // The stream is forgotten at once, because an edge whose stdin is blocked may never confirm the
                 // remove.
@@ -193,7 +211,8 @@ impl<Sink> Mux<Sink> {
         let Some(entry) = self.streams.get_mut(&id) else { return };
         let has_message = match entry.phase {
             Phase::Unsent(_) => true,
-            Phase::Unanswered => false,
+            Phase::Unanswered => entry.remove_due && entry.may_stay_silent,
+            Phase::Removed => false,
             Phase::Answered => entry.remove_due || !entry.outbox.is_empty(),
         };
         if has_message && !entry.has_turn {

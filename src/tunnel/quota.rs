@@ -17,6 +17,15 @@ pub(crate) enum RequestKind {
     Interactive,
     /// Metrics, health and the like, which have no namespace.
     Node,
+    /// Other ports of the node, and pods' ports.
+    Reach,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capacity {
+    pub streams: usize,
+    /// No places are kept for a kind that is turned off.
+    pub has_reach: bool,
 }
 
 /// The streams that compete for the same places.
@@ -32,6 +41,7 @@ impl fmt::Display for Share {
             RequestKind::Logs => "logs",
             RequestKind::Interactive => "exec, attach and port-forward",
             RequestKind::Node => "metrics and other reads of the node",
+            RequestKind::Reach => "connections to ports",
         })?;
         self.namespace.iter().try_for_each(|namespace| write!(f, " in the namespace {namespace}"))
     }
@@ -52,11 +62,12 @@ impl StreamQuota {
     }
 
     /// How many more streams of this share would be admitted.
-    pub(super) fn room(&self, share: &Share, limit: usize) -> usize {
+    pub(super) fn room(&self, share: &Share, Capacity { streams: limit, has_reach }: Capacity) -> usize {
         let held_by_kind = |kind| self.held.iter().filter(|(other, _)| other.kind == kind).map(|(_, held)| held).sum();
         let kept = |kind| usize::max(held_by_kind(kind), if kind == share.kind { 0 } else { limit / RESERVED_ONE_IN });
         let kinds = [RequestKind::Logs, RequestKind::Interactive, RequestKind::Node];
-        let free = limit.saturating_sub(kinds.into_iter().map(kept).sum());
+        let kinds = kinds.into_iter().chain(has_reach.then_some(RequestKind::Reach));
+        let free = limit.saturating_sub(kinds.map(kept).sum());
         (HELD_PER_FREE * free).saturating_sub(self.held_by(share)).div_ceil(HELD_PER_FREE + 1)
     }
 
@@ -80,8 +91,9 @@ mod tests {
 
     fn fill(quota: &mut StreamQuota, kind: RequestKind, namespace: &str) -> usize {
         let share = Share { kind, namespace: Some(namespace.into()) };
-        let promised = quota.room(&share, 256);
-        while quota.room(&share, 256) > 0 {
+        let capacity = Capacity { streams: 256, has_reach: false };
+        let promised = quota.room(&share, capacity);
+        while quota.room(&share, capacity) > 0 {
             quota.take(share.clone());
         }
         assert_eq!(quota.held_by(&share), promised);

@@ -8,7 +8,7 @@ use tokio::sync::broadcast;
 use tracing::{info, warn};
 
 use super::Session;
-use crate::nodes::{TunnelChange, TunnelEvent, Tunnels};
+use crate::nodes::{Changes, Subscription, TunnelChange, TunnelEvent, Tunnels};
 use crate::telemetry::Metrics;
 use crate::wire::NodeName;
 
@@ -32,12 +32,13 @@ struct Entry {
 pub(crate) struct Registry {
     entries: DashMap<NodeName, Entry>,
     events: broadcast::Sender<TunnelEvent>,
+    changes: Changes<NodeName>,
     metrics: Arc<Metrics>,
 }
 
 impl Tunnels for Registry {
-    fn events(&self) -> broadcast::Receiver<TunnelEvent> {
-        self.events.subscribe()
+    fn changes(&self) -> Subscription<NodeName> {
+        self.changes.subscribe()
     }
 
     fn opened_at(&self, node: &NodeName) -> Option<SystemTime> {
@@ -54,7 +55,13 @@ impl Tunnels for Registry {
 
 impl Registry {
     pub(crate) fn new(metrics: Arc<Metrics>) -> Arc<Self> {
-        Arc::new(Self { entries: DashMap::new(), events: broadcast::Sender::new(EVENT_BACKLOG), metrics })
+        let events = broadcast::Sender::new(EVENT_BACKLOG);
+        Arc::new(Self { entries: DashMap::new(), events, changes: Changes::default(), metrics })
+    }
+
+    /// A subscriber that falls behind misses some.
+    pub(crate) fn events(&self) -> broadcast::Receiver<TunnelEvent> {
+        self.events.subscribe()
     }
 
     pub(crate) fn session(&self, node: &NodeName) -> Result<Arc<Session>, Absence> {
@@ -119,12 +126,12 @@ impl Registry {
         self.announce(node, TunnelChange::Refused(reason));
     }
 
-    /// Ends the tunnels, and forgets the history, of nodes that no longer exist.
-    pub(super) fn prune(&self, exists: impl Fn(&NodeName) -> bool) {
-        self.entries.retain(|node, entry| {
-            exists(node)
-                || entry.session.as_ref().inspect(|session| drop(session.end("its Node was deleted"))).is_some()
-        });
+    /// Ends the tunnel, or else forgets the history, of a node that no longer exists.
+    pub(super) fn forget(&self, node: &NodeName) {
+        match self.session(node) {
+            Ok(session) => drop(session.end("its Node was deleted")),
+            Err(_) => drop(self.entries.remove_if(node, |_, entry| entry.session.is_none())),
+        }
     }
 
     fn announce(&self, node: &NodeName, change: TunnelChange) {
@@ -134,6 +141,7 @@ impl Registry {
             TunnelChange::Refused(_) => "refused",
         };
         self.metrics.tunnel_events.get_or_create(&[("event", event)]).inc();
+        self.changes.announce(node);
         self.events.send(TunnelEvent { node: node.clone(), change }).ok();
     }
 }

@@ -22,7 +22,7 @@ use super::session::SHUTTING_DOWN;
 use super::socket::EdgeSocket;
 use super::{Context, Registry, Session};
 use crate::net::{HandshakeLimiter, Listener, PendingConnections, PendingSlot, detect_dead_peer};
-use crate::nodes::Directory;
+use crate::nodes::{Directory, Tunnels};
 use crate::telemetry::Throttle;
 use crate::wire::tunnel::{CONNECT_PATH, NAME_HEADER};
 use crate::wire::{NodeName, websocket};
@@ -32,7 +32,8 @@ const MAX_HEAD: usize = 8 << 10;
 const REGISTRATION_WAIT: Duration = Duration::from_secs(5);
 /// Several round trips on a satellite link.
 const HANDSHAKE_GRACE: Duration = Duration::from_secs(5);
-const PRUNE_EVERY: Duration = Duration::from_secs(5);
+/// A Node that is replaced within this time keeps its tunnel.
+const PRUNE_AFTER: Duration = Duration::from_secs(2);
 /// Keeps an upload from queueing in the kernel ahead of other streams' messages.
 const UNSENT_LIMIT: u32 = 32 << 10;
 
@@ -60,13 +61,20 @@ impl TunnelServer {
                 }
             }
         };
-        let pruning = async {
-            loop {
-                sleep(PRUNE_EVERY).await;
-                self.registry.prune(|node| self.directory.node(node.as_str()).is_some());
+        tokio::join!(accepting, self.prune());
+    }
+
+    async fn prune(&self) {
+        let (mut nodes, mut tunnels) = (self.directory.changes(), self.registry.changes());
+        let is_gone = |node: &NodeName| self.directory.node(node.as_str()).is_none();
+        loop {
+            let mut changed = tokio::select! { changed = nodes.next() => changed, changed = tunnels.next() => changed };
+            changed.retain(is_gone);
+            if !changed.is_empty() {
+                sleep(PRUNE_AFTER).await;
+                changed.iter().filter(|node| is_gone(node)).for_each(|node| self.registry.forget(node));
             }
-        };
-        tokio::join!(accepting, pruning);
+        }
     }
 
     /// Ends idle tunnels, so that their edges redial another replica; with `all`, busy ones too.

@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use super::admission::Credential;
 use super::inbox::{Cut, Inbox};
 use super::mux::Mux;
-use super::quota::{Share, StreamQuota};
+use super::quota::{Capacity, Share, StreamQuota};
 use super::{SpoolSpace, Stream};
 use crate::config::{Limits, Size};
 use crate::telemetry::{Held, Metrics};
@@ -48,6 +48,7 @@ pub(crate) struct Purpose {
 /// What every session shares.
 pub(crate) struct Context {
     pub limits: Limits,
+    pub capacity: Capacity,
     pub spool: Arc<SpoolSpace>,
     pub metrics: Arc<Metrics>,
     /// Set when the drain's time is up. Backlogs are then dropped, so that callers hear of the cut before we
@@ -93,15 +94,15 @@ impl Session {
     }
 
     pub(crate) fn open(self: &Arc<Self>, request: &EdgeRequest, purpose: &Purpose) -> Result<Stream, OpenError> {
-        let Context { limits, spool, metrics, .. } = &*self.context;
-        let (share, limit) = (purpose.share.clone(), limits.streams_per_node);
+        let Context { limits, capacity, spool, metrics, .. } = &*self.context;
+        let (share, limit) = (purpose.share.clone(), capacity.streams);
         self.displace_stuck_stream(&share);
         let inbox = Inbox::new(spool);
         let id = self.update(|state| {
             if let Some(reason) = &state.ended {
                 return Err(OpenError::Ended(Cut::TunnelEnded(reason.clone())));
             }
-            if state.quota.room(&share, limit) == 0 {
+            if state.quota.room(&share, *capacity) == 0 {
                 let (total, held) = (state.quota.total(), state.quota.held_by(&share));
                 return Err(OpenError::TooManyStreams { total, held, share, limit });
             }
@@ -119,9 +120,9 @@ impl Session {
     /// containerd can hang for ever on a command that exits with stdin unread, and the API server
     /// then never notices that its client has gone. Such streams must not use up the node's places.
     fn displace_stuck_stream(&self, newcomer: &Share) {
-        let (state, limit) = (self.state.lock(), self.context.limits.streams_per_node);
+        let (state, limit) = (self.state.lock(), self.context.capacity.streams);
         let few = limit.div_ceil(8);
-        if state.quota.room(newcomer, limit) > few {
+        if state.quota.room(newcomer, self.context.capacity) > few {
             return;
         }
         // A namespace that only fills its own share displaces nobody else's streams.
@@ -188,7 +189,7 @@ impl Session {
         self.credential.shared
     }
 
-    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let result = change(&mut self.state.lock());
         self.changed.notify_one();
         result

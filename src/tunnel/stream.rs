@@ -49,6 +49,16 @@ impl Stream {
         self.inbox.take(&mut self.pending).await
     }
 
+    /// For a request that may get no answer. Dropping the stream then still ends it on the edge.
+    pub(crate) fn allow_silence(&self) {
+        self.session.update(|state| state.mux.allow_silence(self.id));
+    }
+
+    /// Asks the edge to end the stream. If the edge has it open, `recv` then sees the end.
+    pub(crate) fn ask_to_end(&self) {
+        self.session.update(|state| state.mux.remove_now(self.id));
+    }
+
     pub(crate) fn set_input_blocked(&self, blocked: bool) {
         self.inbox.set_input_blocked(blocked);
     }

@@ -59,6 +59,12 @@ pub enum Address {
     Dns(NodeName),
 }
 
+impl Address {
+    pub fn ip(&self) -> Option<IpAddr> {
+        if let Self::Ip(ip) = self { Some(*ip) } else { None }
+    }
+}
+
 impl From<IpAddr> for Address {
     fn from(ip: IpAddr) -> Self {
         Self::Ip(ip.to_canonical())

@@ -1,4 +1,4 @@
-//! edged's HTTP/1.1 response, read from the raw bytes of a stream.
+//! An HTTP/1.1 response from the edge, read from the raw bytes of a stream.
 
 use bytes::{Buf, Bytes, BytesMut};
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
@@ -8,7 +8,7 @@ const MAX_HEAD: usize = 64 << 10;
 const MAX_CHUNK_LINE: usize = 4096;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("edged's answer has a malformed {0}")]
+#[error("the answer has a malformed {0}")]
 pub struct Malformed(&'static str);
 
 #[derive(Debug)]

@@ -16,8 +16,6 @@ const MAX_CONTROL: usize = 64 << 10;
 pub(crate) const PIECE: usize = 16 << 10;
 /// All header blocks in one direction form one zlib stream, which starts with these bytes.
 const ZLIB_START: &[u8] = b"\x78\x01";
-/// A stored zlib block that holds a count of no headers, and a flush marker.
-const NO_HEADERS: &[u8] = b"\0\x04\0\xfb\xff\0\0\0\0\0\0\0\xff\xff";
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -46,8 +44,14 @@ impl Frame {
         Self::Control { kind: PING, flags: 0, body: id.to_be_bytes()[..].into() }
     }
 
+    /// `is_first` is whether this is the first frame with headers in its direction.
+    pub(crate) fn open(stream: u32, headers: &[(&str, &str)], is_first: bool) -> Self {
+        let body = [&stream.to_be_bytes()[..], &[0; 6], &header_block(headers, is_first)].concat();
+        Self::Control { kind: SYN_STREAM, flags: 0, body: body[..].into() }
+    }
+
     pub(crate) fn reply(stream: u32, is_first: bool) -> Self {
-        let body = [&stream.to_be_bytes()[..], if is_first { ZLIB_START } else { &[] }, NO_HEADERS].concat();
+        let body = [&stream.to_be_bytes()[..], &header_block(&[], is_first)].concat();
         Self::Control { kind: SYN_REPLY, flags: 0, body: body[..].into() }
     }
 
@@ -55,6 +59,25 @@ impl Frame {
         let body = [stream, REFUSED_STREAM].map(u32::to_be_bytes).as_flattened().into();
         Self::Control { kind: RST_STREAM, flags: 0, body }
     }
+}
+
+/// Our own few headers, in stored zlib blocks, which need no dictionary.
+fn header_block(headers: &[(&str, &str)], is_first: bool) -> Vec<u8> {
+    let mut plain = Vec::new();
+    plain.put_uint(headers.len() as u64, 4);
+    for text in headers.iter().flat_map(|(name, value)| [name, value]) {
+        plain.put_uint(text.len() as u64, 4);
+        plain.put_slice(text.as_bytes());
+    }
+    let mut block = if is_first { ZLIB_START.to_vec() } else { Vec::new() };
+    // The empty block is zlib's flush marker.
+    for stored in [&plain[..], &[]] {
+        block.put_u8(0);
+        block.put_uint_le(stored.len() as u64, 2);
+        block.put_uint_le(!stored.len() as u64, 2);
+        block.put_slice(stored);
+    }
+    block
 }
 
 /// Yields long data frames as several short ones, so that its output is always between frames.

@@ -1,8 +1,10 @@
 //! Tunnel messages: a uvarint stream id, a uvarint type, and a payload.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
+use percent_encoding::percent_decode_str;
 use serde_json::json;
 
 use super::websocket::{self, Opcode};
@@ -80,23 +82,34 @@ fn put_uvarint(out: &mut impl BufMut, mut value: u64) {
     out.put_u8(value.to_le_bytes()[0]);
 }
 
-/// The request that the edge writes to edged. It has no body.
+/// The request that the edge writes to edged, or to another port of its node. It has no body.
 #[derive(Debug)]
 pub struct EdgeRequest {
     pub method: &'static str,
-    /// The edge would dial any host; only the port is ours to choose.
-    pub port: u16,
-    /// Not percent-encoded: the edge does that.
-    pub path: String,
+    /// The edge would dial any address, so this must never come from a caller.
+    pub address: SocketAddr,
+    pub path: EdgePath,
     pub query: String,
-    pub headers: BTreeMap<&'static str, Vec<String>>,
+    pub headers: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Debug)]
+pub enum EdgePath {
+    /// The edge does the percent-encoding.
+    Plain(String),
+    /// The edge keeps this spelling if it is a valid one.
+    Encoded(String),
 }
 
 impl EdgeRequest {
     /// The edge answers under `MessID`, so it must repeat the message's id.
     pub fn payload(&self, id: u64) -> Bytes {
+        let (path, raw_path) = match &self.path {
+            EdgePath::Plain(path) => (path.into(), ""),
+            EdgePath::Encoded(path) => (percent_decode_str(path).decode_utf8_lossy(), path.as_str()),
+        };
         let url = json!({
-            "Scheme": "http", "Host": format!("127.0.0.1:{}", self.port), "Path": self.path, "RawPath": "", "RawQuery": self.query,
+            "Scheme": "http", "Host": self.address, "Path": path, "RawPath": raw_path, "RawQuery": self.query,
         });
         json!({ "MessID": id, "method": self.method, "header": self.headers, "url": url }).to_string().into()
     }

@@ -1,6 +1,9 @@
-//! The protocols that exec, attach and port-forward switch to.
+//! The protocols that a request can switch to.
 
 use http::HeaderValue;
+
+/// What a relay switches to: the bytes of its caller's connection, as they are.
+pub(crate) const RELAY_PROTOCOL: &str = "edgegate-relay/1";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {

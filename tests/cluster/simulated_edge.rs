@@ -21,7 +21,9 @@ struct Arguments {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let Arguments { name, gateway, identity } = Arguments::parse();
-    let edge = Dialler::new(gateway, &name, &Identity::read(&identity)?)?.start(kubelet::serve);
+    let mut dialler = Dialler::new(gateway, &name, &Identity::read(&identity)?)?;
+    dialler.open_ports = kubelet::ports::OPEN.into();
+    let edge = dialler.start(kubelet::serve);
     loop {
         tokio::time::sleep(Duration::from_millis(100)).await;
         if let Some(violation) = edge.observed.violations.lock().first() {

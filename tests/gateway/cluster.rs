@@ -4,41 +4,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use edgegate::internals::{Dial, Page, Setup, TestCa};
 use serde_json::{Value, json};
 
-use crate::fixture::{A, Fleet, assert_contains};
-use crate::support::api_server::ApiServer;
+use crate::fixture::{A, Fleet, assert_contains, cluster, edge_node, join_cluster};
 use crate::support::{Gateway, eventually};
-
-fn edge_node(name: &str, address: &str) -> Value {
-    json!({
-        "metadata": { "name": name, "labels": { "node-role.kubernetes.io/edge": "" } },
-        "status": { "addresses": [{ "type": "InternalIP", "address": address }] },
-    })
-}
-
-async fn join_cluster(setup: &mut Setup) -> ApiServer {
-    let api = ApiServer::start(setup.server_ca.identity.clone()).await;
-    std::fs::write(setup.path("kubeconfig"), api.kubeconfig().to_string()).unwrap();
-    let settings = setup.settings.as_object_mut().unwrap();
-    settings.retain(|key, _| !["nodes", "issuer"].contains(&key.as_str()));
-    settings.extend([
-        ("kubeconfig".into(), json!("kubeconfig")),
-        ("clients".into(), json!({ "caFile": "client-ca.crt" })),
-        ("cluster".into(), json!({ "kubeletPort": 10351 })),
-    ]);
-    api.put("nodes", edge_node("edge-a", "192.168.1.100"));
-    api.put("nodes", edge_node("edge-b", "192.168.2.100"));
-    api.grant("system:apiserver get proxy *");
-    api.grant("system:apiserver create proxy *");
-    api
-}
-
-/// `prepare` runs before the gateway starts.
-async fn cluster(prepare: impl FnOnce(&ApiServer, &mut Value)) -> (ApiServer, Fleet) {
-    let mut setup = Setup::new(&[]).unwrap();
-    let api = join_cluster(&mut setup).await;
-    prepare(&api, &mut setup.settings);
-    (api, Fleet::around(Gateway::start(setup).await).await)
-}
 
 async fn scrape(fleet: &Fleet, user: &str) -> Page {
     let mut connection = fleet.setup.caller(fleet.kubelet, None).unwrap().connect(A).await.unwrap();

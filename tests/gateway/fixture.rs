@@ -4,8 +4,9 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
 
 use edgegate::internals::{Dial, Edge, Exec, Outcome, Page, Protocol, Setup};
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use crate::support::api_server::ApiServer;
 use crate::support::{Gateway, eventually};
 
 pub(crate) const A: Dial<'static> = Dial::Host("edge-a");
@@ -96,4 +97,36 @@ impl Fleet {
 #[track_caller]
 pub(crate) fn assert_contains(text: &str, parts: &[&str]) {
     assert!(parts.iter().all(|part| text.contains(part)), "{parts:?} are not all in: {text}");
+}
+
+pub(crate) fn edge_node(name: &str, address: &str) -> Value {
+    json!({
+        "metadata": { "name": name, "labels": { "node-role.kubernetes.io/edge": "" } },
+        "status": { "addresses": [{ "type": "InternalIP", "address": address }] },
+    })
+}
+
+pub(crate) async fn join_cluster(setup: &mut Setup) -> ApiServer {
+    let api = ApiServer::start(setup.server_ca.identity.clone()).await;
+    std::fs::write(setup.path("kubeconfig"), api.kubeconfig().to_string()).unwrap();
+    let settings = setup.settings.as_object_mut().unwrap();
+    settings.retain(|key, _| !["nodes", "issuer"].contains(&key.as_str()));
+    settings.extend([
+        ("kubeconfig".into(), json!("kubeconfig")),
+        ("clients".into(), json!({ "caFile": "client-ca.crt" })),
+        ("cluster".into(), json!({ "kubeletPort": 10351 })),
+    ]);
+    api.put("nodes", edge_node("edge-a", "192.168.1.100"));
+    api.put("nodes", edge_node("edge-b", "192.168.2.100"));
+    api.grant("system:apiserver get proxy *");
+    api.grant("system:apiserver create proxy *");
+    api
+}
+
+/// `prepare` runs before the gateway starts.
+pub(crate) async fn cluster(prepare: impl FnOnce(&ApiServer, &mut Value)) -> (ApiServer, Fleet) {
+    let mut setup = Setup::new(&[]).unwrap();
+    let api = join_cluster(&mut setup).await;
+    prepare(&api, &mut setup.settings);
+    (api, Fleet::around(Gateway::start(setup).await).await)
 }

@@ -14,6 +14,7 @@ mod http2;
 mod layout;
 mod lifecycle;
 mod pki;
+mod reach;
 mod replay;
 mod rotation;
 mod streams;

@@ -95,6 +95,7 @@ impl Gateway {
     pub(crate) async fn edge(&self, name: &str) -> Edge {
         let mut dialler = self.setup.dialler(self.tunnel, name).unwrap();
         dialler.redial = Duration::from_millis(200);
+        dialler.open_ports = kubelet::ports::OPEN.into();
         let edge = dialler.start(kubelet::serve);
         edge.connected().await.unwrap();
         edge

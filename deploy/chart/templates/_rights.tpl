@@ -54,7 +54,7 @@ subjects:
 cluster:
   {{- include "edgegate.directoryRules" . | nindent 2 }}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [get{{ if (include "edgegate.reach" . | fromJson).pods }}, list, watch{{ end }}]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   {{- if eq (lower $issuer.kind) "csr" }}
@@ -77,7 +77,12 @@ default:
 {{- end }}
 
 {{- define "edgegate.relayRules" -}}
-cluster: {{- include "edgegate.directoryRules" . | nindent 2 }}
+cluster:
+  {{- include "edgegate.directoryRules" . | nindent 2 }}
+  {{- if (include "edgegate.reach" . | fromJson).isOn }}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes/reach], verbs: [create]}
+  {{- end }}
 {{ quote .Release.Namespace }}: {{- include "edgegate.serviceRules" . | nindent 2 }}
 {{- end }}
 

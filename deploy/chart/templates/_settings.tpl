@@ -52,3 +52,12 @@
 - {{ print "--address-range=" . | quote }}
 {{- end }}
 {{- end }}
+
+{{/* settings.reach as JSON, with a list of ports and booleans, however they were typed. */}}
+{{- define "edgegate.reach" -}}
+{{- $reach := (include "edgegate.settings" . | fromJson).reach | default dict -}}
+{{- $ports := $reach.nodePorts | default list -}}
+{{- $ports = kindIs "slice" $ports | ternary $ports (list $ports) -}}
+{{- $pods := has ($reach.pods | toString | lower) (list "true" "yes" "y" "on") -}}
+{{- dict "nodePorts" $ports "pods" $pods "isOn" (or $pods (not (empty $ports))) | toJson -}}
+{{- end }}

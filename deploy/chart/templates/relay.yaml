@@ -1,5 +1,17 @@
 {{- $labels := include "edgegate.labels" (list . "relay") }}
+{{- $reach := include "edgegate.reach" . | fromJson }}
 {{- include "edgegate.account" (dict "root" . "name" "edgegate-host-relay" "component" "relay" "rules" (include "edgegate.relayRules" .)) }}
+{{- with .Values.relay.reachCa }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: edgegate-reach-ca
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
+data:
+  ca.crt: {{ toJson . }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -16,6 +28,9 @@ spec:
   template:
     metadata:
       labels: {{- $labels | nindent 8 }}
+      {{- with .Values.relay.reachCa }}
+      annotations: {checksum/reach-ca: {{ sha256sum . | quote }}}
+      {{- end }}
     spec:
       serviceAccountName: edgegate-host-relay
       # It stops within 5 s.
@@ -39,6 +54,18 @@ spec:
             {{- if .Values.relay.capture10250 }}
             - --capture-10250
             {{- end }}
+            {{- range $reach.nodePorts }}
+            - {{ print "--reach-port=" . | quote }}
+            {{- end }}
+            {{- if $reach.pods }}
+            - --reach-pods
+            {{- end }}
+            {{- range .Values.relay.reachRanges }}
+            - {{ print "--reach-range=" . | quote }}
+            {{- end }}
+            {{- if .Values.relay.reachCa }}
+            - --reach-ca=/etc/edgegate-reach/ca.crt
+            {{- end }}
             {{- range .Values.relay.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -52,6 +79,12 @@ spec:
           volumeMounts:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.relay.reachCa }}
+            - {name: reach-ca, mountPath: /etc/edgegate-reach, readOnly: true}
+            {{- end }}
       volumes:
+        {{- if .Values.relay.reachCa }}
+        - {name: reach-ca, configMap: {name: edgegate-reach-ca}}
+        {{- end }}
         - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
         - {name: tmp, emptyDir: {}}

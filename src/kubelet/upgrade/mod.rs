@@ -13,7 +13,8 @@ mod websocket;
 use bytes::BytesMut;
 use http::{HeaderMap, StatusCode};
 
-pub(super) use pump::{Upgraded, carry};
+pub(super) use outlet::Outlet;
+pub(super) use pump::{KEEPALIVE_AFTER, Upgraded, carry};
 pub use splice::Splice;
 
 use crate::https::failure_status;

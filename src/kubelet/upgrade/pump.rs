@@ -16,7 +16,7 @@ use crate::tunnel::Stream;
 
 const TICK: Duration = Duration::from_secs(5);
 /// Hardened runtimes end a stream after five idle minutes.
-const KEEPALIVE_AFTER: Duration = Duration::from_mins(2);
+pub(crate) const KEEPALIVE_AFTER: Duration = Duration::from_mins(2);
 
 pub(crate) struct Upgraded {
     pub stream: Stream,

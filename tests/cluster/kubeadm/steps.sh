@@ -91,3 +91,10 @@ sidecar_settings() {
   ! has_shared_identity || settings+=$'\ntunnel: {allowSharedIdentity: true}'
   cloud create configmap edgegate --from-literal "edgegate.yaml=$settings" --dry-run=client -o yaml | cloud apply -f - >/dev/null
 }
+
+# bind NAME VERBS RESOURCES: gives that right to the user and the service account of that name
+bind() {
+  k create clusterrole "lab-$1" --verb "$2" --resource "$3"
+  k create clusterrolebinding "lab-$1" --clusterrole "lab-$1" --user "$1" --serviceaccount "kubeedge:$1"
+  k label {clusterrole,clusterrolebinding}"/lab-$1" lab=bound
+} >/dev/null

@@ -21,13 +21,13 @@ source "$REPO/tests/cluster/lib/containers.sh"
 # shellcheck source=/dev/null
 source "$REPO/tests/cluster/lib/kubeedge-$([[ -n ${KUBEEDGE_BIN:-} ]] && echo real || echo simulated).sh"
 
-# as_pod HOST NAME ACCOUNT ARGUMENT...: runs edgegate with that service account's token and nothing else
+# as_pod HOST NAME ACCOUNT ARGUMENT...: runs edgegate, or $PROGRAM, with that service account's token and nothing else
 as_pod() {
   local mount="dir=/run/secrets/kubernetes.io/serviceaccount; mount -t tmpfs tmpfs /run; mkdir -p \$dir
     cp '$LAB/$3.token' \$dir/token; cp '$PKI/server-ca.crt' \$dir/ca.crt; echo kubeedge >\$dir/namespace"
   stop "$1" "$2"
   start "$1" "$2" env KUBERNETES_SERVICE_HOST=10.77.0.2 KUBERNETES_SERVICE_PORT=6443 \
-    unshare -m sh -ec "$mount; exec edgegate \"\$@\"" - "${@:4}"
+    unshare -m sh -ec "$mount; exec ${PROGRAM:-edgegate} \"\$@\"" - "${@:4}"
 }
 
 # gateway HOST [YAML_LINE...]: (re)starts it; with no lines, it has no settings file

@@ -4,13 +4,12 @@
 //! `truncated` (an answer that stops halfway).
 
 pub(crate) mod commands;
+pub(crate) mod ports;
 
-use std::collections::HashSet;
 use std::fmt::Write as _;
 use std::io;
 
-use edgegate::internals::runtime::{self, Incoming};
-use edgegate::internals::{FIN, Request, data_frame};
+use edgegate::internals::{Request, runtime};
 use futures::future::BoxFuture;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter, DuplexStream};
@@ -20,10 +19,14 @@ pub(crate) fn serve(node: String, request: Request, socket: DuplexStream) -> Box
 }
 
 async fn answer(node: String, request: Request, mut socket: DuplexStream) -> anyhow::Result<()> {
+    if !request.host.starts_with("127.0.0.1:") {
+        return ports::serve_node_port(&node, &request, socket).await;
+    }
     let (status, body) = match request.path.split('/').skip(1).collect::<Vec<_>>()[..] {
         [_, _, "missing", ..] => ("404 Not Found", "pod \"missing\" does not exist".into()),
         ["containerLogs", _, pod, _] => return Ok(logs(&node, pod, &request, socket).await?),
-        ["portForward", ..] => return forward_ports(&node, &request, socket).await,
+        ["portForward", _, "too-old", ..] => return Ok(()),
+        ["portForward", _, pod, ..] => return ports::forward(&node, pod, &request, socket).await,
         [action @ ("exec" | "attach"), ..] => {
             // Attaching joins the main process, which is `cat`.
             let command: Vec<_> =
@@ -102,22 +105,4 @@ fn gzip(plain: &[u8]) -> anyhow::Result<Vec<u8>> {
         &u32::from(size).to_le_bytes(),
     ]
     .concat())
-}
-
-/// Every port answers any request with `page from NODE`.
-async fn forward_ports(node: &str, request: &Request, socket: DuplexStream) -> anyhow::Result<()> {
-    let (mut input, output) = runtime::upgrade(request, socket, "portforward.k8s.io").await?;
-    let page = format!("HTTP/1.0 200 OK\r\n\r\npage from {node}\n");
-    let mut served = HashSet::new();
-    loop {
-        match input.next_spdy(&output).await? {
-            Incoming::Data { stream, body, .. } if !body.is_empty() && served.insert(stream) => {
-                output.write(&data_frame(stream, FIN, page.as_bytes())).await?;
-            }
-            Incoming::Data { stream, fin: true, .. } if !served.remove(&stream) => {
-                output.write(&data_frame(stream, FIN, &[])).await?
-            }
-            _ => {}
-        }
-    }
 }

@@ -66,6 +66,10 @@ cluster:
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
+  {{- if (include "edgegate.reach" . | fromJson).pods }}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
+  {{- end }}
 kube-system:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
 {{ quote .Release.Namespace }}:

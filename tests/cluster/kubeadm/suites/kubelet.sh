@@ -6,13 +6,6 @@
 quietly chart install --set settings.edge.enableLogs=true --set settings.edge.enableConfigz=true
 await 60 reachable
 
-# bind NAME VERBS RESOURCES: gives that right to the user and the service account of that name
-bind() {
-  k create clusterrole "lab-$1" --verb "$2" --resource "$3"
-  k create clusterrolebinding "lab-$1" --clusterrole "lab-$1" --user "$1" --serviceaccount "kubeedge:$1"
-  k label {clusterrole,clusterrolebinding}"/lab-$1" lab=kubelet
-} >/dev/null
-
 cp "$LAB"/cp/root/etc/kubernetes/pki/ca.{crt,key} "$PKI"
 ca foreign-ca
 for name in scraper nobody operator; do account $name; done
@@ -96,6 +89,6 @@ else
 fi
 
 k delete pods twin-1 twin-2 --force &>/dev/null
-k delete clusterroles,clusterrolebindings -l lab=kubelet >/dev/null
+k delete clusterroles,clusterrolebindings -l lab=bound >/dev/null
 quietly uninstall
 replace_cloudcore

@@ -1,0 +1,163 @@
+//! Builds the gateway's parts from its settings.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use tokio::sync::broadcast::error::RecvError;
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::edge_tls::EdgeTls;
+use super::material::Material;
+use crate::auth::{Gatekeeper, Reviewer};
+use crate::config::{Config, Port};
+use crate::https::{self, HttpsServer};
+use crate::kube::Cluster;
+use crate::kubelet::{Gateway, Locator, Reach};
+use crate::net::{HandshakeLimiter, PendingConnections};
+use crate::nodes::{self, Directory, Node, PodTable, Pods, Publisher, TunnelChange};
+use crate::pki::{self, Authority, CertificateCache, CsrIssuer, Live, Store, Subject};
+use crate::telemetry::{AuditLog, Metrics, Throttle};
+use crate::tunnel::{self, Registry, SpoolSpace, TunnelServer};
+
+/// A client sends its ClientHello right behind its connection, however long the round trip is.
+const HELLO_GRACE: Duration = Duration::from_millis(250);
+
+pub(super) struct Parts {
+    pub config: Config,
+    pub cluster: Option<Cluster>,
+    pub material: Material,
+    pub directory: Arc<Directory>,
+    pub tunnels: Arc<Registry>,
+    pub metrics: Arc<Metrics>,
+    pub tasks: TaskTracker,
+}
+
+pub(crate) fn static_nodes(config: &Config, directory: &Directory) {
+    for node in config.nodes.iter().flatten() {
+        directory.upsert(Node::new(node.name.clone(), node.addresses.iter().map(String::as_str)));
+    }
+    directory.mark_complete();
+}
+
+impl Parts {
+    pub(super) fn fill_directory(&self, background: &mut JoinSet<()>) -> Option<Arc<Publisher<Registry>>> {
+        let Self { config, directory, tunnels, metrics, .. } = self;
+        let Some(cluster) = &self.cluster else {
+            static_nodes(config, directory);
+            return None;
+        };
+        let ((ports, record), service) = (watch::channel(nodes::TunnelPorts::new()), &config.cluster.gateway_service);
+        background.spawn(nodes::feed_directory(cluster.clone(), service.clone(), directory.clone(), ports));
+        Some(Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()))
+    }
+
+    pub(super) fn certificates(&self, background: &mut JoinSet<()>) -> anyhow::Result<Arc<CertificateCache>> {
+        let Self { config, directory, metrics, .. } = self;
+        let fleet_limit = config.certificates.fleet.then_some(config.limits.fleet_addresses);
+        let cache =
+            |issuer, store| CertificateCache::new(directory.clone(), issuer, store, fleet_limit, metrics.clone());
+        let cache = match &self.material.authority {
+            Some(authority) => cache(Authority::issuer(authority.clone(), config.issuer.lifetime()), None)?,
+            None => {
+                let cluster = self.cluster.as_ref().context("issuer.kind csr needs a cluster")?;
+                let (state_dir, root_ca) = (config.state_dir(), Live::new(None));
+                let issuer =
+                    CsrIssuer::new(cluster, config.issuer.clone(), &state_dir, directory.clone(), root_ca.clone());
+                let cache = cache(Arc::new(issuer), Some(Store::open(&state_dir)?))?;
+                background.spawn(pki::follow_root_ca(cluster.clone(), root_ca, metrics.clone()));
+                background.spawn(ask_ahead(cache.clone(), directory.clone(), self.tunnels.clone()));
+                cache
+            }
+        };
+        background.spawn(cache.clone().maintain());
+        Ok(cache)
+    }
+
+    pub(super) fn callers(&self) -> anyhow::Result<Arc<HttpsServer>> {
+        let config = &self.config;
+        let gatekeeper = match &self.cluster {
+            Some(cluster) => Gatekeeper::Cluster(Box::new(Reviewer::new(cluster.client.clone()))),
+            None => Gatekeeper::Subjects(config.clients.allowed_subjects.iter().cloned().collect()),
+        };
+        let audit = AuditLog::open(&config.audit, self.metrics.audit_dropped.clone())?;
+        let context = https::Context {
+            auth: https::Auth { trust: self.material.trust.clone(), gatekeeper },
+            limits: config.limits.clone(),
+            telemetry: https::Telemetry { audit, metrics: self.metrics.clone() },
+            shutdown: https::Shutdown { tasks: self.tasks.clone(), draining: CancellationToken::new() },
+            connections: Arc::new(Semaphore::new(config.limits.connections)),
+        };
+        Ok(HttpsServer::new(context, PendingConnections::new(config.limits.unauthenticated_connections, HELLO_GRACE)))
+    }
+
+    pub(super) fn edges(&self, tls: Arc<EdgeTls>) -> anyhow::Result<Arc<TunnelServer>> {
+        let limits = self.config.limits.clone();
+        let spool = SpoolSpace::new(self.config.spool_dir(), &limits, self.metrics.spool_bytes.clone())?;
+        Ok(Arc::new(TunnelServer {
+            tls,
+            allow_shared_identity: self.config.tunnel.allow_shared_identity,
+            directory: self.directory.clone(),
+            registry: self.tunnels.clone(),
+            context: Arc::new(tunnel::Context {
+                capacity: tunnel::Capacity { streams: limits.streams_per_node, has_reach: self.config.reach.is_on() },
+                limits,
+                spool,
+                metrics: self.metrics.clone(),
+                out_of_time: false.into(),
+            }),
+            pending: PendingConnections::new(self.config.limits.unauthenticated_connections, HELLO_GRACE),
+            limiter: HandshakeLimiter::default(),
+            untrusted_warnings: Throttle::default(),
+            tasks: self.tasks.clone(),
+            warnings: Throttle::default(),
+        }))
+    }
+
+    pub(super) fn gateway(
+        &self,
+        certificates: Arc<CertificateCache>,
+        port: u16,
+        background: &mut JoinSet<()>,
+    ) -> Arc<Gateway> {
+        let Self { config, directory, tunnels, .. } = self;
+        let labelled_pods = Arc::new(PodTable::default());
+        if let Some(cluster) = self.cluster.as_ref().filter(|_| config.reach.pods) {
+            background.spawn(labelled_pods.clone().follow_labelled(cluster.client.clone()));
+        }
+        let reach = Reach::new(config, directory.clone(), labelled_pods.clone(), tunnels.clone());
+        let locator = Locator {
+            directory: directory.clone(),
+            shared_ports: config.shared_address_ports.clone().map(|range| range.0),
+            pods: self.cluster.as_ref().map(|cluster| Pods::new(cluster.client.clone())),
+            labelled_pods,
+            own_ports: config.cluster.kubelet_port.map(Port::get).into_iter().chain([port]).collect(),
+            node_ports: config.reach.node_ports.clone(),
+        };
+        Arc::new(Gateway { locator, certificates, tunnels: tunnels.clone(), edge: config.edge.clone(), reach })
+    }
+}
+
+/// Signing is slow and rate-limited, so connected nodes get their certificates before first use.
+async fn ask_ahead(certificates: Arc<CertificateCache>, directory: Arc<Directory>, tunnels: Arc<Registry>) {
+    directory.completed().await;
+    let mut events = tunnels.events();
+    let mut event = Err(RecvError::Lagged(0));
+    loop {
+        match event {
+            Ok(nodes::TunnelEvent { node, change: TunnelChange::Connected }) => {
+                certificates.ask_ahead(&Subject::Node(node))
+            }
+            Ok(_) => {}
+            Err(_) => tunnels
+                .sessions()
+                .iter()
+                .for_each(|session| certificates.ask_ahead(&Subject::Node(session.node.clone()))),
+        }
+        certificates.ask_ahead(&Subject::Fleet);
+        event = events.recv().await;
+    }
+}

@@ -1,0 +1,144 @@
+//! Reads an HTTP answer from the edge, and passes its body on so that a cut never looks complete.
+
+use std::io;
+
+use bytes::{Bytes, BytesMut};
+use futures::future::BoxFuture;
+use futures::stream::unfold;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+
+use crate::https::{Body, RequestAudit, whole};
+use crate::telemetry::Ending;
+use crate::tunnel::Stream;
+use crate::wire::http::{BodyDecoder, Head};
+
+const MAX_REFUSAL_BODY: usize = 64 << 10;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the node closed the stream without an answer")]
+pub(super) struct NoAnswer;
+
+/// Where an answer's bytes come from.
+pub(super) trait Source: Send + 'static {
+    /// `None` at their end.
+    fn next_bytes(&mut self) -> BoxFuture<'_, anyhow::Result<Option<Bytes>>>;
+}
+
+impl Source for Stream {
+    fn next_bytes(&mut self) -> BoxFuture<'_, anyhow::Result<Option<Bytes>>> {
+        Box::pin(async { Ok(self.recv().await?) })
+    }
+}
+
+/// Also returns what arrived behind the head.
+pub(super) async fn read_head(source: &mut impl Source) -> anyhow::Result<(Head, BytesMut)> {
+    let mut input = BytesMut::new();
+    loop {
+        input.extend_from_slice(&source.next_bytes().await?.ok_or(NoAnswer)?);
+        if let Some(head) = Head::parse(&mut input)? {
+            return Ok((head, input));
+        }
+    }
+}
+
+pub(super) fn finished(bytes: Bytes, mut audit: RequestAudit) -> Body {
+    audit.record.bytes_to_caller = bytes.len() as u64;
+    audit.end(Ending::Complete, None);
+    whole(bytes)
+}
+
+pub(super) struct EdgeBody {
+    source: Box<dyn Source>,
+    input: BytesMut,
+    decoder: BodyDecoder,
+}
+
+impl EdgeBody {
+    /// `input` is what arrived behind the head.
+    pub(super) fn new(source: impl Source, input: BytesMut, decoder: BodyDecoder) -> Self {
+        Self { source: Box::new(source), input, decoder }
+    }
+
+    fn is_done(&self) -> bool {
+        self.decoder == BodyDecoder::Done
+    }
+
+    /// The audit line is written when the caller has taken the body, or has left.
+    pub(super) fn stream(self, audit: RequestAudit, is_log_text: bool) -> Body {
+        if self.is_done() {
+            return finished(Bytes::new(), audit);
+        }
+        let frames = unfold(StreamedBody { body: self, audit, is_log_text }, async |mut streamed| {
+            Some((streamed.next().await?.map(Frame::data), streamed))
+        });
+        StreamBody::new(frames).boxed_unsync()
+    }
+
+    async fn next(&mut self) -> anyhow::Result<Option<Bytes>> {
+        while self.decoder != BodyDecoder::Done {
+            let piece = self.decoder.decode(&mut self.input)?;
+            if !piece.is_empty() {
+                return Ok(Some(piece));
+            }
+            if self.decoder != BodyDecoder::Done {
+                self.refill().await?;
+            }
+        }
+        Ok(None)
+    }
+
+    async fn refill(&mut self) -> anyhow::Result<()> {
+        if self.input.is_empty() {
+            self.input = BytesMut::new();
+        }
+        match self.source.next_bytes().await? {
+            Some(bytes) => self.input.unsplit(bytes.into()),
+            None if self.decoder == BodyDecoder::UntilEnd => self.decoder = BodyDecoder::Done,
+            None => anyhow::bail!("the node ended the stream before its answer was complete"),
+        }
+        Ok(())
+    }
+
+    /// Enough to show a refusal.
+    pub(super) async fn beginning(mut self) -> anyhow::Result<Bytes> {
+        let mut gathered = Vec::new();
+        while gathered.len() < MAX_REFUSAL_BODY
+            && let Some(piece) = self.next().await?
+        {
+            gathered.extend_from_slice(&piece);
+        }
+        Ok(gathered.into())
+    }
+}
+
+struct StreamedBody {
+    body: EdgeBody,
+    audit: RequestAudit,
+    is_log_text: bool,
+}
+
+impl StreamedBody {
+    /// An error breaks the connection or resets the stream, so that a cut never looks complete.
+    async fn next(&mut self) -> Option<io::Result<Bytes>> {
+        if self.audit.record.ending != Ending::Cut {
+            match self.body.next().await {
+                Ok(piece) => {
+                    self.audit.record.bytes_to_caller += piece.as_ref().map_or(0, |piece| piece.len() as u64);
+                    if self.body.is_done() {
+                        self.audit.end(Ending::Complete, None);
+                    }
+                    return piece.map(Ok);
+                }
+                Err(cut) => {
+                    self.audit.end(Ending::Cut, Some(cut.to_string()));
+                    // The API server hides a broken connection from `kubectl logs`, so say it in the text too.
+                    if self.is_log_text {
+                        return Some(Ok(format!("\nedgegate: this log is cut short: {cut}\n").into()));
+                    }
+                }
+            }
+        }
+        Some(Err(io::ErrorKind::ConnectionAborted.into()))
+    }
+}

@@ -1,0 +1,59 @@
+//! Telling subscribers which keys have changed.
+//!
+//! Repeats of a key merge. So a slow subscriber misses nothing, and holds at most one entry for each key.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+pub(crate) struct Changes<Key> {
+    subscribers: Mutex<Vec<Weak<Unseen<Key>>>>,
+}
+
+struct Unseen<Key> {
+    keys: Mutex<BTreeSet<Key>>,
+    added: Notify,
+}
+
+pub struct Subscription<Key>(Arc<Unseen<Key>>);
+
+impl<Key> Default for Changes<Key> {
+    fn default() -> Self {
+        Self { subscribers: Mutex::default() }
+    }
+}
+
+impl<Key: Clone + Ord> Changes<Key> {
+    pub(crate) fn subscribe(&self) -> Subscription<Key> {
+        let unseen = Arc::new(Unseen { keys: Mutex::default(), added: Notify::new() });
+        self.subscribers.lock().push(Arc::downgrade(&unseen));
+        Subscription(unseen)
+    }
+
+    pub(crate) fn announce(&self, key: &Key) {
+        let tell = |unseen: Arc<Unseen<Key>>| {
+            unseen.keys.lock().insert(key.clone());
+            unseen.added.notify_one();
+        };
+        self.subscribers.lock().retain(|subscriber| subscriber.upgrade().map(tell).is_some());
+    }
+}
+
+impl<Key> Subscription<Key> {
+    /// What has changed since the last call, which may be nothing.
+    pub fn take(&mut self) -> BTreeSet<Key> {
+        std::mem::take(&mut self.0.keys.lock())
+    }
+
+    /// Waits for at least one change. Safe to cancel.
+    pub async fn next(&mut self) -> BTreeSet<Key> {
+        loop {
+            match self.take() {
+                keys if keys.is_empty() => self.0.added.notified().await,
+                keys => return keys,
+            }
+        }
+    }
+}

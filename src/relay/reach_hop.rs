@@ -1,0 +1,117 @@
+//! One captured connection to a node port or a pod port.
+//!
+//! The caller is anonymous, as it would be at a cloud node's port. So the relay opens a TLS session of its own,
+//! proves who it is, and has the gateway switch that session to the caller's bytes.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use http::header::{CONNECTION, HOST, UPGRADE};
+use http::{Request, StatusCode};
+use http_body_util::Empty;
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::ServerName;
+use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, copy_buf};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::debug;
+
+use super::hop::{self, BUFFER, LINGER};
+use super::reach::Reached;
+use super::routes::Routes;
+use crate::config::EDGED_PORT;
+use crate::kube::Credentials;
+use crate::net::{explain_refusal, read_text};
+use crate::telemetry::printable;
+use crate::wire::RELAY_PROTOCOL;
+
+/// Longer than the gateway's defaults for a handshake and for the edge's answer, so that its reason comes first.
+const OPENING: Duration = Duration::from_secs(45);
+
+pub(super) async fn carry(
+    mut caller: TcpStream,
+    peer: SocketAddr,
+    destination: SocketAddr,
+    routes: &Routes,
+    credentials: &Credentials,
+) -> anyhow::Result<()> {
+    let opening = timeout(OPENING, open(peer, destination, routes, credentials)).await;
+    let (is_clean, outcome) = match opening
+        .unwrap_or_else(|_| Err(anyhow!("the gateway did not answer in {OPENING:?}")))
+    {
+        Ok(gateway) => {
+            let copied = copy(&mut caller, TokioIo::new(gateway)).await;
+            (copied.inspect_err(|error| debug!("a connection ended: {error}")).is_ok(), Ok(()))
+        }
+        Err(error) => {
+            (explain_refusal(&mut caller, Vec::new(), StatusCode::BAD_GATEWAY, &format!("{error:#}")).await, Err(error))
+        }
+    };
+    if !is_clean {
+        // A reset, so that a cut does not look like the end of the data.
+        caller.set_zero_linger()?;
+    }
+    outcome
+}
+
+async fn open(
+    peer: SocketAddr,
+    destination: SocketAddr,
+    routes: &Routes,
+    credentials: &Credentials,
+) -> anyhow::Result<Upgraded> {
+    let reach = routes.reach.as_ref().context("reach is off")?;
+    let Reached { node, path } = reach.resolve(destination).map_err(anyhow::Error::msg)?;
+    let listed = routes.directory.node(node.as_str());
+    let port = listed.as_ref().and_then(|node| node.kubelet_port).unwrap_or(EDGED_PORT);
+    let gateways = routes.gateways_for(listed.as_slice(), port);
+
+    // SNI names the node. A node that is named after its IP address has no SNI, and is named by the PROXY header.
+    let nowhere: IpAddr = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let dialled = SocketAddr::new(node.as_str().parse().unwrap_or(nowhere), port);
+    let source = if peer.is_ipv4() == dialled.is_ipv4() { peer } else { dialled };
+    let socket = hop::dial(&gateways, source, dialled).await?;
+    let tls = credentials.tls.connect(ServerName::try_from(node.to_string())?, socket).await.with_context(|| {
+        format!("the relay cannot verify the gateway as node {node}; if kubelets have a CA of their own, give it with --reach-ca")
+    })?;
+
+    let request =
+        Request::post(path).header(HOST, node.as_str()).header(CONNECTION, "Upgrade").header(UPGRADE, RELAY_PROTOCOL);
+    let request = credentials.sign(request.body(Empty::new())?).await?;
+    let (mut requests, connection) = hyper::client::conn::http1::handshake(TokioIo::new(tls)).await?;
+    let _connection = AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades()));
+    let response = requests.send_request(request).await?;
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        let text = read_text(response).await?.1;
+        bail!("{}", printable(text.trim().trim_start_matches("edgegate: ")));
+    }
+    Ok(hyper::upgrade::on(response).await?)
+}
+
+/// Either side may close first. The gateway marks a cut by leaving out TLS's own end, which is an error here.
+async fn copy(caller: &mut TcpStream, gateway: impl AsyncRead + AsyncWrite) -> io::Result<()> {
+    let ((from_caller, to_caller), (from_gateway, to_gateway)) = (caller.split(), io::split(gateway));
+    let (mut answers, mut requests) = (pin!(pass(from_gateway, to_caller)), pin!(pass(from_caller, to_gateway)));
+    tokio::select! {
+        answered = &mut answers => {
+            answered?;
+            // A caller that never closes would keep its place for ever.
+            timeout(LINGER, requests).await.ok();
+            Ok(())
+        }
+        requested = &mut requests => match requested {
+            Ok(()) => answers.await,
+            // If it was the gateway that went, what it sent before that is still due.
+            Err(error) => timeout(LINGER, answers).await.unwrap_or(Err(error)),
+        },
+    }
+}
+
+async fn pass(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+    copy_buf(&mut BufReader::with_capacity(BUFFER, from), &mut to).await?;
+    to.shutdown().await
+}

@@ -1,0 +1,82 @@
+//! The client's side of Kubernetes' port-forward over SPDY, for one TCP connection.
+
+use bytes::BytesMut;
+
+use super::spdy::{Decoder, FIN, Frame, PIECE, RST_STREAM, SYN_REPLY, SpdyError, stream_of};
+
+const ERROR_STREAM: u32 = 1;
+const DATA_STREAM: u32 = 3;
+const MAX_ERROR: usize = 1024;
+
+#[derive(Default)]
+pub struct PortForward {
+    decoder: Decoder,
+    accepted: [bool; 2],
+    error: Vec<u8>,
+    has_ended: bool,
+    /// What the pod has sent.
+    pub output: BytesMut,
+}
+
+impl PortForward {
+    pub fn open(port: u16, frames: &mut BytesMut) -> Self {
+        let port = port.to_string();
+        for (stream, kind) in [(ERROR_STREAM, "error"), (DATA_STREAM, "data")] {
+            let headers = [("streamtype", kind), ("port", &port), ("requestid", "0")];
+            Frame::open(stream, &headers, stream == ERROR_STREAM).encode(frames);
+        }
+        Self::default()
+    }
+
+    /// The runtime drops data until then.
+    pub fn is_accepted(&self) -> bool {
+        self.accepted == [true; 2]
+    }
+
+    pub fn write(data: &[u8], frames: &mut BytesMut) {
+        for piece in data.chunks(PIECE) {
+            Frame::Data { stream: DATA_STREAM, flags: 0, body: piece.into() }.encode(frames);
+        }
+    }
+
+    pub fn close(frames: &mut BytesMut) {
+        Frame::Data { stream: DATA_STREAM, flags: FIN, body: BytesMut::new() }.encode(frames);
+    }
+
+    /// Takes every whole frame off `input`.
+    pub fn decode(&mut self, input: &mut BytesMut) -> Result<(), SpdyError> {
+        while let Some(frame) = self.decoder.decode(input)? {
+            match frame {
+                _ if self.has_ended => {}
+                Frame::Data { stream: DATA_STREAM, flags, body } => {
+                    self.output.extend_from_slice(&body);
+                    self.has_ended = flags & FIN != 0;
+                }
+                Frame::Data { stream: ERROR_STREAM, body, .. } => {
+                    self.error.extend(body.iter().take(MAX_ERROR - self.error.len()));
+                }
+                Frame::Control { kind: SYN_REPLY, body, .. } => {
+                    for (accepted, stream) in self.accepted.iter_mut().zip([ERROR_STREAM, DATA_STREAM]) {
+                        *accepted |= stream_of(&body) == Some(stream);
+                    }
+                }
+                Frame::Control { kind: RST_STREAM, .. } => {
+                    if self.error.is_empty() {
+                        self.error = b"the runtime reset the stream".into();
+                    }
+                    self.has_ended = true;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Once the connection has ended. An error is in the runtime's own words.
+    pub fn ending(&self) -> Option<Result<(), String>> {
+        self.has_ended.then(|| match self.error.is_empty() {
+            true => Ok(()),
+            false => Err(String::from_utf8_lossy(&self.error).into()),
+        })
+    }
+}
