@@ -251,9 +251,9 @@ mod tests {
 
     #[test]
     fn a_status_update_that_changes_nothing_wakes_nobody() {
-        let directory = Directory::of(&[("a", &["10.0.0.1", "10.0.0.2"])]);
+        let directory = Directory::of(&[("a", &["10.0.0.1", "10.0.0.2", "10.0.0.3"])]);
         let (mut changes, generation) = (directory.changes(), directory.address_generation());
-        directory.upsert(Node::new("a".parse().unwrap(), ["10.0.0.2", "10.0.0.1"]));
+        directory.upsert(Node::new("a".parse().unwrap(), ["10.0.0.1", "10.0.0.3", "10.0.0.2"]));
         assert!(changes.take().is_empty() && !generation.has_changed().unwrap());
         directory.remove("a");
         assert!(changes.take().contains("a") && generation.has_changed().unwrap());
