@@ -68,10 +68,12 @@ pub(super) struct Link {
 impl Link {
     pub(super) fn new(io: TlsStream<EdgeSocket>, session: Arc<Session>) -> Self {
         let max_message = session.context.limits.tunnel_message.in_memory() + MAX_PREFIX;
+        // The first ping measures the round trip.
+        session.state.lock().ping_wanted = true;
         Self {
             io,
             decoder: Decoder::new(true, max_message),
-            liveness: Liveness::new(session.context.limits.tunnel_silence),
+            liveness: Liveness::new(session.context.limits.tunnel_silence, Instant::now()),
             delivery: Delivery::new(session.clone()),
             session,
             input: BytesMut::new(),
@@ -108,7 +110,7 @@ impl Link {
                 return Ok(reason.clone());
             }
             let deadline = self.keep_time()?;
-            if deadline < alarm.deadline() || alarm.is_elapsed() {
+            if deadline != alarm.deadline() || alarm.is_elapsed() {
                 alarm.as_mut().reset(deadline);
             }
             let full = self.delivery.blocked_by();
@@ -129,7 +131,7 @@ impl Link {
         if state.pushing_back {
             // Nothing is read or written meanwhile, so only TCP's own probes can find the edge gone.
             self.io.get_ref().0.check()?;
-            self.liveness.heard(now);
+            self.liveness.heard_answer(now);
         } else if self.liveness.is_dead(now) {
             return Err(LinkError::Silent(self.liveness.silence));
         }
@@ -186,22 +188,26 @@ impl Link {
         // A pong that times out inside a blocked write would break the edge's connection.
         if !self.delivery.is_blocked() && std::mem::take(&mut state.ping_wanted) {
             websocket::encode(&mut self.output, Opcode::Ping, false, &[]);
-            self.liveness.sent_ping();
+            self.liveness.sent_ping(Instant::now());
         }
         while self.output.len() < WRITE_BATCH
             && let Some(message) = state.mux.next_message()
         {
             message.encode(&mut self.output, false);
+            self.liveness.sent_message(Instant::now());
         }
     }
 
     async fn digest_input(&mut self) -> Result<(), LinkError> {
-        let mut heard = false;
+        let mut has_answered = false;
         while let Some(frame) = self.decoder.decode(&mut self.input)? {
-            heard |= !matches!(frame, Frame::Ping(_));
+            has_answered |= !matches!(frame, Frame::Ping(_));
             match frame {
                 Frame::Data(bytes) => self.take_message(Message::decode(bytes.freeze())?).await?,
-                Frame::Ping(payload) => self.pong = Some(payload.to_vec()),
+                Frame::Ping(payload) => {
+                    self.pong = Some(payload.to_vec());
+                    self.liveness.heard_ping(Instant::now());
+                }
                 Frame::Pong(_) => {
                     if let Some(round_trip) = self.liveness.got_pong() {
                         self.session.state.lock().round_trip = Some(round_trip);
@@ -214,8 +220,8 @@ impl Link {
         if self.input.is_empty() {
             self.input = BytesMut::new();
         }
-        if heard {
-            self.liveness.heard(Instant::now());
+        if has_answered {
+            self.liveness.heard_answer(Instant::now());
             self.session.answered.notify_waiters();
         }
         Ok(())
