@@ -112,6 +112,12 @@ impl EdgeBody {
     }
 }
 
+impl Source for EdgeBody {
+    fn next_bytes(&mut self) -> BoxFuture<'_, anyhow::Result<Option<Bytes>>> {
+        Box::pin(self.next())
+    }
+}
+
 struct StreamedBody {
     body: EdgeBody,
     audit: RequestAudit,

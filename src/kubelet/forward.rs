@@ -11,6 +11,7 @@ use hyper_util::rt::TokioIo;
 use tokio::time::timeout;
 
 use super::body::{EdgeBody, Source, finished, read_head};
+use super::inflate::Inflated;
 use super::refusal;
 use super::request::Outbound;
 use super::route::PodAction;
@@ -106,6 +107,14 @@ impl Answer {
             (false, Some(_)) => {
                 headers.insert(CONNECTION, HeaderValue::from_static("close"));
                 Rest::RefusedUpgrade(EdgeBody::new(stream, input, BodyDecoder::of(&head)?).beginning().await?)
+            }
+            (false, None) if outbound.inflates && headers.get(CONTENT_ENCODING).is_some_and(|name| name == "gzip") => {
+                headers.remove(CONTENT_ENCODING);
+                let inflated = Inflated::new(EdgeBody::new(stream, input, BodyDecoder::of(&head)?));
+                Rest::Streamed {
+                    body: EdgeBody::new(inflated, BytesMut::new(), BodyDecoder::UntilEnd),
+                    is_log_text: false,
+                }
             }
             (_, None) => {
                 let mut answer = Self::plain(&head, headers, stream, input, outbound.request.method == "HEAD")?;

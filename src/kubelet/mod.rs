@@ -4,6 +4,7 @@
 mod body;
 mod forward;
 mod gateway;
+mod inflate;
 mod locate;
 mod reach;
 mod refusal;

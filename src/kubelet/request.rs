@@ -8,6 +8,7 @@ use http::request::Parts;
 use http::{HeaderMap, Method, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
+use super::inflate::accepts_gzip;
 use super::route::{PodAction, Route};
 use crate::https::{LongQuery, Refusal};
 use crate::tunnel::{Purpose, RequestKind, Share};
@@ -32,6 +33,8 @@ pub(super) struct Outbound {
     pub purpose: Purpose,
     /// The API server translates kubectl's WebSocket to SPDY, and passes no probe on to kubectl.
     pub hides_its_client: bool,
+    /// The gateway asks for gzip where the caller did not.
+    pub inflates: bool,
 }
 
 impl Outbound {
@@ -42,7 +45,7 @@ impl Outbound {
                 Refusal::new(StatusCode::BAD_REQUEST, "this route needs an upgrade to SPDY/3.1 or WebSocket")
             })?),
         };
-        let request = EdgeRequest {
+        let mut request = EdgeRequest {
             method: match head.method {
                 Method::POST => "POST",
                 Method::HEAD => "HEAD",
@@ -53,13 +56,19 @@ impl Outbound {
             query: query_for_edge(head),
             headers: headers_for_edge(&head.headers, upgrade),
         };
+        let inflates = matches!(route, Route::Fixed { label: "metrics", .. })
+            && head.method == Method::GET
+            && !accepts_gzip(&head.headers);
+        if inflates {
+            request.headers.insert("Accept-Encoding".into(), vec!["gzip".into()]);
+        }
         let action = match route {
             Route::Pod(action, _) => Some(*action),
             _ => None,
         };
         // An upgrade that is only passed through has this header.
         let hides_its_client = upgrade == Some(Protocol::Spdy) && !head.headers.contains_key("x-forwarded-for");
-        Ok(Self { request, upgrade, action, purpose: purpose(route, query_of(head)), hides_its_client })
+        Ok(Self { request, upgrade, action, purpose: purpose(route, query_of(head)), hides_its_client, inflates })
     }
 }
 

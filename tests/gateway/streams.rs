@@ -66,6 +66,15 @@ async fn the_gateway_answers_a_callers_pings() {
 }
 
 #[tokio::test]
+async fn metrics_cross_the_link_compressed_for_a_caller_that_takes_plain_text() {
+    let fleet = Fleet::new().await;
+    let page = fleet.get("/metrics/cadvisor").await;
+    assert_eq!(fleet.edge.0.observed.last_request.lock()["header"]["Accept-Encoding"][0], "gzip");
+    assert!(!page.headers.contains_key("content-encoding"));
+    assert_eq!(page.text.lines().filter(|line| line.starts_with("container_cpu")).count(), 500);
+}
+
+#[tokio::test]
 async fn gzip_passes_through() {
     let fleet = Fleet::new().await;
     let page = fleet

@@ -10,6 +10,8 @@ use std::fmt::Write as _;
 use std::io;
 
 use edgegate::internals::{Request, runtime};
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use futures::future::BoxFuture;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter, DuplexStream};
@@ -90,19 +92,8 @@ fn metrics(node: &str) -> String {
     })
 }
 
-/// One stored block: valid, though no smaller.
-fn gzip(plain: &[u8]) -> anyhow::Result<Vec<u8>> {
-    let size = u16::try_from(plain.len())?;
-    let step = |crc: u32, _| (crc >> 1) ^ (0xedb8_8320 * (crc & 1));
-    let crc = !plain.iter().fold(!0, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), step));
-    let header = b"\x1f\x8b\x08\0\0\0\0\0\0\xff\x01";
-    Ok([
-        &header[..],
-        &size.to_le_bytes(),
-        &(!size).to_le_bytes(),
-        plain,
-        &crc.to_le_bytes(),
-        &u32::from(size).to_le_bytes(),
-    ]
-    .concat())
+fn gzip(plain: &[u8]) -> io::Result<Vec<u8>> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    io::Write::write_all(&mut encoder, plain)?;
+    encoder.finish()
 }
