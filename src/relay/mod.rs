@@ -6,6 +6,7 @@ mod iptables;
 mod keeper;
 mod links;
 mod listener;
+mod nft_events;
 mod nftables;
 mod program;
 mod reach;

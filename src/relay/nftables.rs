@@ -2,9 +2,11 @@
 
 use std::net::SocketAddr;
 
+use super::nft_events::NftEvents;
 use super::program::run;
 use super::rules::{Difference, Family, Ruleset};
 
+const NAME: &str = "edgegate";
 const TABLE: &str = "inet edgegate";
 /// Ahead of iptables' NAT at -100, where KubeEdge's chain is.
 const PRIORITY: i32 = -110;
@@ -28,7 +30,10 @@ pub(super) async fn amend(difference: &Difference) -> anyhow::Result<()> {
     run("nft", &["--file", "-"], &script).await.map(drop)
 }
 
-pub(super) async fn is_intact(rules: &Ruleset) -> bool {
+pub(super) async fn is_intact(rules: &Ruleset, events: &NftEvents) -> bool {
+    if !events.may_have_touched(NAME) {
+        return true;
+    }
     let listing = run("nft", &["--terse", &format!("list table {TABLE}")], "").await;
     let mut intact =
         listing.is_ok_and(|listing| listing.matches("@edges").count() == RULES && !listing.contains("dormant"));
