@@ -22,9 +22,11 @@ issuer:
 
 certificates:
   fleet: true
+  batches: false
   addressRanges: []
 
 clients:
+  reviewEachNode: false
   # caFile: FILE                # default: the client CA that the cluster publishes
 
 tunnel:

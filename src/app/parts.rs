@@ -19,7 +19,7 @@ use crate::kube::Cluster;
 use crate::kubelet::{Gateway, Locator, Reach};
 use crate::net::{HandshakeLimiter, PendingConnections};
 use crate::nodes::{self, Directory, Node, PodTable, Pods, Publisher, TunnelChange};
-use crate::pki::{self, Authority, CertificateCache, CsrIssuer, Live, Store, Subject};
+use crate::pki::{self, Authority, CertificateCache, CsrIssuer, Live, Sharing, Store, Subject};
 use crate::telemetry::{AuditLog, Metrics, Throttle};
 use crate::tunnel::{self, Registry, SpoolSpace, TunnelServer};
 
@@ -58,8 +58,10 @@ impl Parts {
     pub(super) fn certificates(&self, background: &mut JoinSet<()>) -> anyhow::Result<Arc<CertificateCache>> {
         let Self { config, directory, metrics, .. } = self;
         let fleet_limit = config.certificates.fleet.then_some(config.limits.fleet_addresses);
-        let cache =
-            |issuer, store| CertificateCache::new(directory.clone(), issuer, store, fleet_limit, metrics.clone());
+        // A local CA signs too fast for batches to be of use.
+        let sharing =
+            Sharing { fleet_limit, batches: config.certificates.batches && self.material.authority.is_none() };
+        let cache = |issuer, store| CertificateCache::new(directory.clone(), issuer, store, sharing, metrics.clone());
         let cache = match &self.material.authority {
             Some(authority) => cache(Authority::issuer(authority.clone(), config.issuer.lifetime()), None)?,
             None => {
@@ -80,7 +82,9 @@ impl Parts {
     pub(super) fn callers(&self) -> anyhow::Result<Arc<HttpsServer>> {
         let config = &self.config;
         let gatekeeper = match &self.cluster {
-            Some(cluster) => Gatekeeper::Cluster(Box::new(Reviewer::new(cluster.client.clone()))),
+            Some(cluster) => {
+                Gatekeeper::Cluster(Box::new(Reviewer::new(cluster.client.clone(), config.clients.review_each_node)))
+            }
             None => Gatekeeper::Subjects(config.clients.allowed_subjects.iter().cloned().collect()),
         };
         let audit = AuditLog::open(&config.audit, self.metrics.audit_dropped.clone())?;

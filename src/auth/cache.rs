@@ -37,6 +37,13 @@ impl<V: Clone> ExpiringCache<V> {
         self.cell(key, asked).get_or_init(fetch).await.0.clone()
     }
 
+    /// The answer, if it is known without asking.
+    pub(super) fn peek(&self, key: &Key) -> Option<V> {
+        let entries = self.entries.lock();
+        let (value, expiry) = entries.0.get(key)?.get()?;
+        (Instant::now() < *expiry).then(|| value.clone())
+    }
+
     /// When the cache is full, a new question is asked without being remembered: a flood of
     /// bad tokens must not push out the good ones.
     fn cell(&self, key: Key, now: Instant) -> Cell<V> {

@@ -113,18 +113,9 @@ impl Gatekeeper {
     }
 
     async fn allows(&self, caller: &Identity, access: Access, node: Option<&NodeName>) -> Result<bool, ReviewFailed> {
-        let reviewer = match self {
-            Self::Subjects(subjects) => return Ok(subjects.contains(&caller.name)),
-            Self::Cluster(reviewer) => reviewer,
-        };
-        let mut verdict = Ok(false);
-        for subresource in access.subresources {
-            match reviewer.access(caller, access.verb, subresource, node).await {
-                Ok(true) => return Ok(true),
-                Ok(false) => {}
-                Err(failed) => verdict = Err(failed),
-            }
+        match self {
+            Self::Subjects(subjects) => Ok(subjects.contains(&caller.name)),
+            Self::Cluster(reviewer) => reviewer.allows(caller, access, node).await,
         }
-        verdict
     }
 }

@@ -15,8 +15,8 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use tracing::warn;
 
-use super::cache::ExpiringCache;
-use super::{Identity, ReviewFailed};
+use super::cache::{ExpiringCache, Key};
+use super::{Access, Identity, ReviewFailed};
 use crate::kube::call_retrying;
 use crate::telemetry::Throttle;
 use crate::wire::{NodeName, sha256};
@@ -26,7 +26,7 @@ const TOKEN_LIFETIME: Duration = Duration::from_mins(2);
 const ALLOW_LIFETIME: Duration = Duration::from_secs(280);
 const DENY_LIFETIME: Duration = Duration::from_secs(30);
 const CACHED_TOKENS: usize = 32_768;
-/// A few scrapers and the API server, on each of 30,000 nodes.
+/// A right to all nodes takes one entry. This is for callers with rights to single nodes.
 const CACHED_DECISIONS: usize = 131_072;
 /// Each kind has its own, so that a flood of tokens holds up nobody who has authenticated.
 const CONCURRENT_REVIEWS: usize = 32;
@@ -35,6 +35,8 @@ const WAITING_TOKENS: usize = 1024;
 
 pub(crate) struct Reviewer {
     client: Client,
+    /// For an authorizer that can allow all nodes and still deny one.
+    reviews_each_node: bool,
     tokens: ExpiringCache<Result<Option<Arc<Identity>>, ReviewFailed>>,
     decisions: ExpiringCache<Result<bool, ReviewFailed>>,
     waiting_tokens: Semaphore,
@@ -43,10 +45,26 @@ pub(crate) struct Reviewer {
     warnings: Throttle,
 }
 
+#[derive(Clone, Copy, Serialize)]
+struct Question<'a> {
+    caller: &'a Identity,
+    verb: &'a str,
+    subresource: &'a str,
+    /// `None` stands for all nodes.
+    node: Option<&'a NodeName>,
+}
+
+impl Question<'_> {
+    fn key(&self) -> Result<Key, ReviewFailed> {
+        serde_json::to_vec(self).map(|text| sha256(&text)).map_err(|error| ReviewFailed(error.to_string().into()))
+    }
+}
+
 impl Reviewer {
-    pub(crate) fn new(client: Client) -> Self {
+    pub(crate) fn new(client: Client, reviews_each_node: bool) -> Self {
         Self {
             client,
+            reviews_each_node,
             tokens: ExpiringCache::new(CACHED_TOKENS),
             decisions: ExpiringCache::new(CACHED_DECISIONS),
             waiting_tokens: Semaphore::new(WAITING_TOKENS),
@@ -78,15 +96,40 @@ impl Reviewer {
         answer.await
     }
 
-    pub(super) async fn access(
+    /// Asks about all nodes first, so that the calls for a scraper do not grow with the fleet.
+    pub(super) async fn allows(
         &self,
         caller: &Identity,
-        verb: &str,
-        subresource: &str,
+        Access { verb, subresources }: Access,
         node: Option<&NodeName>,
     ) -> Result<bool, ReviewFailed> {
-        let question = serde_json::to_vec(&(caller, verb, subresource, node))
-            .map_err(|error| ReviewFailed(error.to_string().into()))?;
+        let scopes = match node {
+            Some(_) if !self.reviews_each_node => &[None, node][..],
+            _ => &[node],
+        };
+        let about = |node| subresources.iter().map(move |subresource| Question { caller, verb, subresource, node });
+        // A right that is known waits for no other review, which matters while the API server is away.
+        for question in scopes.iter().flat_map(|node| about(*node)) {
+            if matches!(self.decisions.peek(&question.key()?), Some(Ok(true))) {
+                return Ok(true);
+            }
+        }
+        for node in scopes {
+            let mut failure = Ok(());
+            for question in about(*node) {
+                match self.ask(question).await {
+                    Ok(true) => return Ok(true),
+                    Ok(false) => {}
+                    Err(failed) => failure = Err(failed),
+                }
+            }
+            failure?;
+        }
+        Ok(false)
+    }
+
+    async fn ask(&self, question: Question<'_>) -> Result<bool, ReviewFailed> {
+        let Question { caller, verb, subresource, node } = question;
         let fetch = async {
             let spec = SubjectAccessReviewSpec {
                 user: Some(caller.name.clone()),
@@ -109,7 +152,7 @@ impl Reviewer {
             let lifetime = lifetime(allowed.clone().ok(), ALLOW_LIFETIME);
             (allowed, lifetime)
         };
-        self.decisions.get(sha256(&question), fetch).await
+        self.decisions.get(question.key()?, fetch).await
     }
 
     async fn create<K>(&self, turns: &Semaphore, review: K) -> Result<K, ReviewFailed>
@@ -146,7 +189,7 @@ mod tests {
     use tokio::time::timeout;
 
     use super::*;
-    use crate::auth::{Access, Gatekeeper, Target};
+    use crate::auth::{Gatekeeper, Target};
 
     #[tokio::test(start_paused = true)]
     async fn a_revoked_right_is_noticed_within_five_minutes_and_an_outage_revokes_nothing() {
@@ -157,7 +200,7 @@ mod tests {
             let body = kube::client::Body::from(review.to_string().into_bytes());
             http::Response::builder().status(if verdict == 403 { 200 } else { verdict }).body(body)
         });
-        let gatekeeper = Gatekeeper::Cluster(Box::new(Reviewer::new(Client::new(api_server, "default"))));
+        let gatekeeper = Gatekeeper::Cluster(Box::new(Reviewer::new(Client::new(api_server, "default"), false)));
         let (caller, access) = (Arc::default(), Access { verb: "get", subresources: &["proxy"] });
         let authorize =
             async |node: &str| gatekeeper.authorize(&caller, access, node.parse().unwrap(), Target::Kubelet).await;

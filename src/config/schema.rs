@@ -131,13 +131,15 @@ pub enum Approve {
 pub struct Certificates {
     #[serde(deserialize_with = "units::switch")]
     pub fleet: bool,
+    #[serde(deserialize_with = "units::switch")]
+    pub batches: bool,
     #[serde(deserialize_with = "units::ranges")]
     pub address_ranges: Vec<IpNet>,
 }
 
 impl Default for Certificates {
     fn default() -> Self {
-        Self { fleet: true, address_ranges: Vec::new() }
+        Self { fleet: true, batches: false, address_ranges: Vec::new() }
     }
 }
 
@@ -146,6 +148,8 @@ impl Default for Certificates {
 pub struct Clients {
     pub ca_file: Option<PathBuf>,
     pub allowed_subjects: Vec<String>,
+    #[serde(deserialize_with = "units::switch")]
+    pub review_each_node: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

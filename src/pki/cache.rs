@@ -1,15 +1,21 @@
 //! Serving certificates: issued once on first use, renewed in the background, dropped with the node.
 
+mod agenda;
+mod batch;
+mod slot;
+mod upkeep;
+
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tracing::{debug, warn};
 
-use super::{Epoch, Issuer, Serving, Spec, Store, Subject};
+use self::slot::{Slot, State};
+use super::{Issuer, Serving, Spec, Store, Subject};
 use crate::nodes::Directory;
 use crate::telemetry::{Metrics, Throttle};
 
@@ -17,7 +23,8 @@ use crate::telemetry::{Metrics, Throttle};
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The fleet certificate is issued no more often than this, however many nodes join.
 const FLEET_DEBOUNCE: Duration = Duration::from_secs(1);
-const SWEEP: Duration = Duration::from_secs(1);
+/// A larger fleet gets its certificates on first use, because many of them might never be shown.
+const ASK_AHEAD_UP_TO: usize = 256;
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
 // Handshakes and renewals have separate limits, so that a handshake never waits behind renewals.
 const CONCURRENT_FOR_HANDSHAKES: usize = 24;
@@ -41,40 +48,21 @@ pub(crate) struct CertificateCache {
     fleet_limit: Option<usize>,
     fleet: Mutex<(Option<u64>, Option<Arc<Spec>>)>,
     slots: DashMap<Subject, Arc<Slot>>,
+    schedule: Mutex<upkeep::Schedule>,
+    /// `None` turns batch certificates off.
+    batches: Option<batch::Waiting>,
     for_handshakes: Arc<Semaphore>,
     in_background: Arc<Semaphore>,
     warnings: Throttle,
     metrics: Arc<Metrics>,
 }
 
-struct Slot {
-    state: Mutex<State>,
-    settled: Notify,
-}
-
-struct State {
-    wanted: Arc<Spec>,
-    current: Option<Arc<Serving>>,
-    issuing_since: Option<Instant>,
-    not_before: Instant,
-    failures: u32,
-    last_error: Option<String>,
-}
-
-impl State {
-    fn unexpired(&self) -> Option<&Arc<Serving>> {
-        self.current.as_ref().filter(|current| SystemTime::now() < current.not_after)
-    }
-
-    fn fitting(&self, epoch: Option<&Epoch>) -> Option<&Arc<Serving>> {
-        self.unexpired().filter(|current| {
-            current.spec == self.wanted && epoch.is_none_or(|epoch| current.epoch.as_ref() == Some(epoch))
-        })
-    }
-
-    fn can_issue(&self) -> bool {
-        self.issuing_since.is_none() && (self.failures == 0 || self.not_before <= Instant::now())
-    }
+/// Which certificates may name several nodes.
+#[derive(Clone, Copy)]
+pub(crate) struct Sharing {
+    /// The most addresses in the fleet certificate. `None` turns it off.
+    pub fleet_limit: Option<usize>,
+    pub batches: bool,
 }
 
 impl CertificateCache {
@@ -82,27 +70,26 @@ impl CertificateCache {
         directory: Arc<Directory>,
         issuer: Arc<dyn Issuer>,
         store: Option<Store>,
-        fleet_limit: Option<usize>,
+        Sharing { fleet_limit, batches }: Sharing,
         metrics: Arc<Metrics>,
     ) -> anyhow::Result<Arc<Self>> {
         let stored = store.as_ref().map(Store::load).transpose()?.unwrap_or_default();
-        let cache = Self {
+        let slot_of =
+            |serving: Serving| (serving.spec.subject.clone(), Slot::new(serving.spec.clone(), Some(serving.into())));
+        Ok(Arc::new(Self {
             directory,
             issuer,
             store,
             fleet_limit,
             fleet: Mutex::default(),
-            slots: DashMap::new(),
+            slots: stored.into_iter().map(slot_of).collect(),
+            schedule: Mutex::default(),
+            batches: batches.then(batch::Waiting::default),
             for_handshakes: Arc::new(Semaphore::new(CONCURRENT_FOR_HANDSHAKES)),
             in_background: Arc::new(Semaphore::new(CONCURRENT_IN_BACKGROUND)),
             warnings: Throttle::default(),
             metrics,
-        };
-        for serving in stored {
-            let slot = cache.slot_wanting(serving.spec.clone());
-            slot.state.lock().current = Some(Arc::new(serving));
-        }
-        Ok(Arc::new(cache))
+        }))
     }
 
     /// With nothing usable cached this waits for the issuer, so the caller sets the deadline.
@@ -121,7 +108,15 @@ impl CertificateCache {
                     self.start_issuing(&slot, &mut state, None);
                 }
                 match (state.issuing_since, state.unexpired().cloned()) {
-                    (Some(since), last_good) => last_good.map(|last_good| (since + PATIENCE, last_good)),
+                    (Some(since), Some(last_good)) => Some((since + PATIENCE, last_good)),
+                    (Some(_), None) => {
+                        if let Some(batches) =
+                            self.batches.as_ref().filter(|_| self.for_handshakes.available_permits() == 0)
+                        {
+                            batches.join(&slot, &mut state);
+                        }
+                        None
+                    }
                     (None, Some(last_good)) => return Ok(last_good),
                     (None, None) => return Err(Unavailable::Failed(state.last_error.clone().unwrap_or_default())),
                 }
@@ -138,7 +133,9 @@ impl CertificateCache {
 
     /// Has the certificate issued in the background, before a handshake needs it.
     pub(crate) fn ask_ahead(&self, subject: &Subject) {
-        if let Ok(spec) = self.spec(subject) {
+        if self.slots.len() < ASK_AHEAD_UP_TO
+            && let Ok(spec) = self.spec(subject)
+        {
             self.slot_wanting(spec);
         }
     }
@@ -153,51 +150,6 @@ impl CertificateCache {
 
     pub(crate) fn earliest_expiry(&self) -> Option<SystemTime> {
         self.slots.iter().filter_map(|slot| Some(slot.state.lock().current.as_ref()?.not_after)).min()
-    }
-
-    pub(crate) async fn maintain(self: Arc<Self>) {
-        self.directory.completed().await;
-        let mut generation = self.directory.address_generation();
-        generation.mark_changed();
-        loop {
-            let next_sweep = Instant::now() + SWEEP;
-            if generation.has_changed().unwrap_or(false) {
-                generation.mark_unchanged();
-                self.follow_directory().await;
-            }
-            timeout_at(next_sweep, self.renew_due()).await.ok();
-            sleep_until(next_sweep).await;
-        }
-    }
-
-    async fn follow_directory(&self) {
-        let subjects: Vec<_> = self.slots.iter().map(|slot| slot.key().clone()).collect();
-        for subject in subjects {
-            if let Ok(spec) = self.spec(&subject) {
-                self.slot_wanting(spec);
-                continue;
-            }
-            self.slots.remove(&subject);
-            if let Some(store) = &self.store {
-                store.remove(&subject).await;
-            }
-        }
-    }
-
-    async fn renew_due(self: &Arc<Self>) {
-        let (epoch, now) = (self.issuer.epoch(), SystemTime::now());
-        let is_due = |state: &State| {
-            state.can_issue() && state.fitting(epoch.as_ref()).is_none_or(|current| current.renew_at <= now)
-        };
-        let due: Vec<_> =
-            self.slots.iter().filter(|slot| is_due(&slot.state.lock())).map(|slot| slot.clone()).collect();
-        for slot in due {
-            let Ok(permit) = self.in_background.clone().acquire_owned().await else { return };
-            let mut state = slot.state.lock();
-            if is_due(&state) {
-                self.start_issuing(&slot, &mut state, Some(permit));
-            }
-        }
     }
 
     /// In a task of its own, so that it outlives a handshake that gives up.
@@ -254,23 +206,20 @@ impl CertificateCache {
                 state.last_error = Some(format!("{error:#}"));
             }
         }
+        self.plan(state);
     }
 
     fn slot_wanting(&self, spec: Arc<Spec>) -> Arc<Slot> {
-        let empty = || State {
-            wanted: spec.clone(),
-            current: None,
-            issuing_since: None,
-            not_before: Instant::now(),
-            failures: 0,
-            last_error: None,
+        let mut is_new = false;
+        let new_slot = || {
+            is_new = true;
+            Slot::new(spec.clone(), None)
         };
-        let slot = (self.slots.entry(spec.subject.clone()))
-            .or_insert_with(|| Arc::new(Slot { state: Mutex::new(empty()), settled: Notify::new() }))
-            .clone();
+        let slot = self.slots.entry(spec.subject.clone()).or_insert_with(new_slot).clone();
         let mut state = slot.state.lock();
-        if state.wanted != spec {
+        if is_new || state.wanted != spec {
             state.wanted = spec;
+            self.plan(&state);
         }
         drop(state);
         slot
@@ -288,13 +237,12 @@ impl CertificateCache {
         let generation = Some(*self.directory.address_generation().borrow());
         let mut fleet = self.fleet.lock();
         if fleet.0 != generation {
-            let mut spec = Spec::allowed(&Subject::Fleet, &self.directory);
+            let mut spec = Spec::of_fleet(&self.directory, limit.saturating_add(1));
             if let Some(Spec { addresses, .. }) = &mut spec {
                 if addresses.len() > limit && self.warnings.allow() {
                     warn!(
-                        "the fleet certificate holds {limit} of {} edge addresses (limits.fleetAddresses); \
-                         run `edgegate relay` beside the API server, which gives every node its own certificate",
-                        addresses.len()
+                        "the fleet certificate holds only the first {limit} edge addresses (limits.fleetAddresses); \
+                         run `edgegate relay` beside the API server, which gives every node its own certificate"
                     );
                 }
                 addresses.truncate(limit);

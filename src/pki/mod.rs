@@ -18,7 +18,7 @@ mod trust;
 pub(crate) use approval::{ApprovalPolicy, SigningRequest, USAGES, Verdict};
 pub(crate) use approver::{approve_forever, condition, record_verdict};
 pub(crate) use authority::Authority;
-pub(crate) use cache::CertificateCache;
+pub(crate) use cache::{CertificateCache, Sharing};
 pub(crate) use choice::Choice;
 pub use choice::choose;
 pub(crate) use csr::{CsrIssuer, MANAGED_BY, request_spec};

@@ -9,16 +9,19 @@ use crate::wire::{Address, NodeName};
 
 pub(super) const ORGANIZATION: &str = "system:nodes";
 const NODE_PREFIX: &str = "system:node:";
-// A Node's name has no colon, so neither of these can be mistaken for a node.
+// A Node's name has no colon, so none of these can be mistaken for a node.
 const FLEET: &str = "edgegate:fleet";
+const BATCH_PREFIX: &str = "edgegate:batch:";
 const SHARED_PREFIX: &str = "edgegate:shared:";
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Subject {
     Node(NodeName),
     /// An address that several nodes report.
     Shared(Address),
     Fleet,
+    /// Some nodes that wait for their own certificates. The number keeps the open requests apart.
+    Batch(u8),
 }
 
 impl Subject {
@@ -27,6 +30,7 @@ impl Subject {
             Self::Node(name) => format!("{NODE_PREFIX}{name}"),
             Self::Shared(address) => format!("{NODE_PREFIX}{SHARED_PREFIX}{address}"),
             Self::Fleet => format!("{NODE_PREFIX}{FLEET}"),
+            Self::Batch(number) => format!("{NODE_PREFIX}{BATCH_PREFIX}{number}"),
         }
     }
 
@@ -35,7 +39,10 @@ impl Subject {
         let subject = match name.strip_prefix(SHARED_PREFIX) {
             Some(address) => Self::Shared(address.parse().ok()?),
             None if name == FLEET => Self::Fleet,
-            None => Self::Node(name.parse().ok()?),
+            None => match name.strip_prefix(BATCH_PREFIX) {
+                Some(number) => Self::Batch(number.parse().ok()?),
+                None => Self::Node(name.parse().ok()?),
+            },
         };
         Some(subject).filter(|subject| subject.common_name() == common_name)
     }
@@ -47,6 +54,7 @@ impl fmt::Display for Subject {
             Self::Node(name) => write!(f, "the certificate of {name}"),
             Self::Shared(address) => write!(f, "the shared certificate of {address}"),
             Self::Fleet => f.write_str("the fleet certificate"),
+            Self::Batch(_) => f.write_str("a batch certificate"),
         }
     }
 }
@@ -64,10 +72,16 @@ impl Spec {
         let addresses = match subject {
             Subject::Node(name) => directory.listing(name.as_str())?.addresses,
             Subject::Shared(address) if directory.names_at(address)?.len() > 1 => vec![address.clone()],
-            Subject::Shared(_) => return None,
-            Subject::Fleet => directory.fleet_addresses(usize::MAX).into_iter().map(Address::Ip).collect(),
+            Subject::Shared(_) | Subject::Batch(_) => return None,
+            Subject::Fleet => return Self::of_fleet(directory, usize::MAX),
         };
         (!addresses.is_empty()).then(|| Self { subject: subject.clone(), addresses })
+    }
+
+    /// With the lowest addresses, if there are more than `most`.
+    pub fn of_fleet(directory: &Directory, most: usize) -> Option<Self> {
+        let addresses: Vec<_> = directory.fleet_addresses(most).into_iter().map(Address::Ip).collect();
+        (!addresses.is_empty()).then_some(Self { subject: Subject::Fleet, addresses })
     }
 
     pub fn params(&self) -> Result<CertificateParams, rcgen::Error> {

@@ -89,5 +89,5 @@ async fn a_failed_handshake_logs_the_certificate_the_reason_and_the_alert() {
 async fn a_fleet_past_its_limit_points_to_the_relay() {
     let fleet = Fleet::with(json!({ "limits": { "fleetAddresses": 2 } })).await;
     assert_eq!(shown(&fleet, Dial::Host("192.168.1.100")).await.1.len(), 2);
-    fleet.logs(&["2 of 3 edge addresses", "edgegate relay"]).await;
+    fleet.logs(&["only the first 2 edge addresses", "edgegate relay"]).await;
 }

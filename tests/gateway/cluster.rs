@@ -4,11 +4,15 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use edgegate::internals::{Dial, Page, Setup, TestCa};
 use serde_json::{Value, json};
 
-use crate::fixture::{A, Fleet, assert_contains, cluster, edge_node, join_cluster};
+use crate::fixture::{A, B, Fleet, assert_contains, cluster, edge_node, join_cluster};
 use crate::support::{Gateway, eventually};
 
 async fn scrape(fleet: &Fleet, user: &str) -> Page {
-    let mut connection = fleet.setup.caller(fleet.kubelet, None).unwrap().connect(A).await.unwrap();
+    scrape_at(fleet, A, user).await
+}
+
+async fn scrape_at(fleet: &Fleet, node: Dial<'_>, user: &str) -> Page {
+    let mut connection = fleet.setup.caller(fleet.kubelet, None).unwrap().connect(node).await.unwrap();
     connection.get("/metrics", &[("Authorization", &format!("Bearer token-of-{user}"))]).await.unwrap()
 }
 
@@ -20,8 +24,25 @@ async fn a_review_is_tried_again_after_a_429_or_a_500_and_then_cached() {
     for _ in 0..3 {
         assert_eq!(scrape(&fleet, "scraper").await.status, 200);
     }
-    assert_eq!([api.count("POST tokenreviews"), api.count("POST subjectaccessreviews")], [3, 2]);
+    assert_eq!([api.count("POST tokenreviews"), api.count("POST subjectaccessreviews")], [3, 3]);
     assert_eq!(scrape(&fleet, "stranger").await.status, 403);
+}
+
+#[tokio::test]
+async fn a_right_to_all_nodes_takes_one_review_and_a_right_to_one_reaches_no_other() {
+    for (review_each_node, reviews) in [(false, 1), (true, 2)] {
+        let (api, fleet) = cluster(|api, settings| {
+            settings["clients"]["reviewEachNode"] = review_each_node.into();
+            api.grant("everywhere get metrics *");
+            api.grant("local get metrics edge-a");
+        })
+        .await;
+        let _edge = fleet.gateway.edge("edge-b").await;
+        let statuses = async |user| [scrape_at(&fleet, A, user).await.status, scrape_at(&fleet, B, user).await.status];
+        assert_eq!(statuses("everywhere").await, [200, 200]);
+        assert_eq!(api.count("POST subjectaccessreviews"), reviews);
+        assert_eq!(statuses("local").await, [200, 403]);
+    }
 }
 
 #[tokio::test]

@@ -15,7 +15,7 @@
 {{/* With a relay on every node, no caller needs the fleet certificate. A short drain keeps an upgrade's gap short. */}}
 {{- $defaults := dict
   "cluster" (dict "namespace" .Release.Namespace "gatewayService" "edgegate")
-  "certificates" (dict "fleet" false)
+  "certificates" (dict "fleet" false "batches" true)
   "issuer" (dict "kind" "csr" "signerName" "kubernetes.io/kubelet-serving" "approve" (.Values.approver.enabled | ternary "external" "internal"))
   "tunnel" (dict "caFile" (include "edgegate.caCopy" .) "selfSigned" (empty ($settings.tunnel | default dict).certFile))
   "listen" (dict "kubelet" 10003 "tunnel" 10004 "admin" (.Values.monitoring.serviceMonitor.enabled | ternary ":10005" "localhost:10005"))

@@ -3,21 +3,25 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
 
+use super::upkeep::SWEEP;
 use super::*;
 use crate::nodes::Node;
-use crate::pki::{Authority, Issued};
+use crate::pki::{Authority, Epoch, Issued};
 use crate::sim::TestCa;
 
 struct SlowIssuer {
     authority: Authority,
     calls: AtomicUsize,
     away: AtomicBool,
+    /// Signs ten certificates a second, in turn.
+    signer: tokio::sync::Mutex<()>,
 }
 
 impl Issuer for SlowIssuer {
     fn issue<'a>(&'a self, spec: &'a Spec) -> BoxFuture<'a, anyhow::Result<Issued>> {
         self.calls.fetch_add(1, Relaxed);
         async {
+            let _turn = self.signer.lock().await;
             tokio::time::sleep(Duration::from_millis(100)).await;
             anyhow::ensure!(!self.away.load(Relaxed), "no signer");
             self.authority.sign(spec, Duration::from_hours(1))
@@ -31,10 +35,15 @@ impl Issuer for SlowIssuer {
 }
 
 fn setup() -> (Arc<Directory>, Arc<SlowIssuer>, Arc<CertificateCache>) {
+    setup_with(false)
+}
+
+fn setup_with(batches: bool) -> (Arc<Directory>, Arc<SlowIssuer>, Arc<CertificateCache>) {
     let directory = Arc::new(Directory::of(&[("a", &["10.0.0.1"])]));
     let authority = TestCa::new("ca").unwrap().authority().unwrap();
-    let issuer = Arc::new(SlowIssuer { authority, calls: 0.into(), away: false.into() });
-    let cache = CertificateCache::new(directory.clone(), issuer.clone(), None, Some(3), Arc::default()).unwrap();
+    let issuer = Arc::new(SlowIssuer { authority, calls: 0.into(), away: false.into(), signer: ().into() });
+    let sharing = Sharing { fleet_limit: Some(3), batches };
+    let cache = CertificateCache::new(directory.clone(), issuer.clone(), None, sharing, Arc::default()).unwrap();
     tokio::spawn(cache.clone().maintain());
     (directory, issuer, cache)
 }
@@ -101,5 +110,47 @@ async fn an_address_that_keeps_changing_starves_no_handshake() {
         biased;
         () = flapping => panic!("the handshake waited for the changes to stop"),
         served = cache.get(&subject) => assert!(served.is_ok()),
+    }
+}
+
+fn add_nodes(directory: &Directory, count: u32) -> Vec<Subject> {
+    let add = |number| {
+        let address = std::net::Ipv4Addr::from(0x0a01_0000 + number).to_string();
+        let node = Node::new(format!("n{number}").parse().unwrap(), [address.as_str()]);
+        directory.upsert(node.clone());
+        Subject::Node(node.name)
+    };
+    (0..count).map(add).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_so_many_certificates_are_asked_for_ahead() {
+    let (directory, issuer, cache) = setup();
+    add_nodes(&directory, 300).iter().for_each(|subject| cache.ask_ahead(subject));
+    tokio::time::sleep(Duration::from_mins(2)).await;
+    assert_eq!(issuer.calls.load(Relaxed), ASK_AHEAD_UP_TO);
+}
+
+#[tokio::test(start_paused = true)]
+async fn batches_serve_a_fleet_until_the_signer_has_caught_up() {
+    const NODES: u32 = 1000;
+    for batches in [true, false] {
+        let (directory, issuer, cache) = setup_with(batches);
+        let subjects = add_nodes(&directory, NODES);
+        let served = join_all(subjects.iter().zip(0..).map(async |(subject, turn)| {
+            tokio::time::sleep(Duration::from_millis(turn * 2)).await;
+            let serving = tokio::time::timeout(Duration::from_secs(10), cache.get(subject)).await.ok()?.unwrap();
+            let own = Spec::allowed(subject, &directory).unwrap();
+            assert!(own.addresses.iter().all(|address| serving.spec.addresses.contains(address)));
+            assert!(batches || *serving.spec == own);
+            Some(())
+        }));
+        assert_eq!(served.await.iter().all(Option::is_some), batches);
+
+        tokio::time::sleep(Duration::from_mins(2)).await;
+        for subject in &subjects {
+            assert_eq!(cache.get(subject).await.unwrap().spec.subject, *subject);
+        }
+        assert!(issuer.calls.load(Relaxed) <= NODES as usize + 10);
     }
 }
