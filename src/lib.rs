@@ -42,6 +42,7 @@ pub mod internals {
     pub use crate::pki::{HTTP_1, Serving, Spec, Subject, Summary, certified_key, choose, provider, server_config};
     pub use crate::sim::edge::Edge;
     pub use crate::sim::exec::{Exec, Outcome, Received, data_frame};
+    pub use crate::sim::ledger::Ledger;
     pub use crate::sim::{Caller, Dial, Dialler, Identity, Page, Request, Setup, TestCa, runtime};
     pub use crate::wire::http::{BodyDecoder, Head};
     pub use crate::wire::port_forward::PortForward;

@@ -1,7 +1,8 @@
-//! N tunnels, M live streams, then every edge redials at once.
+//! N tunnels, M live streams, then the gateway restarts and every edge redials at once.
 
 use std::cell::Cell;
 use std::net::Ipv4Addr;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use crate::measure::{Latencies, Process, progress, round};
+use crate::replicas;
 use crate::support::Gateway;
 
 const ECHO_SIZE: usize = 1024;
@@ -27,6 +29,12 @@ pub(crate) struct Fleet {
     pub streams: usize,
     #[arg(long, default_value_t = 10)]
     pub seconds: u64,
+    /// Divides the tunnels and streams among this many gateways, each of which knows every node
+    #[arg(long, default_value_t = 1)]
+    pub replicas: usize,
+    /// Which of the replicas this process drives
+    #[arg(long, hide = true)]
+    pub share: Option<usize>,
 }
 
 pub(crate) fn name(index: usize) -> String {
@@ -56,42 +64,63 @@ pub(crate) async fn echo(exec: &mut Exec, size: usize) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// The part of `total` that falls to one of several replicas.
+fn portion(total: usize, share: usize, replicas: usize) -> Range<usize> {
+    total * share / replicas..total * (share + 1) / replicas
+}
+
 impl Fleet {
+    fn own(&self, total: usize) -> Range<usize> {
+        portion(total, self.share.unwrap_or(0), self.replicas)
+    }
+
+    async fn keep_step(&self) -> anyhow::Result<()> {
+        if self.share.is_some() { replicas::keep_step().await } else { Ok(()) }
+    }
+
     pub(crate) async fn run(self) -> anyhow::Result<Value> {
-        ensure!(self.nodes >= 10, "give at least 10 nodes");
+        let tunnels = self.own(self.nodes).len();
+        ensure!(tunnels >= 10, "give at least 10 nodes for each replica");
         let (setup, began) = (setup(self.nodes)?, Instant::now());
         let gateway = Gateway::start(setup).await;
         let (start_up, process, caller) = (began.elapsed(), Process(gateway.pid()), gateway.caller());
-        let diallers: Vec<_> = (0..self.nodes)
+        let diallers: Vec<_> = (self.own(self.nodes))
             .map(|index| gateway.setup.dialler(gateway.tunnel, &name(index)))
             .collect::<Result<_, _>>()?;
 
         let (bare, mut edges, mut memory_curve) = (process.memory_kib(), Vec::new(), Vec::new());
-        let bar = progress("Connecting the edges", self.nodes);
-        for step in diallers.chunks(self.nodes / 10) {
+        let bar = progress("Connecting the edges", tunnels);
+        for step in diallers.chunks(tunnels / 10) {
             memory_curve.push(json!([edges.len(), process.memory_kib() / 1024]));
             edges.extend(
                 stream::iter(step).map(connect).buffered(100).inspect(|_| bar.inc(1)).try_collect::<Vec<_>>().await?,
             );
         }
+        self.keep_step().await?;
         let idle = process.memory_kib();
         memory_curve.push(json!([edges.len(), idle / 1024]));
-        let idle_cpu = cpu_share(process, tokio::time::sleep(Duration::from_secs(5))).await.1;
+        let idle_cpu = cpu_share(process, tokio::time::sleep(Duration::from_secs(15))).await.1;
+        self.keep_step().await?;
 
         let request_cpu = self.request_cost(&caller, process, idle_cpu).await?;
         let live = self.live_streams(&caller, process).await?;
-        let storm = reconnect_storm(&gateway, edges, &diallers).await?;
+        let (lost, peak) = (gateway.metric("tunnel_events_total{event=\"lost\"}").await, process.peak_memory_kib());
+        ensure!(lost == 0, "{lost} tunnels were lost");
+        self.keep_step().await?;
+        let (storm, _still_connected) = restart(gateway, edges, &diallers).await?;
+        self.keep_step().await?;
         Ok(json!({
             "nodes": self.nodes,
+            "tunnels": tunnels,
             "startUpMs": start_up.as_millis(),
             "memoryBeforeTunnelsMiB": bare / 1024,
             "memoryIdleMiB": idle / 1024,
-            "memoryPerIdleTunnelKiB": round((idle - bare) as f64 / self.nodes as f64),
+            "memoryPerIdleTunnelKiB": round((idle - bare) as f64 / tunnels as f64),
             "idleCpuPercent": idle_cpu,
             "cpuPerRequestMicros": request_cpu.as_micros(),
             "liveStreams": live,
             "reconnectStorm": storm,
-            "peakMemoryMiB": process.peak_memory_kib() / 1024,
+            "peakMemoryMiB": peak / 1024,
             "memoryCurve": memory_curve,
         }))
     }
@@ -101,7 +130,7 @@ impl Fleet {
         let mut connection = caller.connect(Dial::Host("10.0.0.1")).await?;
         let (bar, before, began) = (progress("Timing requests", REQUESTS), process.cpu(), Instant::now());
         for _ in bar.wrap_iter(0..REQUESTS) {
-            let node = name(fastrand::usize(..self.nodes));
+            let node = name(fastrand::usize(self.own(self.nodes)));
             let page = connection
                 .get("/healthz", &[("X-Forwarded-Uri", &format!("/api/v1/nodes/{node}/proxy/healthz"))])
                 .await?;
@@ -112,13 +141,19 @@ impl Fleet {
     }
 
     async fn live_streams(&self, caller: &Caller, process: Process) -> anyhow::Result<Value> {
-        let bar = progress("Running live streams", self.streams);
+        let (nodes, streams) = (self.own(self.nodes), self.own(self.streams).len());
+        let bar = progress("Running live streams", streams);
         let open = async |index: usize| {
             let protocol = [Protocol::Spdy, Protocol::WebSocket][index % 2];
-            caller.connect(Dial::Host(&name(index % self.nodes))).await?.exec(protocol, "web", &["cat"]).await
+            caller
+                .connect(Dial::Host(&name(nodes.start + index % nodes.len())))
+                .await?
+                .exec(protocol, "web", &["cat"])
+                .await
         };
         let shells: Vec<_> =
-            stream::iter(0..self.streams).map(open).buffer_unordered(50).inspect(|_| bar.inc(1)).try_collect().await?;
+            stream::iter(0..streams).map(open).buffer_unordered(50).inspect(|_| bar.inc(1)).try_collect().await?;
+        self.keep_step().await?;
         let end = Instant::now() + Duration::from_secs(self.seconds);
         let memory = Cell::new(0);
         let echoing = shells.into_iter().map(async |mut shell| {
@@ -132,7 +167,7 @@ impl Fleet {
         });
         let (latencies, cpu) = cpu_share(process, join_all(echoing)).await;
         Ok(
-            json!({ "streams": self.streams, "memoryMiB": memory.get() / 1024, "cpuPercent": cpu, "echo": Latencies::merge(latencies).report() }),
+            json!({ "streams": streams, "memoryMiB": memory.get() / 1024, "cpuPercent": cpu, "echo": Latencies::merge(latencies).report() }),
         )
     }
 }
@@ -149,9 +184,14 @@ async fn cpu_share<T>(process: Process, work: impl Future<Output = T>) -> (T, f6
 }
 
 /// The first edge is back before the others, and serves execs meanwhile.
-async fn reconnect_storm(gateway: &Gateway, edges: Vec<Edge>, diallers: &[Dialler]) -> anyhow::Result<Value> {
+async fn restart(
+    gateway: Gateway,
+    edges: Vec<Edge>,
+    diallers: &[Dialler],
+) -> anyhow::Result<(Value, (Gateway, Vec<Edge>))> {
+    let began = Instant::now();
     drop(edges);
-    gateway.metric_becomes("tunnels ", |tunnels| tunnels == 0).await;
+    let gateway = gateway.restart().await;
     let (over, caller, first) = (CancellationToken::new(), gateway.caller(), diallers[0].clone());
     let _end_on_error = over.clone().drop_guard();
     let until = over.clone();
@@ -161,13 +201,18 @@ async fn reconnect_storm(gateway: &Gateway, edges: Vec<Edge>, diallers: &[Dialle
     });
     gateway.metric_becomes("tunnels ", |tunnels| tunnels == 1).await;
 
-    let (bar, began) = (progress("Redialling all at once", diallers.len()), Instant::now());
+    let bar = progress("Redialling all at once", diallers.len());
     let edges: Vec<_> =
         diallers[1..].iter().cloned().map(|dialler| dialler.start(crate::support::kubelet::serve)).collect();
-    stream::iter(&edges).then(Edge::connected).inspect(|_| bar.inc(1)).try_collect::<()>().await?;
+    for edge in bar.wrap_iter(edges.iter()) {
+        while edge.connected().await.is_err() {
+            ensure!(began.elapsed() < Duration::from_mins(5), "an edge is not back after five minutes");
+        }
+    }
     let took = began.elapsed();
     over.cancel();
-    Ok(json!({ "allBackSeconds": round(took.as_secs_f64()), "execMeanwhile": execs.await??.report() }))
+    let report = json!({ "allBackSeconds": round(took.as_secs_f64()), "execMeanwhile": execs.await??.report() });
+    Ok((report, (gateway, edges)))
 }
 
 async fn probe(caller: Caller, dialler: Dialler, over: CancellationToken) -> anyhow::Result<Latencies> {

@@ -19,6 +19,7 @@ use tokio::net::TcpListener;
 use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::fleet::{echo, name};
+use crate::scrape::Scrape;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Tool {
@@ -26,8 +27,12 @@ pub(crate) enum Tool {
     Keystrokes(Target),
     /// For the lab: the times to connect and shake hands, in microseconds
     Connects(Target),
-    /// For the lab: hold idle tunnels for a minute
-    IdleTunnels { gateway: SocketAddr, identity: PathBuf, count: usize },
+    /// For the lab: hold idle tunnels for some minutes
+    IdleTunnels { gateway: SocketAddr, identity: PathBuf, count: usize, minutes: u64 },
+    /// For the lab: scrape many nodes every 15 s
+    Scrape(Scrape),
+    /// For the lab: pass connections on, with a round trip of some milliseconds
+    Delay { listen: SocketAddr, target: SocketAddr, milliseconds: u64 },
     /// For the lab: take one edge's tunnel, discard the answer to a request, and print the milliseconds
     Sink { listen: SocketAddr, path: String, query: String },
 }
@@ -65,7 +70,7 @@ impl Tool {
                     println!("{}", began.elapsed().as_micros());
                 }
             }
-            Self::IdleTunnels { gateway, identity, count } => {
+            Self::IdleTunnels { gateway, identity, count, minutes } => {
                 let identity = Identity::read(&identity)?;
                 let connect = async |index| {
                     let edge = Dialler::new(gateway, &name(index), &identity)?.start(crate::support::kubelet::serve);
@@ -73,7 +78,11 @@ impl Tool {
                 };
                 let _edges: Vec<_> = stream::iter(0..count).map(connect).buffer_unordered(20).try_collect().await?;
                 println!("connected");
-                sleep(Duration::from_mins(1)).await;
+                sleep(Duration::from_mins(minutes)).await;
+            }
+            Self::Scrape(scrape) => scrape.run().await?,
+            Self::Delay { listen, target, milliseconds } => {
+                crate::delay::serve(listen, target, Duration::from_millis(milliseconds)).await?;
             }
             Self::Sink { listen, path, query } => println!("{}", sink(listen, path, query).await?.as_millis()),
         }

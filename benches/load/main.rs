@@ -5,11 +5,15 @@
 #![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a benchmark fails by panicking")]
 #![allow(clippy::cast_precision_loss, reason = "counts become figures")]
 
+mod bookkeeping;
+mod delay;
 mod fleet;
 mod handshakes;
 mod lab;
 mod measure;
 mod plot;
+mod replicas;
+mod scrape;
 mod soak;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/support/mod.rs"]
@@ -34,8 +38,13 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Scenario {
-    /// Many tunnels, live streams, and a reconnect storm
+    /// Many tunnels, live streams, and a restart
     Fleet(fleet::Fleet),
+    /// One gateway's records of a whole fleet, with no sockets
+    Bookkeeping {
+        #[arg(long, default_value_t = 100_000)]
+        nodes: u32,
+    },
     /// Handshake storms, beside plain rustls
     Handshakes,
     /// Mixed, checksummed streams while edges reconnect and certificates renew; fails on a wrong byte or a leak
@@ -52,6 +61,9 @@ async fn main() -> anyhow::Result<()> {
     edgegate::internals::raise_descriptor_limit();
     let (name, results) = match scenario {
         None => ("load", everything().await?),
+        Some(Scenario::Fleet(fleet)) if fleet.share.is_some() => return fleet.run().await.map(|own| println!("{own}")),
+        Some(Scenario::Fleet(fleet)) if fleet.replicas > 1 => ("replicas", replicas::run(&fleet).await?),
+        Some(Scenario::Bookkeeping { nodes }) => ("bookkeeping", bookkeeping::run(nodes).await?),
         Some(Scenario::Fleet(fleet)) => ("fleet", json!({ "fleets": [fleet.run().await?] })),
         Some(Scenario::Handshakes) => ("handshakes", handshakes::run().await?),
         Some(Scenario::Soak(soak)) => ("soak", soak.run().await?),
@@ -73,7 +85,7 @@ async fn main() -> anyhow::Result<()> {
 async fn everything() -> anyhow::Result<Value> {
     let mut fleets = Vec::new();
     for nodes in [1000, 10_000] {
-        fleets.push(fleet::Fleet { nodes, streams: nodes / 10, seconds: 10 }.run().await?);
+        fleets.push(fleet::Fleet { nodes, streams: nodes / 10, seconds: 10, replicas: 1, share: None }.run().await?);
     }
     Ok(json!({ "fleets": fleets, "handshakes": handshakes::run().await? }))
 }

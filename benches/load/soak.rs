@@ -1,16 +1,18 @@
-//! Mixed streams that start, finish and are cancelled, while edges reconnect and certificates renew.
+//! Logs over both HTTP versions and execs over both protocols, which start, finish and are cancelled
+//! while edges reconnect and certificates renew.
 
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use edgegate::internals::{Caller, Dial, Page, Protocol};
+use edgegate::internals::{Caller, Dial, Protocol};
 use futures::future::join_all;
 use serde_json::{Value, json};
 use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::fleet::{echo, name, setup};
 use crate::measure::{Process, progress};
+use crate::support::http2::Http2;
 use crate::support::kubelet::commands::sequence;
 use crate::support::{Gateway, eventually};
 
@@ -103,21 +105,23 @@ impl Soak {
 
 /// An error may be a reconnect's doing. A wrong byte or a short success never is, and panics.
 async fn one_stream(caller: &Caller, node: usize) -> anyhow::Result<()> {
-    let mut connection = caller.connect(Dial::Host(&name(node))).await?;
+    let (host, connect) = (name(node), async |host| caller.connect(Dial::Host(host)).await);
     let protocol = [Protocol::Spdy, Protocol::WebSocket][fastrand::usize(..2)];
     let lines = if fastrand::u8(..100) == 0 { 300_000 } else { fastrand::u64(1..5000) };
-    let kind = fastrand::u8(..3);
+    let kind = fastrand::u8(..4);
     let running = async {
         match kind {
-            0 => {
-                let page =
-                    Page::read(connection.send("GET", &format!("/containerLogs/default/seq-{lines}/main"), &[]).await?)
-                        .await?;
+            0 | 1 => {
+                let path = format!("/containerLogs/default/seq-{lines}/main");
+                let page = match kind {
+                    0 => connect(&host).await?.get(&path, &[]).await?,
+                    _ => Http2::connect(caller, &host).await?.get(&path, &[]).await?,
+                };
                 ensure!(page.status == 200, "{}", page.text);
                 assert!(page.text == sequence(1..=lines), "a wrong or short log");
             }
-            1 => {
-                let exec = connection.exec(protocol, "web", &["seq", &lines.to_string()]).await?;
+            2 => {
+                let exec = connect(&host).await?.exec(protocol, "web", &["seq", &lines.to_string()]).await?;
                 sleep(Duration::from_millis(fastrand::u64(..20))).await;
                 let (outcome, expected) = (exec.finish().await?, sequence(1..=lines));
                 assert!(expected.as_bytes().starts_with(&outcome.stdout), "a wrong byte");
@@ -125,7 +129,7 @@ async fn one_stream(caller: &Caller, node: usize) -> anyhow::Result<()> {
                 outcome.exit.map_err(anyhow::Error::msg)?;
             }
             _ => {
-                let mut exec = connection.exec(protocol, "web", &["cat"]).await?;
+                let mut exec = connect(&host).await?.exec(protocol, "web", &["cat"]).await?;
                 for _ in 0..fastrand::u8(1..20) {
                     echo(&mut exec, fastrand::usize(1..3000)).await?;
                 }

@@ -99,6 +99,17 @@ impl Registry {
         Ok(())
     }
 
+    /// For benchmarks: a session that no edge is behind.
+    #[cfg(feature = "internals")]
+    pub(crate) async fn install_without_a_link(
+        &self,
+        node: NodeName,
+        context: Arc<super::Context>,
+    ) -> Result<(), String> {
+        let credential = super::admission::Credential { key_digest: [0; 32], shared: false };
+        self.install(&Session::new(node, ([127, 0, 0, 1], 0).into(), credential, context)).await
+    }
+
     pub(super) fn retire(&self, session: &Arc<Session>, reason: Arc<str>) {
         let Some(mut entry) = self.entries.get_mut(&session.node) else { return };
         if entry.session.take_if(|current| Arc::ptr_eq(current, session)).is_none() {
