@@ -13,7 +13,9 @@ pub struct PortForward {
     decoder: Decoder,
     accepted: [bool; 2],
     error: Vec<u8>,
-    has_ended: bool,
+    has_data_ended: bool,
+    /// containerd gives its error only after it has ended the data.
+    has_error_ended: bool,
     /// What the pod has sent.
     pub output: BytesMut,
 }
@@ -47,13 +49,14 @@ impl PortForward {
     pub fn decode(&mut self, input: &mut BytesMut) -> Result<(), SpdyError> {
         while let Some(frame) = self.decoder.decode(input)? {
             match frame {
-                _ if self.has_ended => {}
-                Frame::Data { stream: DATA_STREAM, flags, body } => {
+                _ if self.has_ended() => {}
+                Frame::Data { stream: DATA_STREAM, flags, body } if !self.has_data_ended => {
                     self.output.extend_from_slice(&body);
-                    self.has_ended = flags & FIN != 0;
+                    self.has_data_ended = flags & FIN != 0;
                 }
-                Frame::Data { stream: ERROR_STREAM, body, .. } => {
+                Frame::Data { stream: ERROR_STREAM, flags, body } => {
                     self.error.extend(body.iter().take(MAX_ERROR - self.error.len()));
+                    self.has_error_ended |= flags & FIN != 0;
                 }
                 Frame::Control { kind: SYN_REPLY, body, .. } => {
                     for (accepted, stream) in self.accepted.iter_mut().zip([ERROR_STREAM, DATA_STREAM]) {
@@ -64,7 +67,7 @@ impl PortForward {
                     if self.error.is_empty() {
                         self.error = b"the runtime reset the stream".into();
                     }
-                    self.has_ended = true;
+                    (self.has_data_ended, self.has_error_ended) = (true, true);
                 }
                 _ => {}
             }
@@ -72,9 +75,13 @@ impl PortForward {
         Ok(())
     }
 
+    fn has_ended(&self) -> bool {
+        self.has_data_ended && self.has_error_ended
+    }
+
     /// Once the connection has ended. An error is in the runtime's own words.
     pub fn ending(&self) -> Option<Result<(), String>> {
-        self.has_ended.then(|| match self.error.is_empty() {
+        self.has_ended().then(|| match self.error.is_empty() {
             true => Ok(()),
             false => Err(String::from_utf8_lossy(&self.error).into()),
         })

@@ -25,14 +25,22 @@ pub(super) async fn forward(node: &str, pod: &str, request: &Request, socket: Du
     let (mut input, output) = runtime::upgrade(request, socket, "portforward.k8s.io").await?;
     let page = format!("HTTP/1.0 200 OK\r\n\r\npage from {node}\n");
     let mut served = HashSet::new();
+    // As containerd does, it ends the data stream before it says why, on the error stream that was opened before it.
+    let end = async |stream: u32, error: &str| {
+        output.write(&data_frame(stream, FIN, &[])).await?;
+        sleep(Duration::from_millis(20)).await;
+        output.write(&data_frame(stream - 2, FIN, error.as_bytes())).await
+    };
     loop {
         match input.next_spdy(&output).await? {
             Incoming::Opened(3) if pod == "closed" => {
-                output.write(&data_frame(1, FIN, b"dial tcp4 127.0.0.1:8080: connect: connection refused")).await?;
-                output.write(&data_frame(3, FIN, &[])).await?;
+                end(3, "dial tcp4 127.0.0.1:8080: connect: connection refused").await?
             }
             Incoming::Data { stream, body, fin } if pod == "echo" => {
-                output.write(&data_frame(stream, if fin { FIN } else { 0 }, &body)).await?;
+                output.write(&data_frame(stream, 0, &body)).await?;
+                if fin {
+                    end(stream, "").await?;
+                }
             }
             Incoming::Data { stream, .. } if pod == "late" => {
                 for line in ["1\n", "2\n", "3\n"] {
@@ -41,13 +49,14 @@ pub(super) async fn forward(node: &str, pod: &str, request: &Request, socket: Du
                         () = sleep(Duration::from_secs(1)) => output.write(&data_frame(stream, 0, line.as_bytes())).await?,
                     }
                 }
-                output.write(&data_frame(stream, FIN, &[])).await?;
+                end(stream, "").await?;
             }
             Incoming::Data { stream, body, .. } if !body.is_empty() && served.insert(stream) => {
-                output.write(&data_frame(stream, FIN, page.as_bytes())).await?;
+                output.write(&data_frame(stream, 0, page.as_bytes())).await?;
+                end(stream, "").await?;
             }
-            Incoming::Data { stream, fin: true, .. } if !served.remove(&stream) => {
-                output.write(&data_frame(stream, FIN, &[])).await?
+            Incoming::Data { stream, fin: true, .. } if stream % 4 == 3 && !served.remove(&stream) => {
+                end(stream, "").await?
             }
             _ => {}
         }
