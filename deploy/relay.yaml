@@ -49,7 +49,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIPs}}
           resources:
             requests: {cpu: 10m, memory: 32Mi}
-            limits: {memory: 256Mi}
+            limits: {memory: 1536Mi}
           securityContext:
             # Kubernetes gives added capabilities to root alone.
             runAsUser: 0

@@ -91,7 +91,8 @@ relay:
   priorityClassName: ""
   resources:
     requests: {cpu: 10m, memory: 32Mi}
-    limits: {memory: 256Mi}
+    # Room for as many connections as it accepts.
+    limits: {memory: 1536Mi}
 
 # Approves the gateway's certificate requests under another account, so that the gateway cannot.
 approver:

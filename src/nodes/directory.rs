@@ -1,15 +1,17 @@
 //! The set of edge nodes, indexed by name and by address.
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use k8s_openapi::api::core::v1::Service;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 use tracing::warn;
 
 use super::index::Index;
+use super::service_ports::ServicePorts;
 use super::{Changes, LeftOut, Listing, NamePolicy, Names, Node, Owner, Subscription};
 use crate::wire::{Address, NodeName};
 
@@ -21,6 +23,7 @@ pub struct Directory {
     address_generation: watch::Sender<u64>,
     /// The ranges from which each cloud node's pods get their addresses.
     cloud_pod_ranges: RwLock<HashMap<String, Vec<IpNet>>>,
+    service_ports: RwLock<ServicePorts>,
     complete: watch::Sender<bool>,
 }
 
@@ -34,6 +37,7 @@ impl Directory {
             address_changes: Changes::default(),
             address_generation: watch::Sender::new(0),
             cloud_pod_ranges: RwLock::default(),
+            service_ports: RwLock::default(),
             complete: watch::Sender::new(false),
         }
     }
@@ -83,6 +87,11 @@ impl Directory {
             true => self.cloud_pod_ranges.write().remove(node),
             false => self.cloud_pod_ranges.write().insert(node.to_owned(), ranges),
         };
+    }
+
+    pub(crate) fn set_service_ports(&self, key: &str, service: &Service) {
+        let changed = self.service_ports.write().put(key, service);
+        changed.into_iter().for_each(|ip| self.address_changes.announce(&ip.into()));
     }
 
     fn announce<'a>(&self, nodes: &BTreeSet<NodeName>, addresses: impl Iterator<Item = &'a Address>, has_moved: bool) {
@@ -176,6 +185,11 @@ impl Directory {
     /// Whether something in the cloud holds `address`.
     pub fn is_reserved(&self, address: &Address) -> bool {
         self.index.read().owner_of(address).is_some()
+    }
+
+    /// Whether a Service offers this port at an external address or on its load balancer.
+    pub fn is_service_port(&self, target: SocketAddr) -> bool {
+        self.service_ports.read().contains(target)
     }
 
     /// The lowest IP addresses that some edge node may be known by, sorted.

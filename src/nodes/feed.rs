@@ -139,9 +139,10 @@ fn reported_addresses(node: &core::Node) -> impl Iterator<Item = &str> {
         .map(|address| address.address.as_str())
 }
 
-/// Only cluster IPs count. Whoever may edit a Service chooses its external IPs, and a load
+/// Only cluster IPs are reserved. Whoever may edit a Service chooses its external IPs, and a load
 /// balancer may list edges' own addresses, so reserving those would take nodes away.
 fn put_service(directory: &Directory, key: String, service: Service) {
+    directory.set_service_ports(&key, &service);
     let cluster_ips = service.spec.and_then(|spec| spec.cluster_ips).unwrap_or_default();
     // A headless Service's cluster IP is the word "None".
     directory.reserve(&Owner::Service(key), &addresses(cluster_ips.iter().filter(|ip| *ip != "None")));

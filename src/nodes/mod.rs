@@ -15,6 +15,7 @@ mod pods;
 mod policy;
 mod publish;
 mod search;
+mod service_ports;
 mod tunnel_ports;
 mod tunnels;
 

@@ -56,7 +56,9 @@ impl ReachRoutes {
     pub(super) fn ports_at(&self, ip: IpAddr) -> Vec<u16> {
         let Some(Holders { nodes, pods }) = self.holders(ip) else { return Vec::new() };
         let of_pods = pods.iter().filter(|_| self.policy.pods).flat_map(|pod| pod.reachable_ports());
-        let ports: Vec<_> = self.policy.node_ports.iter().filter(|_| nodes.is_some()).chain(of_pods).copied().collect();
+        let mut ports: Vec<_> =
+            self.policy.node_ports.iter().filter(|_| nodes.is_some()).chain(of_pods).copied().collect();
+        ports.retain(|port| !self.directory.is_service_port((ip, *port).into()));
         if ports.is_empty() || is_local_address(ip) { Vec::new() } else { ports }
     }
 
@@ -64,7 +66,8 @@ impl ReachRoutes {
     pub(super) fn resolve(&self, destination: SocketAddr) -> Result<Reached, String> {
         let (ip, port) = (destination.ip(), destination.port());
         let unknown = || format!("{destination} is no longer a port of an edge node or of a labelled pod");
-        let Holders { nodes, pods } = self.holders(ip).ok_or_else(unknown)?;
+        let Holders { nodes, pods } =
+            self.holders(ip).filter(|_| !self.directory.is_service_port(destination)).ok_or_else(unknown)?;
         let all = nodes.iter().flat_map(|names| names.iter()).chain(pods.iter().map(|pod| &pod.node));
         let all: BTreeSet<_> = all.collect();
         if all.len() > 1 {
@@ -159,6 +162,21 @@ mod tests {
         }
         let routes = routes(&[("real", "cloud", "192.168.201.1", false)]);
         assert!(routes.ports_at("192.168.201.1".parse().unwrap()).is_empty());
+    }
+
+    #[test]
+    fn a_load_balancer_keeps_its_own_ports_and_no_others() {
+        let routes = routes(&[("host", "a", "192.168.201.1", true)]);
+        let target: SocketAddr = "192.168.201.1:8080".parse().unwrap();
+        let service = json!({
+            "spec": { "ports": [{ "port": 8080 }] },
+            "status": { "loadBalancer": { "ingress": [{ "ip": target.ip() }] } },
+        });
+        for (service, ports) in [(service, &[9100][..]), (json!({}), &[9100, 8080])] {
+            routes.directory.set_service_ports("ns/web", &serde_json::from_value(service).unwrap());
+            assert_eq!(routes.ports_at(target.ip()), ports);
+            assert_eq!(routes.resolve(target).is_ok(), ports.contains(&8080));
+        }
     }
 
     #[test]

@@ -14,6 +14,7 @@ use http_body_util::Empty;
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
+use socket2::SockRef;
 use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, copy_buf};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -39,6 +40,8 @@ pub(super) async fn carry(
     routes: &Routes,
     credentials: &Credentials,
 ) -> anyhow::Result<()> {
+    // Anything but a clean end resets the caller, even the relay's own exit. A cut must not look like the end of the data.
+    caller.set_zero_linger()?;
     let opening = timeout(OPENING, open(peer, destination, routes, credentials)).await;
     let (is_clean, outcome) = match opening
         .unwrap_or_else(|_| Err(anyhow!("the gateway did not answer in {OPENING:?}")))
@@ -51,9 +54,8 @@ pub(super) async fn carry(
             (explain_refusal(&mut caller, Vec::new(), StatusCode::BAD_GATEWAY, &format!("{error:#}")).await, Err(error))
         }
     };
-    if !is_clean {
-        // A reset, so that a cut does not look like the end of the data.
-        caller.set_zero_linger()?;
+    if is_clean {
+        SockRef::from(&caller).set_linger(None)?;
     }
     outcome
 }

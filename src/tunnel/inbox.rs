@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 use tokio::task::{JoinHandle, spawn_blocking, yield_now};
 use tokio::time::Instant;
 
+use super::RequestKind;
 use super::spool::{Spool, SpoolSpace};
 
 /// Why a stream ended before the edge ended it.
@@ -58,10 +59,10 @@ struct State {
 pub(super) type PendingRead = Option<JoinHandle<io::Result<Vec<u8>>>>;
 
 impl Inbox {
-    pub(super) fn new(space: &Arc<SpoolSpace>) -> Arc<Self> {
+    pub(super) fn new(space: &Arc<SpoolSpace>, kind: RequestKind) -> Arc<Self> {
         let state = State {
             memory: Vec::new(),
-            spool: Spool::new(space.clone()),
+            spool: Spool::new(space.clone(), kind),
             is_writing: false,
             end: None,
             last_heard: Instant::now(),
@@ -209,7 +210,8 @@ mod tests {
     #[tokio::test]
     async fn a_caller_that_keeps_up_needs_no_spool() {
         let (limits, used) = (Limits::default(), Gauge::default());
-        let inbox = Inbox::new(&SpoolSpace::new(std::env::temp_dir(), &limits, used.clone()).unwrap());
+        let inbox =
+            Inbox::new(&SpoolSpace::new(std::env::temp_dir(), &limits, used.clone()).unwrap(), RequestKind::Logs);
         let caller = inbox.clone();
         tokio::spawn(async move { caller.take(&mut None).await });
         assert!(inbox.put(vec![0; limits.stream_buffer.in_memory()]));
@@ -223,8 +225,10 @@ mod tests {
         runtime.block_on(async {
             let (release, hung) = std::sync::mpsc::channel::<()>();
             spawn_blocking(move || hung.recv_timeout(Duration::from_secs(10)));
-            let inbox =
-                Inbox::new(&SpoolSpace::new(std::env::temp_dir(), &Limits::default(), Gauge::default()).unwrap());
+            let inbox = Inbox::new(
+                &SpoolSpace::new(std::env::temp_dir(), &Limits::default(), Gauge::default()).unwrap(),
+                RequestKind::Logs,
+            );
             for _ in 0..16 {
                 inbox.put(vec![7; 1 << 20]);
                 inbox.spill().await.unwrap();
@@ -252,7 +256,7 @@ mod tests {
             runtime.block_on(async {
                 let limits = Limits { stream_buffer: Size::kib(8), spool_per_stream: Size::kib(64), ..Limits::default() };
                 let used = Gauge::default();
-                let inbox = Inbox::new(&SpoolSpace::new(std::env::temp_dir(), &limits, used.clone()).unwrap());
+                let inbox = Inbox::new(&SpoolSpace::new(std::env::temp_dir(), &limits, used.clone()).unwrap(), RequestKind::Logs);
                 let (mut sent, mut taken, mut pending) = (Vec::new(), Vec::new(), None);
                 for step in steps {
                     let Some(size) = step else {

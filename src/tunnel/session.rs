@@ -97,7 +97,7 @@ impl Session {
         let Context { limits, capacity, spool, metrics, .. } = &*self.context;
         let (share, limit) = (purpose.share.clone(), capacity.streams);
         self.displace_stuck_stream(&share);
-        let inbox = Inbox::new(spool);
+        let inbox = Inbox::new(spool, share.kind);
         let id = self.update(|state| {
             if let Some(reason) = &state.ended {
                 return Err(OpenError::Ended(Cut::TunnelEnded(reason.clone())));

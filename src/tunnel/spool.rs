@@ -13,6 +13,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use rustix::fs::{FallocateFlags, fallocate};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::RequestKind;
 use crate::config::Limits;
 
 const READ_SIZE: u64 = 128 << 10;
@@ -49,10 +50,15 @@ impl SpoolSpace {
     }
 
     /// Takes `size` for a stream whose backlog then is `backlog`, or names the limit in the way.
-    fn take(&self, size: u64, backlog: u64) -> Result<(), &'static str> {
+    fn take(&self, size: u64, backlog: u64, is_for_reach: bool) -> Result<(), &'static str> {
         // The last eighth is for short backlogs, so that a few stalled callers cannot get every
         // stream cut that lags for a moment.
-        let ceiling = if backlog <= self.total / 256 { self.total } else { self.total - self.total / 8 };
+        let ceiling = match backlog <= self.total / 256 {
+            // Anonymous callers leave the other half to kubectl.
+            _ if is_for_reach => self.total / 2,
+            true => self.total,
+            false => self.total - self.total / 8,
+        };
         let mut used = self.used.lock();
         if backlog > self.per_stream {
             return Err("limits.spoolPerStream");
@@ -75,6 +81,7 @@ impl SpoolSpace {
 /// comes back as closures, to be run off the runtime and without a lock.
 pub(super) struct Spool {
     space: Arc<SpoolSpace>,
+    is_for_reach: bool,
     file: Option<Arc<File>>,
     read: u64,
     written: u64,
@@ -84,8 +91,16 @@ pub(super) struct Spool {
 }
 
 impl Spool {
-    pub(super) fn new(space: Arc<SpoolSpace>) -> Self {
-        Self { space, file: None, read: 0, written: 0, reserved: 0, queued: VecDeque::new() }
+    pub(super) fn new(space: Arc<SpoolSpace>, kind: RequestKind) -> Self {
+        Self {
+            space,
+            is_for_reach: kind == RequestKind::Reach,
+            file: None,
+            read: 0,
+            written: 0,
+            reserved: 0,
+            queued: VecDeque::new(),
+        }
     }
 
     /// Whether nothing is in the file or on its way there.
@@ -99,7 +114,7 @@ impl Spool {
         let permits = u32::try_from(size).unwrap_or(u32::MAX).min(UNWRITTEN_TOTAL);
         let room = self.space.unwritten.clone().try_acquire_many_owned(permits).ok();
         let room = room.filter(|_| self.reserved - self.written < UNWRITTEN_PER_STREAM).ok_or(SLOW_DISK)?;
-        self.space.take(size, self.reserved - self.read + size)?;
+        self.space.take(size, self.reserved - self.read + size, self.is_for_reach)?;
         self.queued.push_back((std::mem::take(data), room));
         self.reserved += size;
         Ok(())
@@ -174,10 +189,14 @@ mod tests {
     fn long_backlogs_leave_room_for_short_ones() {
         let limits = Limits { spool_total: Size::kib(2048), ..Limits::default() };
         let space = SpoolSpace::new(std::env::temp_dir(), &limits, Gauge::default()).unwrap();
-        let [mut stalled, mut lagging] = [(); 2].map(|()| Spool::new(space.clone()));
+        let [mut stalled, mut lagging] = [(); 2].map(|()| Spool::new(space.clone(), RequestKind::Logs));
         while stalled.queue(&mut vec![0; 4096]).is_ok() {}
         assert!(lagging.queue(&mut vec![0; 4096]).is_ok());
         drop((stalled, lagging));
         assert_eq!(space.gauge.get(), 0);
+
+        let mut anonymous = Spool::new(space.clone(), RequestKind::Reach);
+        while anonymous.queue(&mut vec![0; 4096]).is_ok() {}
+        assert_eq!(space.gauge.get(), 1024 << 10);
     }
 }

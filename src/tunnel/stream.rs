@@ -73,7 +73,7 @@ impl Stream {
 
     /// An empty queue, for input that the edge cannot take yet.
     pub(crate) fn new_backlog(&self) -> Backlog {
-        Backlog::new(Inbox::new(&self.session.context.spool))
+        Backlog::new(Inbox::new(&self.session.context.spool, self.purpose.share.kind))
     }
 
     /// Only for use after a 101: before one, edged would read the bytes as a new request.

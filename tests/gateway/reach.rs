@@ -29,7 +29,7 @@ async fn reaching(limits: Value) -> (ApiServer, Fleet) {
     let (api, fleet) = cluster(|api, settings| {
         settings["reach"] = json!({ "nodePorts": [9100, 9101, 9102, 9103], "pods": true });
         settings["limits"] = limits;
-        for name in ["web", "echo", "late", "closed", "too-old"] {
+        for name in ["web", "echo", "late", "paused", "flooding", "closed", "too-old"] {
             api.put("pods", pod(name, "edge-a", "true"));
         }
         api.put("pods", pod("plain", "edge-a", "false"));
@@ -221,6 +221,33 @@ async fn a_pod_pipe_carries_any_bytes_and_a_half_close_loses_no_answer() {
         assert!(received == expected, "{pod}: {} bytes", received.len());
     }
     fleet.streams_return_to_zero().await;
+}
+
+#[tokio::test]
+async fn an_answer_that_the_runtime_ends_after_a_half_close_never_looks_complete() {
+    let (_api, fleet) = reaching(Value::Null).await;
+    let (mut pipe, mut received) = (relayed(&fleet, "pods/ns/paused/8080").await.unwrap(), Vec::new());
+    pipe.write_all(b"go").await.unwrap();
+    pipe.shutdown().await.unwrap();
+    assert!(pipe.read_to_end(&mut received).await.is_err());
+    assert_eq!(received, b"half");
+    fleet.audited(&[r#""ending":"cancelled""#, "half-close"]).await;
+}
+
+#[tokio::test]
+async fn an_edge_cannot_pile_up_data_before_it_accepts_the_connection() {
+    let (_api, fleet) = reaching(Value::Null).await;
+    let page = get(&fleet, "/reach/pods/ns/flooding/8080/").await;
+    assert_contains(&page.text, &["data before it had accepted"]);
+}
+
+#[tokio::test]
+async fn a_node_that_reports_a_cloud_address_is_not_told_to_dial_it() {
+    let (api, fleet) = reaching(Value::Null).await;
+    api.put("services", json!({ "metadata": { "name": "db" }, "spec": { "clusterIPs": ["192.168.1.100"] } }));
+    fleet.logs(&["192.168.1.100 is never minted"]).await;
+    assert_contains(&get(&fleet, "/reach/ports/9100/metrics").await.text, &["no usable InternalIP"]);
+    assert_eq!(fleet.requests_at_edge(), 0);
 }
 
 #[tokio::test]

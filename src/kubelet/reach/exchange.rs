@@ -25,6 +25,7 @@ const QUIET_AFTER_ANSWER: Duration = Duration::from_secs(2);
 const QUIET_WITHOUT_ANSWER: Duration = Duration::from_secs(10);
 /// An end this long after the half-close is the runtime's doing, and not the pod's.
 const RUNTIME_GRACE: Duration = Duration::from_millis(900);
+const ENDED_BY_RUNTIME: &str = "the runtime ended the connection a second after the caller's half-close";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Input {
@@ -36,6 +37,8 @@ enum Input {
 enum Failure {
     Caller(std::io::Error),
     Edge(anyhow::Error),
+    /// The pod was quiet, but nothing shows that its answer was whole.
+    HalfClose,
 }
 
 struct Exchange<Io> {
@@ -61,6 +64,7 @@ pub(super) async fn carry(
         Err(Failure::Caller(error)) => {
             audit.end(Ending::Cancelled, Some(format!("the caller's connection failed: {error}")))
         }
+        Err(Failure::HalfClose) => audit.end(Ending::Cancelled, Some(ENDED_BY_RUNTIME.into())),
         Err(Failure::Edge(problem)) if audit.record.bytes_to_caller > 0 => {
             audit.end(Ending::Cut, Some(format!("{place}: {problem}")))
         }
@@ -90,12 +94,9 @@ impl<Io: AsyncRead + AsyncWrite> Exchange<Io> {
             if has_ended && self.outlet.is_idle() {
                 cut.map(Err).or_else(|| pipe.ending()).transpose().map_err(Failure::Edge)?;
                 return match input {
-                    Input::Closed(closed)
-                        if answered_at.is_some_and(|last| last > closed) && closed.elapsed() >= RUNTIME_GRACE =>
-                    {
-                        Err(Failure::Edge(anyhow!(
-                            "the runtime ended the connection a second after the caller's half-close"
-                        )))
+                    Input::Closed(closed) if closed.elapsed() >= RUNTIME_GRACE => {
+                        let was_answering = answered_at.is_some_and(|last| last > closed);
+                        Err(if was_answering { Failure::Edge(anyhow!(ENDED_BY_RUNTIME)) } else { Failure::HalfClose })
                     }
                     _ => Ok(()),
                 };

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::{anyhow, bail, ensure};
 use bytes::{Bytes, BytesMut};
 use futures::future::BoxFuture;
 use http::StatusCode;
@@ -18,6 +18,9 @@ use crate::wire::http::BodyDecoder;
 use crate::wire::port_forward::PortForward;
 use crate::wire::spdy::Frame;
 use crate::wire::tunnel::{EdgePath, EdgeRequest};
+
+/// A runtime sends no data before its replies, and nobody takes any until then.
+const MAX_EARLY_OUTPUT: usize = 64 << 10;
 
 pub(crate) struct PodPipe {
     stream: Stream,
@@ -65,6 +68,10 @@ impl PodPipe {
         let mut pipe =
             Self { sender: stream.sender(), stream, splice, forward, from_edge: BytesMut::new(), message: None };
         while !pipe.forward.is_accepted() && pipe.ending().is_none() {
+            ensure!(
+                pipe.forward.output.len() <= MAX_EARLY_OUTPUT,
+                "the node sent data before it had accepted the connection"
+            );
             pipe.advance(true).await?;
         }
         Ok(pipe)

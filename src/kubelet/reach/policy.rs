@@ -9,7 +9,7 @@ use http::StatusCode;
 use crate::auth::{Permit, Target};
 use crate::config;
 use crate::https::Refusal;
-use crate::nodes::{Directory, NamePolicy, Pod, PodTable, REACH_LABEL};
+use crate::nodes::{Directory, Pod, PodTable, REACH_LABEL};
 
 #[derive(Clone, Debug)]
 pub(super) enum Destination {
@@ -48,11 +48,13 @@ impl Policy {
             }
             Target::NodePort(port) => {
                 let own_ip = self.directory.node(node.as_str()).and_then(|node| node.own_ip);
-                match own_ip.filter(|ip| NamePolicy::default().check(&(*ip).into()).is_ok()) {
+                match own_ip.filter(|ip| self.directory.objection(&(*ip).into()).is_none()) {
                     Some(ip) => Ok(Destination::Node(SocketAddr::new(ip, *port))),
                     None => Err(Refusal::new(
                         StatusCode::BAD_GATEWAY,
-                        format!("node {node} reports no usable InternalIP; set edged.nodeIP in its edgecore.yaml"),
+                        format!(
+                            "node {node} reports no usable InternalIP; see `edgegate nodes`, and set edged.nodeIP in its edgecore.yaml"
+                        ),
                     )),
                 }
             }

@@ -75,6 +75,8 @@ impl CertificateCache {
     async fn issue_what_is_due(self: &Arc<Self>) {
         while let Ok(permit) = self.in_background.clone().acquire_owned().await {
             let Some(subject) = self.schedule.lock().pop_due() else { return };
+            // A handshake can make a slot just after its node's removal was handled.
+            self.follow_directory(&subject).await;
             let Some(slot) = self.slots.get(&subject).map(|slot| slot.clone()) else { continue };
             let mut state = slot.state.lock();
             match state.can_issue() && state.good_until(self.issuer.epoch().as_ref()).is_none() {

@@ -23,6 +23,9 @@ pub(super) async fn serve_node_port(node: &str, request: &Request, mut socket: D
 /// a second. As with containerd, a half-close ends the connection.
 pub(super) async fn forward(node: &str, pod: &str, request: &Request, socket: DuplexStream) -> anyhow::Result<()> {
     let (mut input, output) = runtime::upgrade(request, socket, "portforward.k8s.io").await?;
+    if pod == "flooding" {
+        output.write(&data_frame(3, 0, &[0; 4096]).repeat(256)).await?;
+    }
     let page = format!("HTTP/1.0 200 OK\r\n\r\npage from {node}\n");
     let mut served = HashSet::new();
     // As containerd does, it ends the data stream before it says why, on the error stream that was opened before it.
@@ -41,6 +44,13 @@ pub(super) async fn forward(node: &str, pod: &str, request: &Request, socket: Du
                 if fin {
                     end(stream, "").await?;
                 }
+            }
+            Incoming::Data { stream, fin: false, .. } if pod == "paused" => {
+                output.write(&data_frame(stream, 0, b"half")).await?
+            }
+            Incoming::Data { stream: 3, .. } if pod == "paused" => {
+                sleep(Duration::from_secs(1)).await;
+                end(3, "").await?;
             }
             Incoming::Data { stream, .. } if pod == "late" => {
                 for line in ["1\n", "2\n", "3\n"] {

@@ -69,6 +69,14 @@ bulk_beside_exec() {
   within 2 exec_works && kill -0 $job && wait $job && [[ $(cat "$LAB/bulk.sum") == "$(sha256sum <"$LAB/bulk")" ]]
 }
 check_real "100 MB pass each way with a half-close, beside a responsive exec" bulk_beside_exec
+cut_by_a_relay() {
+  local job
+  on cloud bash -c "exec 3<>/dev/tcp/$APP/8081; timeout 40 cat <&3" &
+  job=$!
+  sleep 1
+  cloud rollout restart daemonset/edgegate-host-relay && rolled_out daemonset/edgegate-host-relay && wait $job
+}
+check "a relay that stops resets its callers" fails_with 'reset by peer' cut_by_a_relay
 labelled_pod closed edge-a 10.79.0.51 '.spec.containers[0].command[2] = "cat"'
 CLOSED=$(await 30 address_of_pod closed && address_of_pod closed)
 check "a closed pod port fails with the reason" await 10 prints 'the port is closed.* status 502' direct "http://$CLOSED:8080/"
@@ -82,7 +90,8 @@ pod_manifest in-cloud cloud | k create -f - >/dev/null
 await 60 address_of_pod in-cloud
 bare_edge liar "$(address_of_pod in-cloud)" 192.168.7.7
 POD_EDIT='.metadata.labels = {"edgegate/reach": "true"} | .spec.containers[0].ports = [{containerPort: 8080}]' pod_manifest lie liar | k create -f - >/dev/null
-for address in "$(address_of_pod in-cloud)" 10.77.0.2 10.77.0.99 10.96.0.1 203.0.113.9; do
+k create service clusterip outside --tcp 8080 --dry-run=client -o json | jq '.spec.externalIPs = ["10.200.0.7"]' | k create -f - >/dev/null
+for address in "$(address_of_pod in-cloud)" 10.77.0.2 10.77.0.99 10.96.0.1 10.200.0.7 203.0.113.9; do
   report_address lie 10.79.9.9
   await 10 prints '10.79.9.9 . 8080' captured
   report_address lie "$address"
@@ -133,7 +142,7 @@ else
 fi
 
 stop edge-a exporter
-k delete service app >/dev/null
+k delete service app outside >/dev/null
 k delete pods -l 'app in (app, closed, on-host, secure)' --force &>/dev/null
 quietly uninstall
 replace_cloudcore
