@@ -152,8 +152,10 @@ impl Issuer {
 }
 
 fn read(yaml: &[u8]) -> Result<Config, String> {
+    // The parser's own budget ends at about 40,000 entries in `nodes`.
+    let budget = serde_saphyr::budget! { max_nodes: 2_000_000, max_events: 4_000_000 };
     // A snippet would quote the file, which may be a key given by mistake.
-    let options = serde_saphyr::options! { with_snippet: false };
+    let options = serde_saphyr::options! { with_snippet: false, budget: budget };
     serde_saphyr::from_reader_with_options(yaml, options)
         .map(Option::unwrap_or_default)
         .map_err(|error| explain(&error))
@@ -184,6 +186,12 @@ mod tests {
                 .contains(r#"line 3: unknown key "certfile"; did you mean "certFile"?"#)
         );
         assert!(error("foo: x").contains(r#"unknown key "foo". The keys here are "#));
+    }
+
+    #[test]
+    fn a_list_of_a_hundred_thousand_nodes_is_read() {
+        let nodes = "- {name: a, addresses: [10.0.0.1]}\n".repeat(100_000);
+        assert_eq!(read(format!("nodes:\n{nodes}").as_bytes()).unwrap().nodes.unwrap().len(), 100_000);
     }
 
     #[test]
