@@ -84,9 +84,7 @@ impl Fleet {
         let (setup, began) = (setup(self.nodes)?, Instant::now());
         let gateway = Gateway::start(setup).await;
         let (start_up, process, caller) = (began.elapsed(), Process(gateway.pid()), gateway.caller());
-        let diallers: Vec<_> = (self.own(self.nodes))
-            .map(|index| gateway.setup.dialler(gateway.tunnel, &name(index)))
-            .collect::<Result<_, _>>()?;
+        let diallers: Vec<_> = self.own(self.nodes).map(|index| dialler(&gateway, index)).collect::<Result<_, _>>()?;
 
         let (bare, mut edges, mut memory_curve) = (process.memory_kib(), Vec::new(), Vec::new());
         let bar = progress("Connecting the edges", tunnels);
@@ -170,6 +168,13 @@ impl Fleet {
             json!({ "streams": streams, "memoryMiB": memory.get() / 1024, "cpuPercent": cpu, "echo": Latencies::merge(latencies).report() }),
         )
     }
+}
+
+/// Each edge has an address of its own. With one for all, the kernel's search for a free port takes most of the time.
+fn dialler(gateway: &Gateway, index: usize) -> anyhow::Result<Dialler> {
+    let mut dialler = gateway.setup.dialler(gateway.tunnel, &name(index))?;
+    dialler.source = Some(Ipv4Addr::from(0x7f01_0001 + u32::try_from(index)?));
+    Ok(dialler)
 }
 
 async fn connect(dialler: &Dialler) -> anyhow::Result<Edge> {

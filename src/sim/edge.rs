@@ -3,7 +3,7 @@
 //! and output lost when bytes follow a command's end.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -14,7 +14,7 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, WriteHalf};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -40,6 +40,8 @@ pub(crate) type Kubelet = fn(String, Request, DuplexStream) -> BoxFuture<'static
 #[derive(Clone)]
 pub struct Dialler {
     pub gateway: SocketAddr,
+    /// The address to dial from, if not the kernel's choice.
+    pub source: Option<Ipv4Addr>,
     pub name: String,
     pub edged_port: u16,
     /// The ports that accept a dial at any address but loopback.
@@ -55,6 +57,7 @@ impl Dialler {
         config.resumption = rustls::client::Resumption::disabled();
         Ok(Self {
             gateway,
+            source: None,
             name: name.into(),
             edged_port: 10350,
             open_ports: Vec::new(),
@@ -64,7 +67,14 @@ impl Dialler {
     }
 
     pub async fn handshake(&self) -> anyhow::Result<TlsStream<TcpStream>> {
-        let socket = TcpStream::connect(self.gateway).await?;
+        let socket = match self.source {
+            Some(source) => {
+                let socket = TcpSocket::new_v4()?;
+                socket.bind((source, 0).into())?;
+                socket.connect(self.gateway).await?
+            }
+            None => TcpStream::connect(self.gateway).await?,
+        };
         socket.set_nodelay(true)?;
         Ok(self.tls.connect(self.gateway.ip().into(), socket).await?)
     }
