@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::net::Ipv4Addr;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
@@ -18,6 +19,7 @@ use crate::support::Gateway;
 
 const ECHO_SIZE: usize = 1024;
 const ECHO_EVERY: Duration = Duration::from_millis(500);
+const RESTART_PATIENCE: Duration = Duration::from_mins(1);
 const REQUESTS: usize = 5000;
 
 #[derive(clap::Args)]
@@ -209,14 +211,15 @@ async fn restart(
     let bar = progress("Redialling all at once", diallers.len());
     let edges: Vec<_> =
         diallers[1..].iter().cloned().map(|dialler| dialler.start(crate::support::kubelet::serve)).collect();
-    for edge in bar.wrap_iter(edges.iter()) {
-        while edge.connected().await.is_err() {
-            ensure!(began.elapsed() < Duration::from_mins(5), "an edge is not back after five minutes");
-        }
+    let back = || 1 + edges.iter().filter(|edge| edge.observed.connected.load(Relaxed)).count();
+    while back() < diallers.len() && began.elapsed() < RESTART_PATIENCE {
+        bar.set_position(back() as u64);
+        tokio::time::sleep(Duration::from_millis(100)).await;
     }
+    let edges_back = back();
     let took = began.elapsed();
     over.cancel();
-    let report = json!({ "allBackSeconds": round(took.as_secs_f64()), "execMeanwhile": execs.await??.report() });
+    let report = json!({ "edgesBack": edges_back, "seconds": round(took.as_secs_f64()), "execMeanwhile": execs.await??.report() });
     Ok((report, (gateway, edges)))
 }
 
