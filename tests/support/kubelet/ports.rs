@@ -28,11 +28,15 @@ pub(super) async fn forward(node: &str, pod: &str, request: &Request, socket: Du
     }
     let page = format!("HTTP/1.0 200 OK\r\n\r\npage from {node}\n");
     let mut served = HashSet::new();
-    // As containerd does, it ends the data stream before it says why, on the error stream that was opened before it.
+    // As containerd does, it ends the data stream before it says why. The gateway's own connections have stream 3 for
+    // data and stream 1 for errors. kubectl interleaves its streams, and ends each error stream by itself.
     let end = async |stream: u32, error: &str| {
         output.write(&data_frame(stream, FIN, &[])).await?;
-        sleep(Duration::from_millis(20)).await;
-        output.write(&data_frame(stream - 2, FIN, error.as_bytes())).await
+        if stream == 3 {
+            sleep(Duration::from_millis(20)).await;
+            output.write(&data_frame(1, FIN, error.as_bytes())).await?;
+        }
+        anyhow::Ok(())
     };
     loop {
         match input.next_spdy(&output).await? {
@@ -65,9 +69,7 @@ pub(super) async fn forward(node: &str, pod: &str, request: &Request, socket: Du
                 output.write(&data_frame(stream, 0, page.as_bytes())).await?;
                 end(stream, "").await?;
             }
-            Incoming::Data { stream, fin: true, .. } if stream % 4 == 3 && !served.remove(&stream) => {
-                end(stream, "").await?
-            }
+            Incoming::Data { stream, fin: true, .. } if !served.remove(&stream) => end(stream, "").await?,
             _ => {}
         }
     }
