@@ -73,7 +73,8 @@ host() {
   local name=$1 ns=egt-$1
   mkdir -p "$LAB/$name"
   ip netns add "$ns"
-  ip -n egt-net link add name "$name" type veth peer name eth0 netns "$ns"
+  # A host that is made again keeps its hardware address, which the others may still have cached.
+  ip -n egt-net link add name "$name" type veth peer name eth0 address "$(printf '02:00:00:00:00:%02x' "$2")" netns "$ns"
   ip -n egt-net link set dev "$name" master br0 up
   ip -n "$ns" addr add "10.77.0.$2/24" dev eth0
   ip -n "$ns" addr add "fd77::$2/64" dev eth0 nodad
