@@ -62,7 +62,7 @@ fn summary(replicas: &[Value]) -> Value {
             "echoErrors": sum("/liveStreams/echo/errors"),
             "worstEchoP99Ms": worst("/liveStreams/echo/p99Ms"),
             "edgesBack": sum("/reconnectStorm/edgesBack"),
-    "restartSeconds": worst("/reconnectStorm/seconds"),
+            "restartSeconds": worst("/reconnectStorm/seconds"),
             "execsMeanwhile": sum("/reconnectStorm/execMeanwhile/count"),
             "execErrors": sum("/reconnectStorm/execMeanwhile/errors"),
             "worstExecP99Ms": worst("/reconnectStorm/execMeanwhile/p99Ms"),

@@ -33,7 +33,7 @@ func TestClientGo(t *testing.T) {
 	}
 
 	t.Run("logs", func(t *testing.T) {
-		expect(t, string(must(client.CoreV1().Pods("default").GetLogs("web", &core.PodLogOptions{}).DoRaw(ctx))), "hello from edge-a\n")
+		expect(t, string(must(client.Pods("default").GetLogs("web", &core.PodLogOptions{}).DoRaw(ctx))), "hello from edge-a\n")
 	})
 	for _, protocol := range []string{"spdy", "websocket"} {
 		executor := func(target *url.URL) remotecommand.Executor {

@@ -51,8 +51,8 @@ const refusalWording = "The text of a refusal"
 
 func twinNamed(t *testing.T, name string) twin {
 	config, client := admin()
-	pod := must(client.CoreV1().Pods("default").Get(t.Context(), name, meta.GetOptions{}))
-	node := must(client.CoreV1().Nodes().Get(t.Context(), pod.Spec.NodeName, meta.GetOptions{})).Status
+	pod := must(client.Pods("default").Get(t.Context(), name, meta.GetOptions{}))
+	node := must(client.Nodes().Get(t.Context(), pod.Spec.NodeName, meta.GetOptions{})).Status
 	internal := slices.IndexFunc(node.Addresses, func(it core.NodeAddress) bool { return it.Type == core.NodeInternalIP })
 	return twin{pod, fmt.Sprintf("https://%s:%d", node.Addresses[internal].Address, node.DaemonEndpoints.KubeletEndpoint.Port), config}
 }

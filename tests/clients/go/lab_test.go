@@ -6,7 +6,7 @@ import (
 	"os"
 	"testing"
 
-	"k8s.io/client-go/kubernetes"
+	typedcore "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 )
@@ -19,10 +19,10 @@ func must[T any](value T, err error) T {
 }
 
 // admin is the cluster administrator's connection to the API server.
-func admin() (*rest.Config, *kubernetes.Clientset) {
+func admin() (*rest.Config, *typedcore.CoreV1Client) {
 	config := must(clientcmd.BuildConfigFromFlags("", os.Getenv("KUBECONFIG")))
 	config.QPS = -1
-	return config, must(kubernetes.NewForConfig(config))
+	return config, must(typedcore.NewForConfig(config))
 }
 
 func edgeIsSimulated() bool { return os.Getenv("KUBEEDGE_BIN") == "" }
