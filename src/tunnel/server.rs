@@ -154,6 +154,8 @@ impl TunnelServer {
         // The time spent waiting for the limiter does not count against the edge.
         slot.protect_for(Duration::from_hours(1));
         let admitting = async {
+            // When a fleet redials at once, work for those that have left would make the rest give up too.
+            ensure!(!hello.io.peer_has_closed(), "the peer gave up before its turn came");
             slot.protect_for(HANDSHAKE_GRACE);
             let handshake = timeout(limits.handshake, hello.into_stream(self.tls.server_config()?));
             let mut tls = handshake.await.context("TLS took longer than limits.handshake")??;

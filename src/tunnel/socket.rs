@@ -5,10 +5,12 @@
 //! ends that for a while, since it may be a keystroke whose echo must not wait.
 
 use std::io::{self, IoSlice, Read};
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep};
@@ -57,6 +59,12 @@ impl EdgeSocket {
             Mode::Broken => Some(io::ErrorKind::NotConnected.into()),
         };
         pending.map_or(Ok(()), Err)
+    }
+
+    /// Whether a read would find the end at once. It is only asked during the handshake, before any nap.
+    pub(super) fn peer_has_closed(&self) -> bool {
+        let Mode::Alert(socket) = &self.mode else { return false };
+        matches!(SockRef::from(socket).peek(&mut [MaybeUninit::uninit()]), Ok(0))
     }
 
     fn alert(&mut self) -> io::Result<Pin<&mut TcpStream>> {
