@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use crate::fixture::{A, Fleet, LOGS, assert_contains, setup};
 use crate::support::http2::Http2;
-use crate::support::{Gateway, plain_get};
+use crate::support::{Gateway, eventually, plain_get};
 
 #[tokio::test]
 async fn every_listener_serves_while_idle_strangers_keep_arriving() {
@@ -32,10 +32,13 @@ async fn every_listener_serves_while_idle_strangers_keep_arriving() {
             sleep(Duration::from_millis(10)).await;
         }
     };
+    // These callers share the strangers' address, so one may be refused at once among them, and tries again.
     let service = async {
-        assert_contains(&plain_get(fleet.health, "/healthz").await, &["200 OK"]);
-        assert_contains(&plain_get(fleet.admin, "/metrics").await, &["200 OK"]);
-        fleet.assert_exec_works().await;
+        for (listener, path) in [(fleet.health, "/healthz"), (fleet.admin, "/metrics")] {
+            eventually(path, async || plain_get(listener, path).await.contains("200 OK").then_some(())).await;
+        }
+        let log = eventually("a log", async || fleet.caller().get(A, LOGS).await.ok()).await;
+        assert_eq!(log.status, 200);
         fleet.gateway.edge("edge-b").await;
     };
     tokio::select! { () = flood => panic!("there was no service during the flood"), () = service => {} }
