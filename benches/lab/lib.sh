@@ -43,4 +43,6 @@ api_requests() {
 
 api_patches() { sed 's|^data = .*|&\trequest = PATCH\theader = "Content-Type: application/merge-patch+json"|' | api_requests; }
 
-remove_many_nodes() { PATIENCE=600 k delete --raw '/api/v1/nodes?labelSelector=bench' >/dev/null; }
+# remove_many COLLECTION: the API server gives up on a request after a minute, so this asks until all are gone.
+remove_many() { PATIENCE=90 await 600 k delete --raw "/api/v1/$1?labelSelector=bench&gracePeriodSeconds=0" >/dev/null; }
+remove_many_nodes() { remove_many nodes; }
