@@ -6,7 +6,8 @@
 source "$(dirname "${BASH_SOURCE[0]}")/lib.sh"
 ROUNDS=${ROUNDS:-3}
 
-answers() { PATIENCE=2 k logs web --limit-bytes 5; }
+# Without a tunnel, cloudcore answers with an empty log and no error.
+answers() { [[ -n $(PATIENCE=2 k logs web --limit-bytes 5) ]]; }
 # cloudStream can crash edgecore, which is then restarted and counted.
 ready() {
   until await 15 answers 2>/dev/null && running edge-a edge; do
