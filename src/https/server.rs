@@ -14,7 +14,7 @@ use tokio_rustls::server::TlsStream;
 use tracing::{debug, warn};
 
 use super::caller::ClientCertificate;
-use super::socket::{CallerSocket, linger};
+use super::socket::{CallerSocket, linger, resets_after};
 use super::{Caller, Context, Handler, ServingCertificate, http1, http2};
 use crate::net::{Listener, PendingConnections, PendingSlot, bound_kernel_buffers, detect_dead_peer, read_origin};
 use crate::nodes::Claim;
@@ -143,7 +143,9 @@ impl HttpsServer {
         let failure = match finishing.await {
             Ok(Ok(tls)) => return Ok(Some(Handshake { tls, origin, claims })),
             Ok(Err((error, socket))) => {
-                linger(socket).await;
+                if !resets_after(&error, &socket) {
+                    linger(socket).await;
+                }
                 error.to_string()
             }
             Err(_) => "it did not finish within limits.handshake".into(),

@@ -22,6 +22,12 @@ pub(super) async fn linger(mut socket: TcpStream) {
     timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await.ok();
 }
 
+/// Whether the caller closed without ending TLS, as a killed process does. If so, dropping the socket resets it.
+/// A FIN in answer would leave the relay's port in TIME_WAIT, and a scraper that exits leaves one for every node.
+pub(super) fn resets_after(error: &io::Error, socket: &TcpStream) -> bool {
+    error.kind() == io::ErrorKind::UnexpectedEof && socket.set_zero_linger().is_ok()
+}
+
 pub(super) struct CallerSocket {
     tls: TlsStream<TcpStream>,
     /// Bytes that were read ahead, and are read again first.
@@ -29,18 +35,21 @@ pub(super) struct CallerSocket {
     /// Notified whenever everything written so far has gone out.
     pub flushed: Arc<Notify>,
     linger: Option<Pin<Box<Sleep>>>,
+    resets: bool,
 }
 
 impl CallerSocket {
     pub(super) fn new(tls: TlsStream<TcpStream>) -> Self {
-        Self { tls, read_ahead: Bytes::new(), flushed: Arc::default(), linger: None }
+        Self { tls, read_ahead: Bytes::new(), flushed: Arc::default(), linger: None, resets: false }
     }
 }
 
 impl AsyncRead for CallerSocket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if self.read_ahead.is_empty() {
-            return Pin::new(&mut self.tls).poll_read(cx, buffer);
+            let read = ready!(Pin::new(&mut self.tls).poll_read(cx, buffer));
+            self.resets |= read.as_ref().is_err_and(|error| resets_after(error, self.tls.get_ref().0));
+            return Poll::Ready(read);
         }
         let size = self.read_ahead.len().min(buffer.remaining());
         buffer.put_slice(&self.read_ahead.split_to(size));
@@ -72,6 +81,9 @@ impl AsyncWrite for CallerSocket {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.resets {
+            return Poll::Ready(Ok(()));
+        }
         if self.linger.is_none() {
             ready!(Pin::new(&mut self.tls).poll_shutdown(cx))?;
         }

@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow};
 use tokio::io::{self, AsyncWriteExt, BufReader, copy_buf};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tracing::debug;
 
 use crate::net::{bound_kernel_buffers, detect_dead_peer};
@@ -21,6 +21,9 @@ const KERNEL_BUFFER: usize = 256 << 10;
 // Together these stay inside the API server's 10 s for a handshake.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_ATTEMPTS: usize = 3;
+/// Whoever closes first keeps the connection's ports for a minute, in TIME_WAIT. Once half of this host's ports are
+/// taken, each dial searches them all. The gateway closes when it reads the end of TLS, so it gets time to do that.
+const GATEWAY_CLOSES_FIRST: Duration = Duration::from_millis(500);
 /// As long as the gateway's default for a caller that stops reading.
 const PEER_SILENCE: Duration = Duration::from_mins(10);
 
@@ -53,8 +56,8 @@ pub(super) fn tune(socket: &TcpStream) {
 
 pub(super) async fn copy(mut caller: TcpStream, mut gateway: TcpStream) {
     let ((from_caller, to_caller), (from_gateway, to_gateway)) = (caller.split(), gateway.split());
-    let (mut answers, mut requests) =
-        (pin!(copy_to_end(from_gateway, to_caller)), pin!(copy_to_end(from_caller, to_gateway)));
+    let mut answers = pin!(copy_to_end(from_gateway, to_caller, Duration::ZERO));
+    let mut requests = pin!(copy_to_end(from_caller, to_gateway, GATEWAY_CLOSES_FIRST));
     let copied = tokio::select! {
         // A caller that never closes would keep its place for ever.
         answered = &mut answers => answered.and(timeout(LINGER, requests).await.unwrap_or(Ok(()))),
@@ -65,8 +68,11 @@ pub(super) async fn copy(mut caller: TcpStream, mut gateway: TcpStream) {
     }
 }
 
-async fn copy_to_end(from: ReadHalf<'_>, mut to: WriteHalf<'_>) -> io::Result<()> {
+async fn copy_to_end(from: ReadHalf<'_>, mut to: WriteHalf<'_>, close_after: Duration) -> io::Result<()> {
     let copied = copy_buf(&mut BufReader::with_capacity(BUFFER, from), &mut to).await;
+    if !close_after.is_zero() {
+        sleep(close_after).await;
+    }
     to.shutdown().await.and(copied.map(drop))
 }
 
@@ -77,12 +83,25 @@ mod tests {
 
     use super::*;
 
+    async fn pair() -> (TcpStream, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        (TcpStream::connect(listener.local_addr().unwrap()).await.unwrap(), listener.accept().await.unwrap().0)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_callers_close_is_passed_on_only_after_the_gateway_has_had_time_to_close_first() {
+        let ((mut caller, near), (far, mut gateway)) = (pair().await, pair().await);
+        caller.write_all(b"goodbye").await.unwrap();
+        drop(caller);
+        tokio::spawn(copy(near, far));
+        let (began, mut request) = (tokio::time::Instant::now(), String::new());
+        gateway.read_to_string(&mut request).await.unwrap();
+        assert_eq!(request, "goodbye");
+        assert!(began.elapsed() >= GATEWAY_CLOSES_FIRST);
+    }
+
     #[tokio::test(start_paused = true)]
     async fn a_caller_that_never_closes_gets_the_whole_answer_and_loses_its_place() {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let pair = async || {
-            (TcpStream::connect(listener.local_addr().unwrap()).await.unwrap(), listener.accept().await.unwrap().0)
-        };
         let ((mut caller, near), (far, mut gateway)) = (pair().await, pair().await);
         gateway.write_all(b"answer").await.unwrap();
         drop(gateway);

@@ -1,11 +1,13 @@
 //! Who gets through, and to what.
 
+use std::io::ErrorKind::ConnectionReset;
+
 use edgegate::internals::{Dial, Protocol, TestCa};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::fixture::{A, Fleet, LOGS, assert_contains};
+use crate::fixture::{A, Fleet, LOGS, assert_contains, send_client_hello};
 
 #[tokio::test]
 async fn strangers_never_reach_the_edge() {
@@ -146,6 +148,21 @@ async fn a_slow_handshake_or_head_and_a_huge_head_are_cut_off() {
 
     assert!(silent.read_u8().await.is_err() && dawdling.read_u8().await.is_err());
     assert_eq!(fleet.requests_at_edge(), 0);
+}
+
+/// After a FIN in answer, a relay's port would be taken for another minute.
+#[tokio::test]
+async fn a_caller_that_leaves_without_ending_tls_is_reset() {
+    let fleet = Fleet::new().await;
+    let mut sockets = Vec::new();
+    for protocol in ["http/1.1", "h2"] {
+        sockets.push(fleet.caller().offering(&[protocol]).handshake(A).await.unwrap().into_inner().0);
+    }
+    sockets.push(send_client_hello(fleet.kubelet).await);
+    for mut socket in sockets {
+        socket.shutdown().await.unwrap();
+        assert_eq!(socket.read_to_end(&mut Vec::new()).await.map_err(|error| error.kind()), Err(ConnectionReset));
+    }
 }
 
 #[tokio::test]

@@ -1,10 +1,13 @@
 //! The fleet that most scenarios start from.
 
+use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
 
-use edgegate::internals::{Dial, Edge, Exec, Outcome, Page, Protocol, Setup};
+use edgegate::internals::{Dial, Edge, Exec, Outcome, Page, Protocol, Setup, provider};
 use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
 
 use crate::support::api_server::ApiServer;
 use crate::support::{Gateway, eventually};
@@ -129,4 +132,17 @@ pub(crate) async fn cluster(prepare: impl FnOnce(&ApiServer, &mut Value)) -> (Ap
     let api = join_cluster(&mut setup).await;
     prepare(&api, &mut setup.settings);
     (api, Fleet::around(Gateway::start(setup).await).await)
+}
+
+/// The hello is held back, so that it arrives together with a close, as it does after a long wait in the accept queue.
+pub(crate) async fn send_client_hello(listener: SocketAddr) -> TcpStream {
+    let config = rustls::ClientConfig::builder_with_provider(provider().clone()).with_safe_default_protocol_versions();
+    let config = config.unwrap().with_root_certificates(rustls::RootCertStore::empty());
+    let client = rustls::ClientConnection::new(config.with_no_client_auth().into(), "edge-a".try_into().unwrap());
+    let mut hello = Vec::new();
+    client.unwrap().write_tls(&mut hello).unwrap();
+    let mut socket = TcpStream::connect(listener).await.unwrap();
+    socket2::SockRef::from(&socket).set_tcp_cork(true).unwrap();
+    socket.write_all(&hello).await.unwrap();
+    socket
 }

@@ -5,11 +5,11 @@ use std::time::{Duration, SystemTime};
 use bytes::BytesMut;
 use edgegate::internals::tunnel::{Kind, Message};
 use edgegate::internals::websocket::{Decoder, Frame, Opcode, encode};
-use edgegate::internals::{Dialler, Identity, Protocol, TestCa, provider};
+use edgegate::internals::{Dialler, Identity, Protocol, TestCa};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::fixture::{B, Fleet, LOGS, assert_contains};
+use crate::fixture::{B, Fleet, LOGS, assert_contains, send_client_hello};
 use crate::support::{kubelet, plain_get};
 
 async fn dial_as(fleet: &Fleet, name: &str, identity: &Identity) -> anyhow::Result<impl Sized + use<>> {
@@ -238,15 +238,7 @@ async fn a_flooding_edge_holds_up_nobody_else() {
 #[tokio::test]
 async fn no_handshake_is_spent_on_an_edge_that_has_given_up() {
     let fleet = Fleet::new().await;
-    let config = rustls::ClientConfig::builder_with_provider(provider().clone()).with_safe_default_protocol_versions();
-    let config = config.unwrap().with_root_certificates(rustls::RootCertStore::empty());
-    let client = rustls::ClientConnection::new(config.with_no_client_auth().into(), "cloud".try_into().unwrap());
-    let mut hello = Vec::new();
-    client.unwrap().write_tls(&mut hello).unwrap();
-    let mut socket = tokio::net::TcpStream::connect(fleet.tunnel).await.unwrap();
-    // The hello and the close then arrive together, as they do after a long wait in the accept queue.
-    socket2::SockRef::from(&socket).set_tcp_cork(true).unwrap();
-    socket.write_all(&hello).await.unwrap();
+    let mut socket = send_client_hello(fleet.tunnel).await;
     socket.shutdown().await.unwrap();
     let mut answer = Vec::new();
     socket.read_to_end(&mut answer).await.unwrap();
