@@ -54,7 +54,8 @@ pub(super) async fn serve(socket: CallerSocket, caller: Arc<Caller>, handler: Ar
         let should_close = tokio::select! {
             accepted = connection.accept() => {
                 let Some((request, respond)) = accepted.transpose()? else { return Ok(()) };
-                streams.push(answer(request.map(drop), respond, &caller, &*handler));
+                // Boxed, because an idle connection would otherwise keep room for one.
+                streams.push(Box::pin(answer(request.map(drop), respond, &caller, &*handler)));
                 continue;
             }
             Some(should_close) = streams.next() => should_close,
