@@ -13,6 +13,7 @@ use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
@@ -32,9 +33,13 @@ pub(super) async fn serve(
     let reading = timeout(context.limits.request_head, FirstHead::read(&mut socket, caller.head_limit()));
     let Some(first) = context.shutdown.draining.run_until_cancelled(reading).await else { return Ok(()) };
     let (is_too_long, long_query);
-    (socket.read_ahead, long_query, is_too_long) = match first?? {
-        FirstHead::Read { bytes, query } => (bytes, Mutex::new(query), false),
-        FirstHead::TooLong => (STAND_IN, Mutex::new(None), true),
+    (socket.read_ahead, long_query, is_too_long) = match first? {
+        Ok(FirstHead::Read { bytes, query }) => (bytes, Mutex::new(query), false),
+        Ok(FirstHead::TooLong) => (STAND_IN, Mutex::new(None), true),
+        Err(ended) => {
+            timeout(context.limits.request_head, socket.shutdown()).await.ok();
+            return Err(ended.into());
+        }
     };
     let flushed = socket.flushed.clone();
     let service = service_fn(|mut request: Request<Incoming>| {

@@ -150,6 +150,14 @@ async fn a_slow_handshake_or_head_and_a_huge_head_are_cut_off() {
     assert_eq!(fleet.requests_at_edge(), 0);
 }
 
+#[tokio::test]
+async fn a_caller_that_ends_tls_before_any_request_gets_a_clean_end_too() {
+    let fleet = Fleet::new().await;
+    let mut tls = fleet.caller().handshake(A).await.unwrap();
+    tls.shutdown().await.unwrap();
+    assert_eq!(tls.read_to_end(&mut Vec::new()).await.unwrap(), 0);
+}
+
 /// After a FIN in answer, a relay's port would be taken for another minute.
 #[tokio::test]
 async fn a_caller_that_leaves_without_ending_tls_is_reset() {
