@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use edgegate::internals::{Dialler, Protocol};
+use edgegate::internals::{Dialler, Outcome, Protocol};
 use futures::future::join_all;
 use rustix::process::Signal;
 use serde_json::json;
@@ -37,8 +37,9 @@ async fn every_listener_serves_while_idle_strangers_keep_arriving() {
         for (listener, path) in [(fleet.health, "/healthz"), (fleet.admin, "/metrics")] {
             eventually(path, async || plain_get(listener, path).await.contains("200 OK").then_some(())).await;
         }
-        let log = eventually("a log", async || fleet.caller().get(A, LOGS).await.ok()).await;
-        assert_eq!(log.status, 200);
+        let connection = eventually("a connection", async || fleet.caller().connect(A).await.ok()).await;
+        let exec = connection.exec(Protocol::Spdy, "web", &["echo", "alive"]).await.unwrap();
+        assert_eq!(exec.finish().await.unwrap(), Outcome { stdout: b"alive\n".into(), exit: Ok(0) });
         fleet.gateway.edge("edge-b").await;
     };
     tokio::select! { () = flood => panic!("there was no service during the flood"), () = service => {} }
