@@ -24,6 +24,3 @@ serve_with() {
 heading() { printf '%-38s %24s %24s %7s\n' 'Median (lowest to highest)' edgegate cloudcore ratio; }
 # row TITLE SAMPLES
 row() { printf '%-38s %24s %24s %7s\n' "$1" "$(spread "gateway.$2")" "$(spread "cloudcore.$2")" "$(ratio "$(median "gateway.$2")" "$(median "cloudcore.$2")")"; }
-
-count() { if [[ -f $RESULTS/$1 ]]; then wc -l <"$RESULTS/$1"; else echo 0; fi; }
-mishaps() { for mishap in incomplete crashes; do echo "$mishap: edgegate $(count gateway.$mishap), cloudcore $(count cloudcore.$mishap)"; done; }
