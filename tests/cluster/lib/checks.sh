@@ -108,9 +108,9 @@ go_test() { on cp env PKI="$PKI" DIFFERENCES="$REPO/docs/kubelet.md" "$CLIENTS/g
 run_suites() {
   local suite
   ((EUID == 0)) || { echo "The cluster tests make network namespaces, so they need root." >&2; exit 1; }
-  # A step between two checks ends the run when it fails, and must not do so in silence.
+  # A step between two checks ends the run when it fails, and must not do so in silence. Its own output may be redirected.
   set -o errtrace
-  trap '((BASH_SUBSHELL > 0)) || echo "FAIL  a step at ${BASH_SOURCE[0]##*/}:$LINENO, called from lines ${BASH_LINENO[*]}: $BASH_COMMAND"' ERR
+  trap '((BASH_SUBSHELL > 0)) || echo "FAIL  a step at ${BASH_SOURCE[0]##*/}:$LINENO, called from lines ${BASH_LINENO[*]}: $BASH_COMMAND" >&2' ERR
   echo "Cluster tests with $(describe_edge)"
   if [[ ! -e $LAB ]]; then
     trap down EXIT
