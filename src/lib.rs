@@ -35,6 +35,7 @@ pub use cli::main;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::config::Config;
+    pub use crate::https::first_head::{FirstHead, LongQuery};
     pub use crate::kubelet::route::{OptionalRoutes, Route};
     pub use crate::kubelet::upgrade::Splice;
     pub use crate::net::raise_descriptor_limit;
@@ -46,8 +47,8 @@ pub mod internals {
     pub use crate::sim::{Caller, Dial, Dialler, Identity, Page, Request, Setup, TestCa, runtime};
     pub use crate::wire::http::{BodyDecoder, Head};
     pub use crate::wire::port_forward::PortForward;
-    pub use crate::wire::proxy::proxy_header;
+    pub use crate::wire::proxy::{parse_proxy_header, proxy_header};
     pub use crate::wire::spdy::FIN;
     pub use crate::wire::tunnel::{EdgePath, EdgeRequest};
-    pub use crate::wire::{Protocol, sha256, tunnel, websocket};
+    pub use crate::wire::{Address, Protocol, sha256, tunnel, websocket};
 }

@@ -14,10 +14,10 @@ const LONGEST_LINE: usize = 32 << 10;
 
 /// A query that is too long for hyper. It is taken out of the request line and carried separately.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct LongQuery(pub Arc<str>);
+pub struct LongQuery(pub Arc<str>);
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum FirstHead {
+pub enum FirstHead {
     /// `bytes` are all that was read, less the long query.
     Read {
         bytes: Bytes,
@@ -27,7 +27,7 @@ pub(super) enum FirstHead {
 }
 
 impl FirstHead {
-    pub(super) async fn read(socket: impl AsyncRead + Unpin, limit: usize) -> io::Result<Self> {
+    pub async fn read(socket: impl AsyncRead + Unpin, limit: usize) -> io::Result<Self> {
         let (mut lines, mut head) = (BufReader::new(socket).take(limit as u64), Vec::new());
         while !(head.ends_with(b"\n\r\n") || head.ends_with(b"\n\n")) {
             if lines.read_until(b'\n', &mut head).await? == 0 {

@@ -4,7 +4,7 @@
 mod audit;
 mod caller;
 mod context;
-mod first_head;
+pub(crate) mod first_head;
 mod handler;
 mod http1;
 mod http2;

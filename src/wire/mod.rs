@@ -11,7 +11,8 @@ pub mod tunnel;
 mod upgrade;
 pub mod websocket;
 
-pub(crate) use address::{Address, NodeName};
+pub use address::Address;
+pub(crate) use address::NodeName;
 pub use digest::sha256;
 pub(crate) use digest::short_digest;
 pub use upgrade::Protocol;

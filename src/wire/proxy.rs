@@ -11,13 +11,13 @@ pub(crate) const PROXY_FIXED_PART: usize = 16;
 pub(crate) const MAX_PROXY_HEADER: usize = 4096;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Origin {
+pub struct Origin {
     pub destination: Option<SocketAddr>,
     /// From a PROXY header, which anyone can send.
     pub claimed_source: Option<SocketAddr>,
 }
 
-pub(crate) fn parse_proxy_header(bytes: &[u8]) -> io::Result<Origin> {
+pub fn parse_proxy_header(bytes: &[u8]) -> io::Result<Origin> {
     let header = v2::Header::try_from(bytes).map_err(|error| io::Error::other(format!("bad PROXY header: {error}")))?;
     let (source, destination): (SocketAddr, SocketAddr) = match (header.command, header.addresses) {
         (v2::Command::Proxy, v2::Addresses::IPv4(pair)) => {
