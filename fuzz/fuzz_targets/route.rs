@@ -5,8 +5,26 @@
 
 use edgegate::internals::{OptionalRoutes, Route};
 
-libfuzzer_sys::fuzz_target!(|path: &str| {
-    let Ok(route) = Route::parse(&http::Method::GET, path, OptionalRoutes { logs: true, configz: true }) else {
+/// The fuzzer does not guess a route's name, and without one no assertion here is reached.
+const STARTS: [&str; 13] = [
+    "",
+    "/logs/",
+    "/containerLogs/",
+    "/exec/",
+    "/attach/",
+    "/portForward/",
+    "/reach/ports/",
+    "/reach/pods/",
+    "/relay/ports/",
+    "/relay/pods/",
+    "/metrics",
+    "/healthz",
+    "/runningpods",
+];
+
+libfuzzer_sys::fuzz_target!(|input: (u8, &str)| {
+    let path = [STARTS[usize::from(input.0) % STARTS.len()], input.1].concat();
+    let Ok(route) = Route::parse(&http::Method::GET, &path, OptionalRoutes { logs: true, configz: true }) else {
         return;
     };
     if let Some(edge_path) = route.edge_path() {
