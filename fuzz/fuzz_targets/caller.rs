@@ -6,6 +6,8 @@ use edgegate::internals::{Address, FirstHead, LongQuery, parse_proxy_header};
 use futures::FutureExt;
 use tokio::io::AsyncReadExt;
 
+const PROXY_SIGNATURE: &[u8] = b"\r\n\r\n\0\r\nQUIT\n";
+const PROXY_COMMAND: u8 = 0x21;
 /// More than hyper is given of a request line.
 static PADDING: [u8; 33 << 10] = [b'x'; 33 << 10];
 
@@ -27,7 +29,14 @@ fn read_head(wire: &[u8], split: usize, limit: usize) -> Option<Option<LongQuery
 
 libfuzzer_sys::fuzz_target!(|input: (u16, u16, Option<u8>, &[u8])| {
     let (split, limit, padded_at, sent) = input;
-    parse_proxy_header(&[b"\r\n\r\n\0\r\nQUIT\n", sent].concat()).ok();
+    parse_proxy_header(&[PROXY_SIGNATURE, sent].concat()).ok();
+    // The addresses are read only behind a length that fits, which the fuzzer seldom guesses.
+    if let (Some((family, rest)), Ok(length)) = (sent.split_first(), u16::try_from(sent.len().saturating_sub(1))) {
+        let header = [PROXY_SIGNATURE, &[PROXY_COMMAND, *family], &length.to_be_bytes(), rest].concat();
+        if let Ok(origin) = parse_proxy_header(&header) {
+            assert!(origin.destination.is_none_or(|address| address.ip() == address.ip().to_canonical()));
+        }
+    }
 
     if let Some(address) = str::from_utf8(sent).ok().and_then(|text| text.parse::<Address>().ok()) {
         assert!(address.to_string().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.:".contains(&byte)));
