@@ -31,11 +31,12 @@ libfuzzer_sys::fuzz_target!(|input: (u16, u16, Option<u8>, &[u8])| {
     let (split, limit, padded_at, sent) = input;
     parse_proxy_header(&[PROXY_SIGNATURE, sent].concat()).ok();
     // The addresses are read only behind a length that fits, which the fuzzer seldom guesses.
-    if let (Some((family, rest)), Ok(length)) = (sent.split_first(), u16::try_from(sent.len().saturating_sub(1))) {
+    if let [family, rest @ ..] = sent
+        && let Ok(length) = u16::try_from(rest.len())
+    {
         let header = [PROXY_SIGNATURE, &[PROXY_COMMAND, *family], &length.to_be_bytes(), rest].concat();
-        if let Ok(origin) = parse_proxy_header(&header) {
-            assert!(origin.destination.is_none_or(|address| address.ip() == address.ip().to_canonical()));
-        }
+        let destination = parse_proxy_header(&header).ok().and_then(|origin| origin.destination);
+        assert!(destination.is_none_or(|address| address.ip() == address.ip().to_canonical()));
     }
 
     if let Some(address) = str::from_utf8(sent).ok().and_then(|text| text.parse::<Address>().ok()) {
