@@ -1,5 +1,5 @@
 # Every setting, at its default. docs/settings.md explains each.
-# With no file at all, edgegate uses exactly these, which suits cloudcore's pod.
+# With no file at all, edgegate uses exactly these.
 # Relative paths start from this file's folder.
 
 # kubeconfig: FILE              # default: the pod's service account
@@ -12,6 +12,7 @@ cluster:
   # kubeletPort: 10351          # default: this host's entry in the tunnelport record
   # advertiseAddress: 10.0.0.3
   # gatewayService: edgegate    # default: gateways are found in the tunnelport record
+  steered: false
   # cloudcoreConfigFile: FILE   # default: cloudcore's ConfigMap
 
 issuer:

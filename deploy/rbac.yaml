@@ -1,4 +1,5 @@
-# The least rights that `edgegate serve` needs, for the service account of cloudcore's pod.
+# The least rights that `edgegate serve` needs, for a gateway on a host, as the account
+# kubeedge/cloudcore. The chart has rights of its own.
 ---
 # What decides which addresses are an edge node's own. The relay and the approver read it too.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -133,3 +134,28 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
 subjects:
   - {kind: ServiceAccount, name: cloudcore, namespace: kubeedge}
+---
+# For `edgegate relay`.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: edgegate-relay
+  namespace: kubeedge
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: edgegate-relay
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: edgegate-directory}
+subjects:
+  - {kind: ServiceAccount, name: edgegate-relay, namespace: kubeedge}
+---
+# `edgegate approve` needs this role, edgegate-directory and edgegate-approve. Nobody has it until you bind it.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: edgegate-approver
+rules:
+  - apiGroups: [certificates.k8s.io]
+    resources: [certificatesigningrequests]
+    verbs: [list, watch]

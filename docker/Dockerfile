@@ -1,5 +1,5 @@
 # docker buildx build --platform linux/amd64,linux/arm64 -f docker/Dockerfile -t IMAGE --push .
-FROM rust:1.95-bookworm AS build
+FROM rust:1.95-trixie AS build
 RUN apt-get update && apt-get install -y --no-install-recommends nftables iptables ipset netbase
 WORKDIR /src
 COPY . .

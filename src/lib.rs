@@ -14,7 +14,6 @@ mod cli;
 mod config;
 mod doctor;
 mod https;
-mod install;
 mod kube;
 mod kubelet;
 mod net;

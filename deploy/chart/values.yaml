@@ -12,15 +12,13 @@ imagePullSecrets: []
 # docs/settings.md lists every key, and the few whose defaults the chart changes.
 settings:
 
-# How many gateways run. Default: as many as cloudcore has at the time of the install or upgrade.
-replicas:
+# How many gateways run. One serves any number of cloudcores.
+replicas: 1
 
-# With true, each gateway runs on the host's network beside a cloudcore, so edges dial the address
-# that they always did. With false, edges must dial the Service below.
-hostNetwork: true
-
-# The Service edgegate-tunnel, which exists only with hostNetwork: false.
+# The Service edgegate-tunnel, for edges or a load balancer that dial the gateway itself. Most clusters
+# need none, because the relay steers the tunnels that edges open to cloudcore.
 service:
+  enabled: false
   # LoadBalancer, NodePort or ClusterIP.
   type: LoadBalancer
   # The port that edges dial.
@@ -30,12 +28,12 @@ service:
   # For your load balancer.
   annotations: {}
 
-# The labels of cloudcore's pods. Default: those of its Deployment's selector.
+# Labels that pick out cloudcore's pods. Default: {kubeedge: cloudcore}.
 cloudcoreLabels: {}
 
 # Where the gateway keeps certificates and their keys, so that a rollout has none signed again.
 state:
-  # A folder on the node. `helm uninstall` removes the keys from it.
+  # A folder on the node. An uninstall removes the keys from it.
   hostPath: /var/lib/edgegate/chart
   # A PersistentVolumeClaim to use instead.
   existingClaim: ""
@@ -45,9 +43,9 @@ resources:
   requests: {cpu: 50m, memory: 64Mi}
   limits: {memory: 1Gi}
 
-# For the gateway, the approver and the hooks, in addition to cloudcore's own tolerations.
+# For the gateway, the approver and doctor. They always tolerate the control plane's taint.
 tolerations: []
-# For the gateway, the approver and the hooks. They never run on an edge node.
+# For the gateway, the approver and doctor. They never run on an edge node.
 nodeSelector: {}
 # For the gateway's pods. Leave it below cloudcore's, which must never be preempted for it.
 priorityClassName: ""
@@ -56,7 +54,7 @@ podAnnotations: {}
 # For the gateway's pods.
 podLabels: {}
 
-# Volumes for files that the settings name, such as a CA. The first hook mounts them too, to check them.
+# Volumes for files that the settings name, such as a CA.
 extraVolumes: []
 # Where those volumes appear.
 extraVolumeMounts: []
@@ -66,7 +64,8 @@ podDisruptionBudget:
   # With 1, a single replica does not block a node's drain.
   maxUnavailable: 1
 
-# The relay runs on cloud nodes. It sends connections for an edge node's kubelet port to the gateway.
+# The relay runs on cloud nodes. It sends edges' tunnels, and connections for an edge node's kubelet port,
+# to the gateway.
 relay:
   # auto, nftables, iptables or iptables-legacy.
   backend: auto
@@ -82,7 +81,7 @@ relay:
   reachCa: ""
   # More flags; see `edgegate relay --help`.
   extraArgs: []
-  # It must run wherever kubelets are dialled from, which is usually the tainted control plane.
+  # It must run beside cloudcore, and wherever kubelets are dialled from, such as the tainted control plane.
   tolerations:
     - operator: Exists
   # Narrows the cloud nodes that it runs on.
@@ -101,12 +100,8 @@ approver:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 256Mi}
 
-# The Jobs that check the cluster first, prove the install last, and restore on uninstall.
-hooks:
-  # Checks to leave out, by the name that a refusal gives.
-  skipChecks: []
-  # Whether the install ends with a real request to an edge.
-  verify: true
+# The pod that `helm test` runs.
+doctor:
   resources:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 256Mi}

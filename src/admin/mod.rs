@@ -5,7 +5,7 @@ mod status;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use http::{Method, Request, Response, StatusCode};
 use rustls::sign::CertifiedKey;
@@ -14,7 +14,6 @@ pub(crate) use status::{NodeStatus, Status};
 
 use self::plain::PlainServer;
 use crate::auth::Access;
-use crate::config::Limits;
 use crate::https::{Body, Caller, Handler, HttpsServer, Refusal, RequestAudit, ServingCertificate, reply};
 use crate::net::Listener;
 use crate::nodes::{Directory, NO_PORT};
@@ -39,8 +38,6 @@ pub(crate) struct Listening {
     pub is_leaving: bool,
     pub obstacle: Option<String>,
     pub is_left_to_cloudcore: bool,
-    /// Another gateway on this host holds the ports, and this one will take them when it stops.
-    pub is_standing_by: bool,
     /// The port on Nodes that leads here.
     pub kubelet_port: Option<u16>,
 }
@@ -69,33 +66,21 @@ impl Page {
     }
 }
 
-async fn serve_health(
-    listener: Listener,
-    deadline: Duration,
-    unready: impl Fn() -> Option<String> + Send + Sync + 'static,
-) {
-    let server = PlainServer::new(deadline, move |request| match request.uri().path() {
-        "/healthz" => reply(StatusCode::OK, TEXT, "ok\n".into()),
-        "/readyz" => match unready() {
-            None => reply(StatusCode::OK, TEXT, "ok\n".into()),
-            Some(reason) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reason}\n")),
-        },
-        _ => Refusal::no_such_route().into_response(false),
-    });
-    loop {
-        let (socket, peer) = listener.accept().await;
-        server.spawn(socket, peer).await;
-    }
-}
-
-/// Health for a process that is alive although its gateway could not start.
-pub(crate) async fn serve_failure(listener: Listener, reason: String) {
-    serve_health(listener, Limits::default().request_head, move || Some(reason.clone())).await;
-}
-
 impl Admin {
     pub(crate) async fn serve_health(self: Arc<Self>, listener: Listener) {
-        serve_health(listener, self.server.context.limits.request_head, move || self.unready()).await;
+        let deadline = self.server.context.limits.request_head;
+        let server = PlainServer::new(deadline, move |request| match request.uri().path() {
+            "/healthz" => reply(StatusCode::OK, TEXT, "ok\n".into()),
+            "/readyz" => match self.unready() {
+                None => reply(StatusCode::OK, TEXT, "ok\n".into()),
+                Some(reason) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reason}\n")),
+            },
+            _ => Refusal::no_such_route().into_response(false),
+        });
+        loop {
+            let (socket, peer) = listener.accept().await;
+            server.spawn(socket, peer).await;
+        }
     }
 
     pub(crate) async fn serve_admin(self: Arc<Self>, listener: Listener) {
@@ -113,15 +98,9 @@ impl Admin {
         }
     }
 
-    fn unready(&self) -> Option<String> {
+    /// Why the gateway cannot serve, if it cannot.
+    pub(crate) fn unready(&self) -> Option<String> {
         self.unready_with(&(self.listening)())
-    }
-
-    /// A rollout stops the old gateway only once the new one is ready, so waiting for its ports counts as ready.
-    pub(crate) fn unready_to_take_over(&self) -> Option<String> {
-        let mut listening = (self.listening)();
-        listening.obstacle.take_if(|_| listening.is_standing_by);
-        self.unready_with(&listening)
     }
 
     fn unready_with(&self, listening: &Listening) -> Option<String> {
@@ -130,8 +109,16 @@ impl Admin {
             listening.is_leaving.then_some("the gateway is shutting down"),
             listening.obstacle.as_deref(),
             (!self.directory.is_complete()).then_some("the node directory has not loaded"),
-            trust.clients.get().is_none().then_some("the client CA has not loaded"),
-            trust.edges.get().is_none().then_some("the tunnel CA has not loaded"),
+            trust
+                .clients
+                .get()
+                .is_none()
+                .then_some("the client CA has not loaded. If the cluster publishes none, set clients.caFile"),
+            trust
+                .edges
+                .get()
+                .is_none()
+                .then_some("the tunnel CA has not loaded. Start cloudcore, or set tunnel.caFile"),
             listening.kubelet_port.is_none().then_some(NO_PORT),
         ]
         .into_iter()

@@ -67,7 +67,7 @@ impl TunnelTls for EdgeTls {
             Distrust::NoCaYet => Rejection::OfStranger(reason("Start cloudcore, or set tunnel.caFile")),
             _ => Rejection::OfStranger(reason(
                 "If this is your edge and KubeEdge's CA was replaced, delete /etc/kubeedge/ca and /etc/kubeedge/certs \
-                 on it and join it again; with the chart, also run `helm upgrade`",
+                 on it and join it again",
             )),
         })
     }

@@ -29,9 +29,7 @@ pub(crate) struct Material {
 
 impl Files {
     pub(crate) fn load(config: &Config) -> anyhow::Result<Self> {
-        let trust = |setting, path: Option<&Path>| {
-            path.map(|path| FileWatch::load([(setting, path)], |[pem]| Trust::from_pem(pem))).transpose()
-        };
+        let trust = |setting, path: Option<&Path>| path.map(|path| trust_file(setting, path)).transpose();
         let tunnel = &config.tunnel;
         let files = Self {
             authority: (config.issuer.ca_files())
@@ -90,6 +88,14 @@ impl Files {
                 false => sources.file_or_cluster(self.tunnel_certificate, pki::follow_cloudcore_certificate),
             },
         }
+    }
+}
+
+/// KubeEdge's Secret holds its CA as DER, and the chart mounts that under a name that says so.
+fn trust_file(setting: &'static str, path: &Path) -> anyhow::Result<FileWatch<Trust, 1>> {
+    match path.extension().is_some_and(|extension| extension == "der") {
+        true => FileWatch::load([(setting, path)], |[der]| Trust::new(vec![der.clone().into()])),
+        false => FileWatch::load([(setting, path)], |[pem]| Trust::from_pem(pem)),
     }
 }
 

@@ -1,11 +1,11 @@
 //! Bind, wire, run, drain.
 
+mod cloud_stream;
 mod edge_tls;
 mod material;
 mod parts;
 mod ports;
 mod reservations;
-mod sidecar;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -23,7 +23,6 @@ use tracing::info;
 
 pub(crate) use material::Files;
 pub(crate) use parts::static_nodes;
-pub(crate) use sidecar::run_as_sidecar;
 
 use self::edge_tls::EdgeTls;
 use self::parts::Parts;
@@ -94,6 +93,10 @@ impl App {
         if let Some(cluster) = &parts.cluster {
             accepting.spawn(nodes::report_tunnel_events(cluster.clone(), parts.tunnels.events()));
             accepting.spawn(nodes::report_left_out_addresses(cluster.clone(), parts.directory.clone()));
+            if parts.config.cluster.steered {
+                let (port, directory) = (parts.config.listen.tunnel.port(), parts.directory.clone());
+                accepting.spawn(cloud_stream::watch_for_gaps(cluster.clone(), port, directory, parts.metrics.clone()));
+            }
         }
 
         let (addresses, watched) = (ports.addresses(), ports.clone());
@@ -109,7 +112,6 @@ impl App {
                 is_leaving: leaving.is_cancelled(),
                 obstacle: watched.obstacle(),
                 is_left_to_cloudcore: watched.are_left_to_cloudcore(),
-                is_standing_by: watched.are_held_by_another_gateway(),
                 kubelet_port: publisher.as_ref().map_or(Some(addresses.kubelet.port()), |writer| writer.kubelet_port()),
             }),
         });
@@ -117,7 +119,7 @@ impl App {
         background.spawn(ports.admin.keep(move |listener| admin.clone().serve_admin(listener)));
         background.spawn(ports.health.keep(move |listener| health.clone().serve_health(listener)));
         if let Some(path) = probe_socket {
-            background.spawn(answer_probes(path, move || status.unready_to_take_over())?);
+            background.spawn(answer_probes(path, move || status.unready())?);
         }
         let Listen { kubelet, tunnel, admin, health } = &addresses;
         info!(%kubelet, %tunnel, %admin, %health, version = env!("CARGO_PKG_VERSION"), "listening");
@@ -182,7 +184,8 @@ fn reservations(
 ) -> watch::Receiver<reservations::Reservations> {
     let (sender, receiver) = watch::channel(None);
     let own_ports = [config.listen.kubelet.port(), config.listen.tunnel.port()];
-    match (&config.cluster.cloudcore_config_file, cluster) {
+    // A steered gateway has an address of its own, where it cannot take a port from cloudcore.
+    match (&config.cluster.cloudcore_config_file, cluster.filter(|_| !config.cluster.steered)) {
         (Some(path), _) => drop(background.spawn(reservations::follow_file(path.clone(), sender))),
         (None, Some(cluster)) => {
             drop(background.spawn(reservations::follow_config_map(cluster.clone(), own_ports, sender)))

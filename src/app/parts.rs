@@ -51,7 +51,7 @@ impl Parts {
             return None;
         };
         let ((ports, record), service) = (watch::channel(nodes::TunnelPorts::new()), &config.cluster.gateway_service);
-        background.spawn(nodes::feed_directory(cluster.clone(), service.clone(), directory.clone(), ports));
+        background.spawn(nodes::feed_directory(cluster.clone(), service.clone(), directory.clone(), ports, None));
         Some(Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()))
     }
 

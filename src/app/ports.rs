@@ -13,7 +13,7 @@ use super::reservations::Reservations;
 use crate::config::Listen;
 use crate::net::Listener;
 
-/// Short, because this is how a new gateway takes over from the old one on its host.
+/// Short, so that a restart that overlaps the old process costs no time.
 const RETRY: Duration = Duration::from_millis(50);
 const CLOUD_STREAM: &str =
     "If cloudcore holds it, turn cloudStream off (modules.cloudStream.enable: false) and restart cloudcore";
@@ -92,14 +92,6 @@ impl Ports {
 
     pub(super) fn are_left_to_cloudcore(&self) -> bool {
         [&self.kubelet, &self.tunnel].iter().any(|port| matches!(port.state(), State::Reserved(_)))
-    }
-
-    /// cloudcore never holds the health port or the admin port, so if one is taken, another gateway
-    /// has it. Some ports can be free even so, when an upgrade changes them.
-    pub(super) fn are_held_by_another_gateway(&self) -> bool {
-        let is_taken = |port: &&Arc<Port>| matches!(port.state(), State::Taken(_));
-        [&self.health, &self.admin].iter().any(is_taken)
-            && [&self.kubelet, &self.tunnel].iter().all(|port| is_taken(port) || port.state() == State::Listening)
     }
 }
 

@@ -6,14 +6,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference};
-use kube::api::ListParams;
 use kube::{Api, Resource};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use tracing::warn;
 
 use crate::config::{KUBELET_PORT, TUNNEL_PORT};
-use crate::kube::{CLOUDCORE, CloudcoreSettings, Cluster, Update, call, follow, only, record_warning};
+use crate::kube::{CLOUDCORE, CloudcoreSettings, Cluster, Update, follow, only, record_warning};
 
 /// cloudcore takes longer than this from reading its file to binding its ports.
 const POLL: Duration = Duration::from_millis(500);
@@ -28,14 +26,16 @@ fn publish(reservations: &watch::Sender<Reservations>, source: &str, settings: a
         Ok(settings) => (settings.ports().into_iter())
             .map(|(port, module)| {
                 let fix = match module {
-                    "cloudStream" => "Set modules.cloudStream.enable to false there; with the chart, `helm upgrade` of edgegate does that",
+                    "cloudStream" => "Set modules.cloudStream.enable to false there, and restart cloudcore",
                     _ => "Give the gateway another port",
                 };
                 (port, format!("{source} has {module} on, so the port {port} is left free for cloudcore. {fix}"))
             })
             .collect(),
         Err(error) => [KUBELET_PORT, TUNNEL_PORT]
-            .map(|port| (port, format!("cloudStream may be on in {source}, so the port {port} is left free: {error:#}")))
+            .map(|port| {
+                (port, format!("cloudStream may be on in {source}, so the port {port} is left free: {error:#}"))
+            })
             .into(),
     };
     let reserved = Some(reserved);
@@ -58,32 +58,16 @@ pub(super) async fn follow_config_map(
 ) {
     let api = Api::<ConfigMap>::namespaced(cluster.client.clone(), &cluster.namespace);
     let source = format!("the ConfigMap {}/{CLOUDCORE}", cluster.namespace);
-    let assume_none = || {
-        if reservations.borrow().is_none() {
-            reservations.send_replace(Some(BTreeMap::new()));
-        }
-    };
     let object = parking_lot::Mutex::new(None::<ObjectReference>);
-    let following = follow(api.clone(), only(CLOUDCORE), |update| match update {
+    let following = follow(api, only(CLOUDCORE), |update| match update {
         Update::Put(_, map) => {
             *object.lock() = Some(map.object_ref(&()));
             publish(&reservations, &source, CloudcoreSettings::of(&map));
         }
+        Update::Listed if reservations.borrow().is_none() => drop(reservations.send_replace(Some(BTreeMap::new()))),
         // A running cloudcore keeps its mounted copy, so a deletion frees nothing.
-        Update::Gone(_) => {}
-        Update::Listed => assume_none(),
+        Update::Gone(_) | Update::Listed => {}
     });
-    // An account made for an earlier release may not read the ConfigMap, and must go on working.
-    let without_the_right = async {
-        let this_one = ListParams::default().fields(&format!("metadata.name={CLOUDCORE}"));
-        while reservations.borrow().is_none() {
-            if call(api.list(&this_one)).await.is_err_and(|error| error.code() == Some(403)) {
-                warn!("{source} cannot be read, so cloudcore is not protected should cloudStream be turned on");
-                assume_none();
-            }
-            sleep(POLL * 4).await;
-        }
-    };
     let reporting = async {
         let mut changes = reservations.subscribe();
         loop {
@@ -96,5 +80,5 @@ pub(super) async fn follow_config_map(
             timeout(REPEAT_EVENT, changes.changed()).await.ok();
         }
     };
-    tokio::join!(following, without_the_right, reporting);
+    tokio::join!(following, reporting);
 }

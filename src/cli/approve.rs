@@ -52,7 +52,7 @@ impl Arguments {
         info!("deciding the requests of {requester} to {}", self.signer_name);
         let policy = ApprovalPolicy { requester, signer: self.signer_name, max_lifetime: self.max_lifetime.into() };
         tokio::select! {
-            () = feed_directory(cluster.clone(), self.gateway_service, directory.clone(), watch::Sender::new(TunnelPorts::new())) => {}
+            () = feed_directory(cluster.clone(), self.gateway_service, directory.clone(), watch::Sender::new(TunnelPorts::new()), None) => {}
             () = approve_forever(cluster, policy, directory) => {}
             () = termination => {}
         }

@@ -4,11 +4,11 @@ mod approve;
 mod check;
 mod demo;
 mod doctor;
-mod install;
 mod nodes;
 mod probe;
 mod relay;
 mod serve;
+mod state_folder;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -42,7 +42,8 @@ enum Command {
     Nodes(nodes::Arguments),
     Approve(approve::Arguments),
     Relay(relay::Arguments),
-    Install(install::Arguments),
+    #[command(hide = true)]
+    OwnStateFolder(state_folder::Arguments),
     #[command(hide = true)]
     Probe(probe::Arguments),
     /// Print shell completions
@@ -80,8 +81,8 @@ impl Command {
             Self::Demo(arguments) => arguments.run().await?,
             Self::Doctor(arguments) => return arguments.run().await,
             Self::Nodes(arguments) => arguments.run().await?,
-            Self::Relay(arguments) => arguments.run().await?,
-            Self::Install(arguments) => Box::pin(arguments.run()).await?,
+            Self::Relay(arguments) => Box::pin(arguments.run()).await?,
+            Self::OwnStateFolder(arguments) => arguments.run()?,
             Self::Probe(arguments) => arguments.run().await?,
             Self::Approve(arguments) => Box::pin(arguments.run()).await?,
             Self::Completions { shell } => {

@@ -32,7 +32,7 @@ pub(super) struct Arguments {
 impl Arguments {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         let asking = async {
-            let (code, text) = fetch(TcpStream::connect(self.admin).await?, "/nodes").await?;
+            let (code, text) = fetch(TcpStream::connect(self.admin).await?, "localhost", "/nodes").await?;
             ensure!(code.is_success(), "the admin port answered {code}");
             Ok(serde_json::from_str::<Status>(&text)?)
         };

@@ -1,21 +1,26 @@
 //! `edgegate relay`
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_PORT, Log, PortRange, RELAY_PORT};
-use crate::kube::{Cluster, Credentials};
+use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_PORT, Log, PortRange, RELAY_PORT, TUNNEL_PORT};
+use crate::kube::{Cluster, Credentials, StreamPorts};
 use crate::nodes::NamePolicy;
-use crate::relay::{Backend, Policy, ReachPolicy, Relay};
+use crate::relay::{Backend, Policy, ReachPolicy, Relay, SteeringPolicy};
 use crate::telemetry::init_logging;
 
 const PRIVATE_RANGES: &str = "10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10,fc00::/7";
+const SHORTEST_LEASE: Duration = Duration::from_secs(10);
+const LONGEST_LEASE: Duration = Duration::from_hours(24);
 
 /// Send this host's connections to edge nodes to the right gateway, with their original destination
 #[derive(clap::Args)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
 #[command(
     after_help = "Examples:\n  edgegate relay --kubeconfig relay.kubeconfig\n  edgegate relay --capture-10250   for prometheus-operator\n  edgegate relay --reach-port 9100 --reach-pods   for node-exporter and labelled pods"
 )]
@@ -65,14 +70,44 @@ pub(super) struct Arguments {
     /// Run beside an older relay on this host, and leave the rules to a newer one, as in a rollout
     #[arg(long)]
     hand_over: bool,
+    /// Also send connections for cloudStream's two ports to the gateways behind --gateway-service
+    #[arg(long, requires_all = ["gateway_service", "node_name"])]
+    steer: bool,
+    /// The Node that this host is; a gateway here is preferred for steered connections
+    #[arg(long, value_name = "NAME", requires = "steer")]
+    node_name: Option<String>,
+    /// A label of cloudcore's pods; repeatable
+    #[arg(long, value_name = "KEY=VALUE", value_parser = label, default_value = "kubeedge=cloudcore")]
+    cloudcore_label: Vec<(String, String)>,
+    /// The DaemonSet that runs this relay; the rules then outlive the relay, and go when the DaemonSet is deleted
+    #[arg(long, value_name = "NAME")]
+    daemon_set: Option<String>,
+    /// The gateway's state folder on this host, whose keys are deleted with the DaemonSet
+    #[arg(long, value_name = "FOLDER", requires = "daemon_set")]
+    state_folder: Option<PathBuf>,
+    /// How long the rules stay in force without a relay, once no gateway answers through them either
+    #[arg(long, value_name = "DURATION", value_parser = lease, default_value = "5m")]
+    lease: Duration,
     /// For the chart's probes
     #[arg(long, hide = true)]
     probe_socket: Option<PathBuf>,
     /// The kubelet port of the gateways in the record or behind the Service
     #[arg(long, value_name = "PORT", default_value_t = KUBELET_PORT)]
     gateway_port: u16,
+    /// The tunnel port of the gateways behind the Service
+    #[arg(long, value_name = "PORT", default_value_t = TUNNEL_PORT)]
+    gateway_tunnel_port: u16,
     #[command(flatten)]
     log: Log,
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("give KEY=VALUE, as in app=cloudcore")
+}
+
+fn lease(text: &str) -> Result<Duration, &'static str> {
+    let lease = humantime::parse_duration(text).ok().filter(|lease| (SHORTEST_LEASE..=LONGEST_LEASE).contains(lease));
+    lease.ok_or("give a duration from 10s to 24h")
 }
 
 impl Arguments {
@@ -86,6 +121,14 @@ impl Arguments {
         let reach = ReachPolicy { node_ports, pods: self.reach_pods, ranges: self.reach_range };
         let relay = Relay {
             reach: credentials.map(|credentials| (reach, credentials)),
+            steering: self.node_name.filter(|_| self.steer).map(|node_name| SteeringPolicy {
+                node_name,
+                cloudcore_labels: BTreeMap::from_iter(self.cloudcore_label),
+                gateway_ports: StreamPorts { kubelet: self.gateway_port, tunnel: self.gateway_tunnel_port },
+            }),
+            daemon_set: self.daemon_set,
+            state_folder: self.state_folder,
+            lease: self.lease,
             backend: self.backend,
             port: self.port,
             gateway_service: self.gateway_service,

@@ -19,7 +19,7 @@ const MIN_CSR_LIFETIME: Duration = Duration::from_mins(10);
 const MAX_LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
 
 impl Config {
-    /// With no file, every setting has its default, which suits cloudcore's pod.
+    /// With no file, every setting has its default.
     pub fn load(path: Option<&Path>) -> anyhow::Result<Self> {
         let Some(path) = path else { return Ok(Self::default()) };
         let bytes = std::fs::read(path)
@@ -60,6 +60,10 @@ impl Config {
             ),
         }
         self.issuer.validate()?;
+        ensure!(
+            !self.cluster.steered || self.cluster.gateway_service.is_some(),
+            "cluster.steered needs cluster.gatewayService, where relays find the gateways"
+        );
         ensure!(
             self.tunnel.cert_file.is_some() == self.tunnel.key_file.is_some(),
             "set both tunnel.certFile and tunnel.keyFile, or neither"
@@ -204,6 +208,7 @@ mod tests {
             ("nodes: []\nkubeconfig: a", "remove one"),
             ("nodes: []", "kind: ca"),
             ("clients: {allowedSubjects: [a]}", "RBAC"),
+            ("cluster: {steered: true}", "cluster.gatewayService"),
             ("tunnel: {certFile: a}", "tunnel.keyFile"),
             ("sharedAddressPorts: 10499-10400", "FIRST-LAST"),
             ("limits: {streamsPerNode: 0}", "limits.streamsPerNode"),

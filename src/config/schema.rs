@@ -72,6 +72,8 @@ pub struct Cluster {
     pub kubelet_port: Option<Port>,
     pub advertise_address: Option<IpAddr>,
     pub gateway_service: Option<String>,
+    #[serde(deserialize_with = "units::switch")]
+    pub steered: bool,
     pub cloudcore_config_file: Option<PathBuf>,
 }
 
@@ -82,6 +84,7 @@ impl Default for Cluster {
             kubelet_port: None,
             advertise_address: None,
             gateway_service: None,
+            steered: false,
             cloudcore_config_file: None,
         }
     }

@@ -4,14 +4,18 @@ use std::time::Duration;
 
 use http::Request;
 use http::header::{CONNECTION, UPGRADE};
+use http::request::Builder;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
 use tokio::time::timeout;
 
 use super::symptom::Symptom;
-use crate::kube::Cluster;
+use crate::kube::{Cluster, call};
 use crate::net::read_text;
 use crate::telemetry::printable;
 
-pub(crate) struct Attempt {
+pub(super) struct Attempt {
     /// `None` with no answer in time.
     pub symptom: Option<Symptom>,
     pub answer: String,
@@ -20,31 +24,48 @@ pub(crate) struct Attempt {
 impl Attempt {
     /// A plain request can use a connection that was opened before the fault. For an upgrade the
     /// API server always dials anew, but it hides a good answer, so both are tried.
-    pub(crate) async fn make(cluster: &Cluster, node: &str, patience: Duration) -> Self {
-        let (pooled, fresh) = tokio::join!(ask(cluster, node, false, patience), ask(cluster, node, true, patience));
+    pub(super) async fn make(cluster: &Cluster, node: &str, patience: Duration) -> Self {
+        let health = || Request::get(format!("/api/v1/nodes/{node}/proxy/healthz"));
+        let upgrade = health().header(CONNECTION, "Upgrade").header(UPGRADE, "SPDY/3.1");
+        let (pooled, fresh) = tokio::join!(ask(cluster, health(), patience), ask(cluster, upgrade, patience));
+        if pooled.symptom == Some(Symptom::NotTried) {
+            return Self::by_log(cluster, node, patience).await.unwrap_or(pooled);
+        }
         let cannot_connect = |symptom| (Symptom::Unresolved..=Symptom::ClientRejected).contains(&symptom);
         match fresh.symptom.is_none_or(cannot_connect) && pooled.symptom > Some(Symptom::ClientRejected) {
             true => fresh,
             false => pooled,
         }
     }
+
+    /// The right to a node's proxy is a shell on it, so `helm test` does without, and asks for no lines of a log.
+    async fn by_log(cluster: &Cluster, node: &str, patience: Duration) -> Option<Self> {
+        let running = ListParams::default().fields(&format!("spec.nodeName={node},status.phase=Running")).limit(1);
+        let Some(pod) = call(Api::<Pod>::all(cluster.client.clone()).list(&running)).await.ok()?.items.pop() else {
+            return Some(Self { symptom: Some(Symptom::NoPodToTry), answer: String::new() });
+        };
+        let (namespace, name, container) = (pod.namespace()?, pod.name_any(), &pod.spec?.containers.pop()?.name);
+        let log = format!("/api/v1/namespaces/{namespace}/pods/{name}/log?container={container}&tailLines=0");
+        Some(ask(cluster, Request::get(log), patience).await)
+    }
 }
 
-async fn ask(cluster: &Cluster, node: &str, upgrade: bool, patience: Duration) -> Attempt {
-    let asking = async {
-        let mut request = Request::get(format!("/api/v1/nodes/{node}/proxy/healthz"));
-        if upgrade {
-            request = request.header(CONNECTION, "Upgrade").header(UPGRADE, "SPDY/3.1");
-        }
-        read_text(cluster.client.send(request.body(kube::client::Body::empty())?).await?).await
-    };
+async fn ask(cluster: &Cluster, request: Builder, patience: Duration) -> Attempt {
+    let asking = async { read_text(cluster.client.send(request.body(kube::client::Body::empty())?).await?).await };
     let (symptom, answer) = match timeout(patience, asking).await {
         Ok(Ok((status, body))) => {
-            let message = serde_json::from_str::<kube::core::Status>(&body).map_or(body, |status| status.message);
+            let message = serde_json::from_str::<kube::core::Status>(&body).map_or(body, kubelets_words);
             (Some(Symptom::of(status, &message)), printable(message.trim()))
         }
         Ok(Err(error)) => (Some(Symptom::NotTried), format!("{error:#}")),
         Err(_) => (None, format!("no answer in {patience:?}")),
     };
     Attempt { symptom, answer }
+}
+
+/// For a log, the API server wraps the kubelet's answer in words of its own, and repeats it as the cause.
+fn kubelets_words(status: kube::core::Status) -> String {
+    let causes = status.details.into_iter().flat_map(|details| details.causes);
+    let mut quoted = causes.filter(|cause| cause.message.starts_with("edgegate:"));
+    quoted.next().map_or(status.message, |cause| cause.message)
 }

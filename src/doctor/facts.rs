@@ -15,7 +15,7 @@ use kube::{Api, ResourceExt};
 use super::attempt::Attempt;
 use super::local::{Rules, api_server_arguments};
 use super::probe::Probe;
-use super::setup::{SetupFacts, config};
+use super::setup::SetupFacts;
 use super::symptom::Symptom;
 use super::workloads::{GATEWAY, Workloads, address_of};
 use super::{Doctor, rights};
@@ -49,19 +49,22 @@ pub(super) struct ClusterFacts {
 }
 
 impl ClusterFacts {
-    pub(super) async fn gather(doctor: &Doctor) -> Self {
+    pub(super) async fn gather(doctor: &Doctor, edges: &[core::Node]) -> Self {
         let cluster = &doctor.cluster;
         let client = || cluster.client.clone();
+        let record = call(Api::<ConfigMap>::namespaced(client(), &cluster.namespace).get_opt(RECORD_NAME)).await.ok();
+        let record = record.map(|map| map.and_then(|map| parse_record(&map).ok()).unwrap_or_default());
         let setup = match Box::pin(Workloads::read(cluster)).await {
-            Ok(workloads) => Ok(Box::pin(SetupFacts::gather(cluster, workloads)).await),
+            Ok(workloads) => {
+                Ok(Box::pin(SetupFacts::gather(cluster, workloads, &record.clone().unwrap_or_default(), edges)).await)
+            }
             Err(error) => Err(error.to_string()),
         };
         let workloads = setup.as_ref().ok().map(|setup| &setup.workloads);
         let chart = workloads.filter(|workloads| workloads.chart.is_some());
         let record = match chart {
             Some(chart) => Some(chart.gateway_pods().filter_map(address_of).map(|ip| (ip, EDGED_PORT)).collect()),
-            None => (call(Api::<ConfigMap>::namespaced(client(), &cluster.namespace).get_opt(RECORD_NAME)).await.ok())
-                .map(|map| map.and_then(|map| parse_record(&map).ok()).unwrap_or_default()),
+            None => record,
         };
         let endpoints = call(Api::<EndpointSlice>::namespaced(client(), "default").get("kubernetes")).await;
         let api_addresses =
@@ -72,8 +75,7 @@ impl ClusterFacts {
         let gateway_user = doctor.gateway_user.clone().unwrap_or_else(|| cluster.service_account(account));
         let accounts = Api::<ServiceAccount>::namespaced(client(), &cluster.namespace);
         let user_exists = doctor.gateway_user.is_some() || call(accounts.get(account)).await.is_ok();
-        // A gateway on a host has settings that cannot be seen from here.
-        let settings = workloads.filter(|workloads| workloads.has_gateway()).and_then(|it| config(it).ok());
+        let settings = workloads.and_then(|workloads| workloads.settings()?.ok());
         let clock_ahead = clock_ahead(cluster).await;
         Self {
             api_server_arguments: static_pod_arguments(cluster)

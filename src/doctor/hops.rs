@@ -3,6 +3,7 @@
 //! The API server's own attempt says how far a request gets. The other facts say why it stops.
 
 use super::facts::{ClusterFacts, NodeFacts};
+use super::platform::NO_EGRESS_PROXY;
 use super::probe::Probe;
 use super::report::{Finding, Hop};
 use super::setup::{INSTALL, UPGRADE};
@@ -48,15 +49,19 @@ fn restore_rights(cluster: &ClusterFacts) -> &'static str {
 /// For when cloudStream answers in the gateway's place.
 fn replace_cloud_stream(cluster: &ClusterFacts) -> String {
     match cluster.workloads() {
-        Some(workloads) if workloads.chart.is_some() => format!("Run `{UPGRADE}`, which restarts cloudcore without cloudStream."),
-        Some(workloads) if workloads.has_gateway() => "Restart cloudcore, which reads its settings only at start.".into(),
+        Some(workloads) if workloads.chart.is_some() => "Have a ready relay run on the API server's host and on cloudcore's node.".into(),
         Some(workloads) if workloads.cloudcore.is_some() => INSTALL.into(),
-        _ => "Turn cloudStream off (modules.cloudStream.enable: false) and run edgegate beside cloudcore, as docs/other-installs.md shows.".into(),
+        _ => "Turn cloudStream off (modules.cloudStream.enable: false) and run edgegate beside cloudcore, as docs/host.md shows.".into(),
     }
 }
 
 fn node(_: &ClusterFacts, facts: &NodeFacts) -> Finding {
     match (facts.symptom, facts.is_ready) {
+        (Symptom::NoPodToTry, _) => Finding::warning(
+            "no-pod-to-try",
+            "the node was not tried, because doctor may only ask for logs here, and no pod runs on it",
+            "Start a pod on it, or run `edgegate doctor` with a kubeconfig that may get nodes/proxy.",
+        ),
         (Symptom::NotTried, _) => Finding::broken(
             "doctor-lacks-rights",
             format!("the API server would not try the node: {}", facts.answer),
@@ -102,7 +107,7 @@ fn address(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
                 "the API server dials through an egress proxy, which has no agent on an edge node: {}",
                 facts.answer
             ),
-            "On k3s and RKE2, put `egress-selector-mode: disabled` in every server's config.yaml and restart it.",
+            NO_EGRESS_PROXY,
         ),
         (_, None) => Finding::broken(
             "no-address",
@@ -190,7 +195,7 @@ fn redirect(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
             "dnat-missing",
             format!("no relay captures the API server's connection ({}).{caveat}", facts.answer),
             "The relay must run on the host that dials kubelets, which needs some route to the node's address. If \
-             that host is not a Node, run `edgegate relay --gateway-service edgegate --kubeconfig FILE` there.",
+             that host is not a Node, run `edgegate relay` there, as docs/topologies.md shows.",
         ),
         (Some(true) | None, Some((target, error))) if !cluster.has_chart() => Finding::broken(
             "dnat-dead",
@@ -208,7 +213,7 @@ fn redirect(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
         (Some(false) | None, _) => Finding::broken(
             "dnat-missing",
             format!("no rule on the API server's host redirects the node's port ({}).{caveat}", facts.answer),
-            "Run the relay there: the chart brings it, and so does deploy/relay.yaml. iptables-manager can take its \
+            "Run the relay there: the chart brings it, or run `edgegate relay`. iptables-manager can take its \
              place only in `external` mode, with a toleration for that host's taints.",
         ),
     }
@@ -242,7 +247,10 @@ fn rights(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
         _ if facts.symptom == Symptom::GatewayLacksRights => {
             Finding::broken("missing-rights", facts.answer.clone(), restore_rights(cluster))
         }
-        _ if cluster.workloads().is_some_and(|workloads| workloads.cloudcore.is_some() && !workloads.has_gateway()) => {
+        _ if cluster
+            .workloads()
+            .is_some_and(|workloads| workloads.cloudcore.is_some() && workloads.chart.is_none()) =>
+        {
             Finding::unseen("no gateway is installed beside cloudcore")
         }
         None => Finding::unseen(format!("{user} does not exist or cannot be checked; give --gateway-user")),
@@ -386,6 +394,6 @@ fn edged(_: &ClusterFacts, facts: &NodeFacts) -> Finding {
             facts.answer.clone(),
             "Read edgecore's log on the node, and check edge.port.",
         ),
-        _ => passed(facts, Symptom::EdgedFailed, "/healthz answers through the API server"),
+        _ => passed(facts, Symptom::EdgedFailed, "the node answers through the API server"),
     }
 }

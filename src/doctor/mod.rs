@@ -1,9 +1,12 @@
 //! Why a node is unreachable. Facts are gathered first; each hop is then a plain function of them.
 
 mod attempt;
+mod before;
+mod cloud_stream;
 mod facts;
 mod hops;
 mod local;
+mod platform;
 mod pod_health;
 mod probe;
 mod reach;
@@ -11,7 +14,7 @@ mod report;
 mod rights;
 mod setup;
 mod symptom;
-pub(crate) mod workloads;
+mod workloads;
 
 use anyhow::{Context, bail, ensure};
 use futures::StreamExt;
@@ -19,16 +22,13 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use kube::api::ListParams;
 
-pub(crate) use attempt::Attempt;
-pub(crate) use pod_health::STOPPED_ANNOTATION;
-pub(crate) use probe::Probe;
+pub(crate) use cloud_stream::cloud_stream_answers;
 pub(crate) use report::Report;
-pub(crate) use setup::{CA_COPY, kubeedge_ca};
-pub(crate) use symptom::Symptom;
 
 use self::facts::{ClusterFacts, NodeFacts};
 use self::report::{Finding, Hop, NodeReport};
 use self::setup::Surroundings;
+use self::symptom::Symptom;
 use crate::kube::{Cluster, call};
 use crate::nodes::EDGE_LABEL;
 use crate::wire::NodeName;
@@ -56,26 +56,26 @@ impl Doctor {
     }
 
     /// Also says whether the chart is installed.
-    pub(crate) async fn examine_these(&self, nodes: &[Node], more_nodes: bool) -> (Report, bool) {
-        let cluster = Box::pin(ClusterFacts::gather(self)).await;
+    async fn examine_these(&self, nodes: &[Node], more_nodes: bool) -> (Report, bool) {
+        let cluster = Box::pin(ClusterFacts::gather(self, nodes)).await;
         let gathering = futures::stream::iter(nodes).map(|node| NodeFacts::gather(self, &cluster, node));
         let facts: Vec<_> = gathering.buffered(CONCURRENT_NODES).filter_map(std::future::ready).collect().await;
         let workloads = match &cluster.setup {
             Ok(setup) => setup.findings(&Surroundings {
-                record: cluster.record.as_ref(),
+                edges: nodes,
                 api_addresses: &cluster.api_addresses,
                 has_local_relay: cluster.rules.as_ref().is_some_and(|rules| rules.has_relay),
                 cannot_connect: facts.iter().any(|facts| facts.symptom == Symptom::NoConnection),
             }),
             Err(why) => vec![Hop { hop: "workloads", finding: Finding::unseen(format!("they cannot be read: {why}")) }],
         };
-        let settings = cluster.workloads().and_then(|workloads| setup::config(workloads).ok()).unwrap_or_default();
+        let settings = cluster.setup.as_ref().map(|setup| setup.settings.clone()).unwrap_or_default();
         let report = async |facts: &NodeFacts| {
-            let (mut hops, is_healthy) = (hops::follow(&cluster, facts), facts.symptom == Symptom::Healthy);
-            if is_healthy {
+            let mut hops = hops::follow(&cluster, facts);
+            if facts.symptom == Symptom::Healthy {
                 hops.extend(reach::examine(&self.cluster, &settings.reach, &facts.node.name).await);
             }
-            NodeReport::new(facts.node.name.clone(), &workloads, hops, is_healthy)
+            NodeReport::new(facts.node.name.clone(), &workloads, hops)
         };
         let reports = futures::future::join_all(facts.iter().map(report)).await;
         (Report::new(workloads, reports, more_nodes), cluster.has_chart())

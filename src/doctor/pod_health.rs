@@ -1,10 +1,10 @@
-//! What is wrong with one container, from its pod's status, its log and its `/readyz`.
+//! What is wrong with one container, from its pod's status and Events, its log and its `/readyz`.
 
 use http::Request;
-use k8s_openapi::api::core::v1::{ContainerStateTerminated, Pod};
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, Event, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::LogParams;
+use kube::api::{ListParams, LogParams};
 use kube::{Api, ResourceExt};
 
 use super::workloads::{container_status, node_of};
@@ -12,8 +12,6 @@ use crate::kube::{Cluster, call};
 use crate::net::read_text;
 use crate::telemetry::printable;
 
-/// The id of the container that an install stopped. cloudcore exits 1 on SIGTERM, and that is no crash.
-pub(crate) const STOPPED_ANNOTATION: &str = "edgegate/stopped-container";
 /// cloudcore runs for up to 10 s before it binds its ports, so a shorter run proves nothing.
 const STABLE_AFTER_SECONDS: i64 = 30;
 const RECENT_SECONDS: i64 = 3600;
@@ -23,7 +21,15 @@ pub(super) enum Health {
     Running,
     /// It runs now, after a crash within the hour.
     Recovered(String),
+    /// It runs, and fails its readiness probe.
+    Unready(String),
     Down(String),
+}
+
+impl Health {
+    pub(super) fn is_serving(&self) -> bool {
+        matches!(self, Self::Running | Self::Recovered(_))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -46,6 +52,10 @@ impl PodHealth {
             if let Ok(line) = call(api.logs(&health.pod, &last_line)).await {
                 *why = format!("{why}; its last words were: {}", printable(line.trim()));
             }
+        } else if let Health::Down(why) | Health::Unready(why) = &mut health.health
+            && let Some(warning) = last_warning(cluster, pod).await
+        {
+            *why = format!("{why}: {}", printable(warning.trim()));
         }
         health
     }
@@ -62,9 +72,13 @@ impl PodHealth {
                 words(&[&crash.reason])
             )
         });
+        let is_ready = status.is_some_and(|status| status.ready);
         let health = match (state.and_then(|state| state.running.as_ref()), crash) {
-            (Some(_), None) => Health::Running,
-            (Some(run), Some(crash)) if age(&run.started_at) >= STABLE_AFTER_SECONDS => Health::Recovered(crash),
+            (Some(_), None) if is_ready => Health::Running,
+            (Some(run), Some(crash)) if is_ready && age(&run.started_at) >= STABLE_AFTER_SECONDS => {
+                Health::Recovered(crash)
+            }
+            (Some(_), None) => Health::Unready("is not ready".into()),
             (_, Some(crash)) => Health::Down(crash),
             (None, None) => Health::Down(format!("is not running ({})", why_not_started(pod, container))),
         };
@@ -75,8 +89,14 @@ impl PodHealth {
 fn last_crash<'a>(pod: &'a Pod, container: &str) -> Option<&'a ContainerStateTerminated> {
     let status = container_status(pod, container)?;
     let last = [&status.state, &status.last_state].into_iter().find_map(|state| state.as_ref()?.terminated.as_ref());
-    let stopped = pod.annotations().get(STOPPED_ANNOTATION);
-    last.filter(|end| end.exit_code != 0 && (stopped.is_none() || end.container_id.as_ref() != stopped))
+    last.filter(|end| end.exit_code != 0)
+}
+
+/// A volume that cannot be mounted and a probe that fails are explained only in Events.
+async fn last_warning(cluster: &Cluster, pod: &Pod) -> Option<String> {
+    let api = Api::<Event>::namespaced(cluster.client.clone(), &cluster.namespace);
+    let of_pod = ListParams::default().fields(&format!("type=Warning,involvedObject.uid={}", pod.uid()?));
+    call(api.list(&of_pod)).await.ok()?.into_iter().max_by_key(|event| event.last_timestamp.clone())?.message
 }
 
 fn why_not_started(pod: &Pod, container: &str) -> String {
@@ -110,30 +130,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_crash_loop_is_down_even_between_crashes_and_a_deliberate_stop_is_none() {
+    fn a_crash_loop_is_down_even_between_crashes() {
         let now: Timestamp = "2026-01-01T12:00:00Z".parse().unwrap();
         let running = |since: &str| json!({ "running": { "startedAt": format!("2026-01-01T{since}Z") } });
-        let crash = |at: &str| json!({ "terminated": { "exitCode": 1, "containerID": "old", "finishedAt": format!("2026-01-01T{at}Z") } });
-        for (state, last, stopped, expected) in [
-            (running("11:59:55"), Value::Null, "", "Running"),
-            (running("11:59:55"), crash("11:59:50"), "", "Down"),
-            (running("11:59:55"), crash("11:59:50"), "older", "Down"),
-            (running("11:59:55"), crash("11:59:50"), "old", "Running"),
-            (running("11:50:00"), crash("11:49:50"), "", "Recovered"),
-            (running("10:00:00"), crash("09:59:50"), "", "Running"),
+        let crash = |at: &str| json!({ "terminated": { "exitCode": 1, "finishedAt": format!("2026-01-01T{at}Z") } });
+        for (state, last, is_ready, expected) in [
+            (running("11:59:55"), Value::Null, true, "Running"),
+            (running("11:59:55"), crash("11:59:50"), true, "Down"),
+            (running("11:59:55"), Value::Null, false, "Unready"),
+            (running("11:50:00"), crash("11:49:50"), true, "Recovered"),
+            (running("10:00:00"), crash("09:59:50"), true, "Running"),
             (
                 json!({ "waiting": { "reason": "ImagePullBackOff" } }),
                 Value::Null,
-                "",
+                false,
                 "Down(\"is not running (ImagePullBackOff)",
             ),
         ] {
             let pod = json!({
-                "metadata": { "annotations": { STOPPED_ANNOTATION: stopped } },
-                "status": { "containerStatuses": [{ "name": "main", "state": state, "lastState": last }] },
+                "status": { "containerStatuses": [{ "name": "main", "state": state, "lastState": last, "ready": is_ready }] },
             });
             let health = format!("{:?}", PodHealth::of(&serde_json::from_value(pod).unwrap(), "main", now).health);
-            assert!(health.starts_with(expected), "{state} {last} {stopped}: {health}");
+            assert!(health.starts_with(expected), "{state} {last}: {health}");
         }
     }
 }

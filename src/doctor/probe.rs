@@ -11,6 +11,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
 use crate::net::fetch;
 use crate::pki::{Summary, inspecting_client};
@@ -68,15 +69,17 @@ impl Probe {
     }
 }
 
+/// TLS with whoever answers, whatever its certificate.
+pub(super) async fn handshake(socket: TcpStream, name: ServerName<'static>) -> anyhow::Result<TlsStream<TcpStream>> {
+    Ok(TlsConnector::from(Arc::new(inspecting_client()?.with_no_client_auth())).connect(name, socket).await?)
+}
+
 async fn converse(socket: TcpStream, address: SocketAddr, server_name: Option<&NodeName>) -> Option<Probe> {
     let name = server_name.and_then(|name| ServerName::try_from(name.to_string()).ok()).unwrap_or(address.ip().into());
-    let tls = TlsConnector::from(Arc::new(inspecting_client().ok()?.with_no_client_auth()))
-        .connect(name, socket)
-        .await
-        .ok()?;
+    let tls = handshake(socket, name).await.ok()?;
     let certificate = Box::new(Summary::of(tls.get_ref().1.peer_certificates()?.first()?)?);
     // A server that insists on a client certificate ends the connection here.
-    let (status, text) = fetch(tls, "/healthz").await.unwrap_or((StatusCode::UNAUTHORIZED, String::new()));
+    let (status, text) = fetch(tls, "localhost", "/healthz").await.unwrap_or((StatusCode::UNAUTHORIZED, String::new()));
     let wants_credentials = matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
     Some(Probe::Answered { certificate, is_edgegate: text.starts_with("edgegate:"), wants_credentials })
 }

@@ -65,13 +65,11 @@ pub(crate) struct NodeReport {
     /// That of the first broken hop.
     pub cause: Option<&'static str>,
     hops: Vec<Hop>,
-    #[serde(skip)]
-    pub is_healthy: bool,
 }
 
 impl NodeReport {
-    pub(crate) fn new(node: NodeName, workloads: &[Hop], hops: Vec<Hop>, is_healthy: bool) -> Self {
-        Self { node, cause: culprit(workloads, &hops).and_then(|hop| hop.finding.cause), hops, is_healthy }
+    pub(crate) fn new(node: NodeName, workloads: &[Hop], hops: Vec<Hop>) -> Self {
+        Self { node, cause: culprit(workloads, &hops).and_then(|hop| hop.finding.cause), hops }
     }
 }
 
@@ -99,7 +97,7 @@ impl Report {
         Self { ok, workloads, nodes, more_nodes }
     }
 
-    pub(crate) fn has_broken_workload(&self) -> bool {
+    fn has_broken_workload(&self) -> bool {
         first_broken(&self.workloads).is_some()
     }
 }

@@ -1,21 +1,22 @@
 //! Findings about the workloads, which hold for every node.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use futures::future::join_all;
-use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
+use super::before::{BEFORE_ANNOTATION, was_cloud_stream_on};
+use super::cloud_stream::OpenCloudStream;
+use super::platform;
 use super::pod_health::{Health, PodHealth, unready_reason};
 use super::report::{Finding, Hop};
-use super::workloads::{GATEWAY, Workloads, address_of, addresses_of, get, is_running, node_of, staying, template};
-use crate::config::{Config, EDGED_PORT};
-use crate::kube::{CLOUDCORE, Cluster};
+use super::workloads::{GATEWAY, Workloads, address_of, addresses_of, is_running, node_of, staying};
+use crate::config::Config;
+use crate::kube::{CLOUDCORE, Cluster, StreamPorts};
 use crate::nodes::TunnelPorts;
-use crate::wire::pem::certificates;
 
-/// The chart's copy of KubeEdge's CA certificate.
-pub(crate) const CA_COPY: (&str, &str) = ("edgegate-kubeedge-ca", "ca.crt");
 pub(super) const INSTALL: &str =
     "Install the chart, as the README shows: helm install edgegate deploy/chart -n kubeedge …";
 pub(super) const UPGRADE: &str = "helm upgrade edgegate deploy/chart -n kubeedge --reuse-values";
@@ -23,18 +24,21 @@ pub(super) const UPGRADE: &str = "helm upgrade edgegate deploy/chart -n kubeedge
 #[derive(Default)]
 pub(super) struct SetupFacts {
     pub workloads: Workloads,
+    /// The gateway's settings, or the defaults where those cannot be seen.
+    pub settings: Config,
+    /// The addresses in KubeEdge's `tunnelport` record and those of cloudcore's pods.
+    pub cloudcore_addresses: BTreeSet<IpAddr>,
+    pub open_cloud_streams: Vec<OpenCloudStream>,
     pub cloudcores: Vec<PodHealth>,
     pub gateways: Vec<PodHealth>,
     pub relays: Vec<PodHealth>,
     /// A gateway's pod, and what its `/readyz` says.
     pub unready: Option<(String, String)>,
-    /// Whether the chart's copy of KubeEdge's CA differs from the Secret.
-    pub is_ca_stale: Option<bool>,
 }
 
 /// What the rest of the examination found.
 pub(super) struct Surroundings<'a> {
-    pub record: Option<&'a TunnelPorts>,
+    pub edges: &'a [Node],
     pub api_addresses: &'a [IpAddr],
     pub cannot_connect: bool,
     /// A relay that is no pod can be seen only on this host.
@@ -42,73 +46,67 @@ pub(super) struct Surroundings<'a> {
 }
 
 impl SetupFacts {
-    pub(super) async fn gather(cluster: &Cluster, workloads: Workloads) -> Self {
+    pub(super) async fn gather(cluster: &Cluster, workloads: Workloads, record: &TunnelPorts, edges: &[Node]) -> Self {
         let health = async |pods: Vec<&Pod>, container| {
             join_all(pods.into_iter().map(|pod| PodHealth::gather(cluster, pod, container))).await
         };
-        let port = config(&workloads).unwrap_or_default().listen.health.port();
+        let settings = workloads.settings().and_then(Result::ok).unwrap_or_default();
         let asked = workloads.gateway_pods().filter(|pod| is_running(pod, GATEWAY));
+        let port = settings.listen.health.port();
         let unready =
             join_all(asked.map(async |pod| Some((pod.name_any(), unready_reason(cluster, pod, port).await?))));
+        let of_pods = staying(&workloads.cloudcore_pods).filter_map(address_of);
+        let cloudcore_addresses: BTreeSet<_> = record.keys().copied().chain(of_pods).collect();
+        let ports = match workloads.cloudcore_settings() {
+            Some(Ok(cloudcore)) => cloudcore.stream_ports,
+            _ => StreamPorts { kubelet: settings.listen.kubelet.port(), tunnel: settings.listen.tunnel.port() },
+        };
+        let names: Vec<_> = edges.iter().map(ResourceExt::name_any).collect();
+        let steered = cloudcore_addresses.iter().filter(|_| workloads.chart.is_some());
+        let open = join_all(steered.map(|ip| OpenCloudStream::find(*ip, ports, &names))).await;
         Self {
+            open_cloud_streams: open.into_iter().flatten().collect(),
             cloudcores: health(staying(&workloads.cloudcore_pods).collect(), CLOUDCORE).await,
             gateways: health(workloads.gateway_pods().collect(), GATEWAY).await,
             relays: health(staying(&workloads.relay_pods).collect(), "relay").await,
             unready: unready.await.into_iter().flatten().next(),
-            is_ca_stale: is_ca_stale(cluster).await,
+            cloudcore_addresses,
+            settings,
             workloads,
         }
     }
 
     pub(super) fn findings(&self, around: &Surroundings<'_>) -> Vec<Hop> {
+        let workloads = &self.workloads;
         let findings = [
-            ("kubernetes", Some(self.kubernetes())),
-            ("cloudstream", self.cloud_stream()),
+            ("kubernetes", Some(platform::kubernetes(workloads, &self.settings))),
+            ("network", platform::cilium(workloads)),
+            ("egress", platform::egress_proxy(workloads)),
+            ("edges", workloads.chart.as_ref().and(platform::old_edges(around.edges, &self.settings))),
             ("cloudcore", self.cloudcore()),
+            ("cloudstream", self.cloud_stream()),
             ("settings", self.settings()),
-            ("tunnelport", self.record(around)),
             ("gateway-pods", self.gateway()),
-            ("tunnel-ca", self.tunnel_ca()),
             ("relay", self.relay(around)),
+            ("steering", self.steering()),
             ("rules", self.rules(around)),
         ];
         findings.into_iter().filter_map(|(hop, finding)| Some(Hop { hop, finding: finding? })).collect()
     }
 
-    fn kubernetes(&self) -> Finding {
-        match self.workloads.too_old() {
-            Some(detail) => Finding::broken("old-kubernetes", detail, "Upgrade Kubernetes.")
-                .broken_only_if(config(&self.workloads).is_ok_and(|config| config.issuer.ca_files().is_none())),
-            None => Finding::ok(&self.workloads.kubernetes),
-        }
-    }
-
-    fn cloud_stream(&self) -> Option<Finding> {
-        let workloads = &self.workloads;
-        let lasting = "So that it stays off, give cloudcore's Helm release cloudCore.modules.cloudStream.enable=false; \
-                       Helm 4 needs --force-conflicts for that.";
-        let (detail, fix) = match workloads.cloudcore_settings()? {
-            Ok(settings) if !settings.cloud_stream => return Some(Finding::ok("off in cloudcore's ConfigMap")),
-            Err(error) => (format!("{error:#}"), "Correct cloudcore's ConfigMap.".to_owned()),
-            Ok(_) if !workloads.has_gateway() => ("on in cloudcore's ConfigMap".into(), INSTALL.into()),
-            Ok(_) => (
-                "on in cloudcore's ConfigMap, so the gateway must leave its ports free".into(),
-                match workloads.chart {
-                    Some(_) => format!("Run `{UPGRADE}`, which turns it off. {lasting}"),
-                    None => format!("Run `deploy/install IMAGE` again, which turns it off. {lasting}"),
-                },
-            ),
-        };
-        Some(Finding::broken("cloudstream-on", detail, fix).broken_only_if(workloads.has_gateway()))
-    }
-
     fn cloudcore(&self) -> Option<Finding> {
-        self.workloads.cloudcore.as_ref()?;
+        let workloads = &self.workloads;
+        if workloads.cloudcore.is_none() {
+            return (workloads.chart.is_some() && self.cloudcore_addresses.is_empty()).then(|| {
+                Finding::broken(
+                    "no-cloudcore",
+                    format!("no cloudcore has registered in the namespace {}", workloads.namespace),
+                    "Start cloudcore, and install the chart in its namespace, usually with -n kubeedge.",
+                )
+            });
+        }
         let fix = |why: &str| match why {
-            _ if why.contains("address already in use") => {
-                "Another program holds one of its ports. Turn cloudStream off in its ConfigMap, or stop that program."
-                    .into()
-            }
+            _ if why.contains("address already in use") => "Stop the program that holds one of its ports.".into(),
             _ if why.contains("free ports") => "A new pod waits for the old one's ports. Give the Deployment the \
                                                 strategy maxSurge 0 and maxUnavailable 1."
                 .into(),
@@ -117,110 +115,107 @@ impl SetupFacts {
         Some(pods_finding(&self.cloudcores, "cloudcore-down", "cloudcore-restarts", fix))
     }
 
+    fn cloud_stream(&self) -> Option<Finding> {
+        if let Some(open) = self.open_cloud_streams.iter().max_by_key(|open| open.holds.len()) {
+            let holds = match open.holds.is_empty() {
+                true => "so it takes the tunnels of edges that dial it".into(),
+                false => format!("holds the tunnel of {}", open.holds.join(", ")),
+            };
+            return Some(Finding::broken(
+                "cloudstream-open",
+                format!("cloudStream answers at {}, {holds}, and serves anonymous callers", open.address),
+                "Have a ready relay run on that cloudcore's node; the hops relay, steering and network say what is \
+                 in the way. If that host is no Node, turn cloudStream off there.",
+            ));
+        }
+        let workloads = &self.workloads;
+        Some(match workloads.cloudcore_settings()? {
+            Err(error) => Finding::warning("cloudstream-on", format!("{error:#}"), "Correct cloudcore's ConfigMap."),
+            Ok(settings) if settings.cloud_stream => match workloads.chart {
+                Some(_) => Finding::ok("on, and it cannot be reached from here"),
+                None => Finding::warning("cloudstream-on", "on in cloudcore's ConfigMap", INSTALL),
+            },
+            Ok(_) if workloads.cloudcore_config.as_ref().is_some_and(was_cloud_stream_on) => Finding::warning(
+                "cloudstream-left-off",
+                "an earlier release of edgegate turned it off, so logs and exec do not work without edgegate",
+                format!(
+                    "Set modules.cloudStream.enable to true in cloudcore's ConfigMap and restart cloudcore, which is \
+                     safe beside the chart. To keep it off, remove the annotation {BEFORE_ANNOTATION} there."
+                ),
+            ),
+            Ok(_) => Finding::ok("off in cloudcore's ConfigMap"),
+        })
+    }
+
     fn settings(&self) -> Option<Finding> {
-        self.workloads.settings()?;
-        let fix = match self.workloads.chart {
-            Some(_) => "Correct the chart's value `settings`, and run `helm upgrade`.",
-            None => "Correct the ConfigMap edgegate. The sidecar reads it again by itself.",
-        };
-        Some(match config(&self.workloads) {
+        let fix = "Correct the chart's value `settings`, and run `helm upgrade`.";
+        Some(match self.workloads.settings()? {
             Ok(_) => Finding::ok("the gateway's settings are valid"),
             Err(error) => Finding::broken("bad-settings", format!("{error:#}"), fix),
         })
     }
 
-    /// Only a sidecar takes its port from the record.
-    fn record(&self, around: &Surroundings<'_>) -> Option<Finding> {
-        let workloads = &self.workloads;
-        let uses_record = workloads.chart.is_none() && config(workloads).ok()?.cluster.kubelet_port.is_none();
-        let record = around.record.filter(|_| uses_record && workloads.sidecar().is_some())?;
-        let mut addresses = workloads.gateway_pods().filter(|pod| is_running(pod, CLOUDCORE)).filter_map(address_of);
-        let highest = record.values().copied().max().unwrap_or(EDGED_PORT);
-        Some(match addresses.find(|address| !record.contains_key(address)) {
-            Some(address) => Finding::broken(
-                "no-port",
-                format!("the record has no entry for {address}, so no kubelet port leads to the gateway there"),
-                "Restart cloudcore, which writes the entry again. The chart does not depend on this record.",
-            ),
-            None if usize::from(highest.saturating_sub(EDGED_PORT)) > record.len() => Finding::warning(
-                "port-moves",
-                format!(
-                    "the kubelet port has risen to {highest}, and requests fail for some seconds each time it does"
-                ),
-                format!("With the chart the port stays {EDGED_PORT}. {INSTALL}"),
-            ),
-            None => Finding::ok("every gateway has an entry"),
-        })
-    }
-
     fn gateway(&self) -> Option<Finding> {
-        let workloads = Some(&self.workloads).filter(|workloads| workloads.has_gateway())?;
-        let owner = if workloads.chart.is_some() { "deployment/edgegate" } else { "deployment/cloudcore" };
-        let pods = pods_finding(&self.gateways, "gateway-down", "gateway-restarts", |_| self.describe(owner));
-        let is_on_host =
-            workloads.chart.as_ref().and_then(template).is_some_and(|spec| spec.host_network == Some(true));
-        let mut hosts = self.cloudcores.iter().filter_map(|cloudcore| cloudcore.node.as_ref());
-        let bare = hosts.find(|host| is_on_host && !self.gateways.iter().any(|it| it.node.as_ref() == Some(host)));
-        let is_careless = workloads
-            .sidecar()
-            .is_some_and(|sidecar| !sidecar.env.iter().flatten().any(|variable| variable.name == "EDGEGATE_SIDECAR"));
-        Some(match (&self.unready, bare) {
-            _ if workloads.chart.is_some() && workloads.sidecar().is_some() => Finding::broken(
-                "two-gateways",
-                "cloudcore has the sidecar although the chart is installed",
-                format!("Run `{UPGRADE}`, which removes it, and stop using the post-renderer."),
-            ),
-            _ if pods.is_broken() => pods,
-            (Some((pod, reason)), _) => {
-                let (detail, fix) = reason.split_once(". ").unwrap_or((reason, "The gateway's log says more"));
-                Finding::broken("gateway-not-ready", format!("{pod} is not ready: {detail}"), format!("{fix}."))
-            }
-            (None, Some(host)) => Finding::broken(
-                "gateway-misplaced",
-                format!("cloudcore runs on {host}, where edges dial, and no gateway does"),
-                "Give the chart as many replicas as cloudcore has. If cloudcore has moved, run \
-                 `kubectl -n kubeedge rollout restart deployment/edgegate`.",
-            ),
-            (None, None) if is_careless => Finding::warning(
-                "old-sidecar",
-                "the sidecar can loop cloudcore's pod on bad settings, and delays each of its restarts",
-                "Run this release's `deploy/install IMAGE`.",
-            ),
-            (None, None) => pods,
-        })
-    }
-
-    fn tunnel_ca(&self) -> Option<Finding> {
-        Some(match self.workloads.chart.as_ref().and(self.is_ca_stale)? {
-            true => Finding::broken("stale-tunnel-ca", "KubeEdge's CA has changed since the chart copied it", UPGRADE),
-            false => Finding::ok("the chart's copy of KubeEdge's CA is current"),
-        })
+        self.workloads.chart.as_ref()?;
+        if let Some((pod, reason)) = &self.unready {
+            let (detail, fix) = reason.split_once(". ").unwrap_or((reason, "The gateway's log says more"));
+            return Some(Finding::broken(
+                "gateway-not-ready",
+                format!("{pod} is not ready: {detail}"),
+                format!("{fix}."),
+            ));
+        }
+        let fix = |why: &str| match why.contains("\"casecret\" not found") {
+            true => "Start cloudcore, which makes that Secret, or set settings.tunnel.caFile.".into(),
+            false => self.describe("pods -l app.kubernetes.io/component=gateway"),
+        };
+        Some(pods_finding(&self.gateways, "gateway-down", "gateway-restarts", fix))
     }
 
     fn relay(&self, around: &Surroundings<'_>) -> Option<Finding> {
         let workloads = &self.workloads;
         if self.relays.is_empty() && workloads.chart.is_none() {
-            let may_have_gateway = workloads.has_gateway() || workloads.cloudcore.is_none();
-            return (may_have_gateway && !around.has_local_relay).then(|| {
+            // Without cloudcore's Deployment, the gateway may be a service on a host.
+            return (workloads.cloudcore.is_none() && !around.has_local_relay).then(|| {
                 Finding::warning(
                     "no-relay",
                     "no relay is in sight, so a user who may create nodes/proxy on one edge node can port-forward to a pod on any other",
-                    "Run the relay, which the chart and deploy/relay.yaml bring, or give that right only to administrators.",
+                    "Run `edgegate relay` on the API server's host, or give that right only to administrators.",
                 )
             });
         }
-        // Without cloudcore's Deployment, the gateway may be a service on a host.
-        let is_alone = self.gateways.is_empty() && (workloads.cloudcore.is_some() || workloads.chart.is_some());
-        let fix = |_: &str| self.describe("pods -l 'app.kubernetes.io/name in (edgegate, edgegate-relay)'");
-        Some(match is_alone && !self.relays.is_empty() {
-            true => Finding::broken(
+        if self.gateways.is_empty() {
+            return Some(Finding::broken(
                 "relay-without-gateway",
-                "the relay captures connections to edge nodes, and there is no gateway's pod to send them to",
-                "Start the gateway, or delete the relay's DaemonSet: cloudStream cannot read what a relay sends.",
+                "the relay refuses tunnels and connections to edge nodes, since there is no gateway's pod to send them to",
+                "Start the gateway, or uninstall the chart.",
+            ));
+        }
+        let fix = |_: &str| self.describe("pods -l app.kubernetes.io/component=relay");
+        Some(pods_finding(&self.relays, "relay-down", "relay-restarts", fix).broken_only_if(around.cannot_connect))
+    }
+
+    /// Whether each node with a cloudcore has a relay to keep edges from its cloudStream.
+    fn steering(&self) -> Option<Finding> {
+        let workloads = Some(&self.workloads).filter(|workloads| workloads.chart.is_some())?;
+        let has_cloudcore = |node: &&Node| {
+            addresses_of(node).any(|address| address.parse().is_ok_and(|ip| self.cloudcore_addresses.contains(&ip)))
+        };
+        let hosts: BTreeSet<_> = match workloads.cloudcore {
+            Some(_) => self.cloudcores.iter().filter_map(|cloudcore| cloudcore.node.clone()).collect(),
+            None => workloads.cloud_nodes.iter().filter(has_cloudcore).map(ResourceExt::name_any).collect(),
+        };
+        let is_steered = |host: &String| {
+            self.relays.iter().any(|relay| relay.node.as_ref() == Some(host) && relay.health.is_serving())
+        };
+        Some(match hosts.iter().find(|host| !is_steered(host)) {
+            Some(host) => Finding::broken(
+                "steering-missing",
+                format!("no ready relay runs on {host}, where edges dial cloudcore"),
+                "If the hop relay names no fault there, change the chart's relay.tolerations or relay.nodeSelector.",
             ),
-            false => {
-                pods_finding(&self.relays, "relay-down", "relay-restarts", fix).broken_only_if(around.cannot_connect)
-            }
+            None if hosts.is_empty() => Finding::unseen("no Node is known to run cloudcore"),
+            None => Finding::ok(format!("a relay is ready on {}, beside cloudcore", Vec::from_iter(hosts).join(", "))),
         })
     }
 
@@ -279,10 +274,6 @@ impl SetupFacts {
     }
 }
 
-pub(super) fn config(workloads: &Workloads) -> anyhow::Result<Config> {
-    workloads.settings().map_or_else(|| Ok(Config::default()), |file| Config::parse(file.as_bytes()))
-}
-
 /// Broken with no pod that runs, and a warning while only some are down.
 fn pods_finding(
     pods: &[PodHealth],
@@ -290,11 +281,11 @@ fn pods_finding(
     restarts: &'static str,
     fix: impl Fn(&str) -> String,
 ) -> Finding {
-    let none_runs = pods.iter().all(|pod| matches!(pod.health, Health::Down(_)));
-    let worst = pods.iter().max_by_key(|pod| (matches!(pod.health, Health::Down(_)), pod.health != Health::Running));
+    let none_runs = !pods.iter().any(|pod| pod.health.is_serving());
+    let worst = pods.iter().max_by_key(|pod| (!pod.health.is_serving(), pod.health != Health::Running));
     match worst.map(|worst| (&worst.pod, &worst.health)) {
         None => Finding::broken(down, "there is no pod", fix("")),
-        Some((pod, Health::Down(why))) => {
+        Some((pod, Health::Down(why) | Health::Unready(why))) => {
             Finding::broken(down, format!("{pod} {why}"), fix(why)).broken_only_if(none_runs)
         }
         Some((pod, Health::Recovered(why))) => Finding::warning(restarts, format!("{pod} {why}"), fix(why)),
@@ -305,13 +296,62 @@ fn pods_finding(
     }
 }
 
-/// KubeEdge's CA certificate, as DER.
-pub(crate) async fn kubeedge_ca(cluster: &Cluster) -> Result<Option<Vec<u8>>, crate::kube::ApiError> {
-    Ok(get::<Secret>(cluster, "casecret").await?.and_then(|secret| Some(secret.data?.remove("cadata")?.0)))
-}
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
 
-async fn is_ca_stale(cluster: &Cluster) -> Option<bool> {
-    let copy = get::<ConfigMap>(cluster, CA_COPY.0).await.ok()??.data?.remove(CA_COPY.1)?;
-    let current = kubeedge_ca(cluster).await.ok()??;
-    Some(!certificates(copy.as_bytes()).is_ok_and(|copied| copied.iter().any(|der| **der == *current)))
+    use super::*;
+
+    fn installed(cloud_stream: bool, before: Option<&str>) -> SetupFacts {
+        let map = json!({
+            "metadata": { "annotations": { BEFORE_ANNOTATION: before.unwrap_or_default() } },
+            "data": { "cloudcore.yaml": format!("modules: {{cloudStream: {{enable: {cloud_stream}}}}}") },
+        });
+        let workloads = Workloads {
+            chart: Some(from_value(json!({})).unwrap()),
+            cloudcore: Some(from_value(json!({})).unwrap()),
+            cloudcore_config: Some(from_value(map).unwrap()),
+            ..Workloads::default()
+        };
+        SetupFacts { workloads, ..SetupFacts::default() }
+    }
+
+    fn on(node: &str, health: Health) -> PodHealth {
+        PodHealth { pod: "pod".into(), node: Some(node.into()), health }
+    }
+
+    #[test]
+    fn format_version_1_of_the_earlier_value_says_how_to_get_cloud_stream_back() {
+        for (is_on, before, expected) in [
+            (false, Some(r#"{"cloudStream":true,"version":1}"#), Some("cloudstream-left-off")),
+            (true, Some(r#"{"cloudStream":true,"version":1}"#), None),
+            (false, Some(r#"{"cloudStream":false,"version":1}"#), None),
+            (false, None, None),
+        ] {
+            assert_eq!(installed(is_on, before).cloud_stream().unwrap().cause, expected, "{is_on} {before:?}");
+        }
+    }
+
+    #[test]
+    fn a_cloud_stream_that_answers_is_a_fault_whatever_its_settings_say() {
+        let open = OpenCloudStream { address: "10.0.0.3:10004".parse().unwrap(), holds: vec!["edge-a".into()] };
+        let finding = SetupFacts { open_cloud_streams: vec![open], ..installed(false, None) }.cloud_stream().unwrap();
+        assert!(finding.is_broken() && finding.detail.contains("10.0.0.3:10004, holds the tunnel of edge-a"));
+    }
+
+    #[test]
+    fn every_node_with_a_cloudcore_needs_a_ready_relay() {
+        for (relay, is_broken) in [
+            (on("hub", Health::Running), false),
+            (on("hub", Health::Unready(String::new())), true),
+            (on("other", Health::Running), true),
+        ] {
+            let facts = SetupFacts {
+                cloudcores: vec![on("hub", Health::Running)],
+                relays: vec![relay],
+                ..installed(true, None)
+            };
+            assert_eq!(facts.steering().unwrap().is_broken(), is_broken);
+        }
+    }
 }

@@ -7,6 +7,7 @@ use http::StatusCode;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Symptom {
     // In the order of the path, so that `>` reads as "got further than".
+    NoPodToTry,
     NotTried,
     Unresolved,
     EgressProxy,
@@ -26,7 +27,7 @@ pub(crate) enum Symptom {
     Healthy,
 }
 
-const BY_TEXT: [(&str, Symptom); 24] = [
+const BY_TEXT: [(&str, Symptom); 25] = [
     ("has no tunnel", Symptom::NoTunnel),
     ("limits.streamsPerNode", Symptom::Full),
     ("limits.connections", Symptom::Full),
@@ -49,6 +50,7 @@ const BY_TEXT: [(&str, Symptom); 24] = [
     ("connection reset", Symptom::NoCertificate),
     ("EOF", Symptom::NoCertificate),
     ("Unauthorized", Symptom::ClientRejected),
+    ("provide credentials", Symptom::ClientRejected),
     ("cannot get resource", Symptom::NotTried),
     ("Page Not Found", Symptom::NotEdgegate),
 ];

@@ -1,4 +1,4 @@
-//! cloudcore's own settings file, `cloudcore.yaml`: what it says, and the one change made to it.
+//! cloudcore's own settings file, `cloudcore.yaml`.
 
 use std::collections::BTreeMap;
 
@@ -10,79 +10,83 @@ use crate::config::{KUBELET_PORT, TUNNEL_PORT};
 
 /// The name of cloudcore's Deployment, its container and its ConfigMap.
 pub(crate) const CLOUDCORE: &str = "cloudcore";
-pub(crate) const CLOUDCORE_FILE: &str = "cloudcore.yaml";
+const CLOUDCORE_FILE: &str = "cloudcore.yaml";
+
+/// The two ports of cloudStream, or of a gateway in its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StreamPorts {
+    /// Where the API server's requests arrive.
+    pub kubelet: u16,
+    /// Where edges' tunnels arrive.
+    pub tunnel: u16,
+}
+
+impl Default for StreamPorts {
+    fn default() -> Self {
+        Self { kubelet: KUBELET_PORT, tunnel: TUNNEL_PORT }
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct CloudcoreSettings {
     pub cloud_stream: bool,
-    pub stream_port: u16,
-    pub tunnel_port: u16,
+    pub stream_ports: StreamPorts,
     /// Where edges hold their control link.
     pub hub_port: u16,
     /// Where edges fetch their certificates.
     pub https_port: u16,
-    pub advertised: Vec<String>,
     /// Whether cloudcore writes the DNAT rules itself, which it does on its own host only.
     pub has_internal_rules: bool,
 }
 
+impl Default for CloudcoreSettings {
+    fn default() -> Self {
+        Self::from_tree(&Value::Null)
+    }
+}
+
 impl CloudcoreSettings {
     pub(crate) fn of(map: &ConfigMap) -> anyhow::Result<Self> {
-        Self::parse(cloudcore_file(map)?)
+        let file = map.data.as_ref().and_then(|data| data.get(CLOUDCORE_FILE));
+        Self::parse(file.with_context(|| format!("the ConfigMap {CLOUDCORE} has no {CLOUDCORE_FILE}"))?)
     }
 
-    /// What the file leaves out has cloudcore's default.
     pub(crate) fn parse(yaml: &str) -> anyhow::Result<Self> {
         let options =
             serde_saphyr::options! { with_snippet: false, duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
         let file: Value = serde_saphyr::from_str_with_options(yaml, options)
             .map_err(|error| anyhow!("{CLOUDCORE_FILE} is not valid YAML: {error}"))?;
+        Ok(Self::from_tree(&file))
+    }
+
+    /// What the file leaves out has cloudcore's default.
+    fn from_tree(file: &Value) -> Self {
         // Go matches keys in any case.
         let module = |path: &str| {
-            ["modules"].into_iter().chain(path.split('.')).try_fold(&file, |tree, key| {
+            ["modules"].into_iter().chain(path.split('.')).try_fold(file, |tree, key| {
                 tree.as_object()?.iter().find_map(|(name, value)| name.eq_ignore_ascii_case(key).then_some(value))
             })
         };
         let port = |path, default| module(path).and_then(|port| port.as_u64()?.try_into().ok()).unwrap_or(default);
-        let advertised = module("cloudHub.advertiseAddress").and_then(Value::as_array).into_iter().flatten();
-        Ok(Self {
+        Self {
             cloud_stream: module("cloudStream.enable") == Some(&Value::Bool(true)),
-            stream_port: port("cloudStream.streamPort", KUBELET_PORT),
-            tunnel_port: port("cloudStream.tunnelPort", TUNNEL_PORT),
+            stream_ports: StreamPorts {
+                kubelet: port("cloudStream.streamPort", KUBELET_PORT),
+                tunnel: port("cloudStream.tunnelPort", TUNNEL_PORT),
+            },
             hub_port: port("cloudHub.websocket.port", 10000),
             https_port: port("cloudHub.https.port", 10002),
-            advertised: advertised.filter_map(Value::as_str).map(String::from).collect(),
             has_internal_rules: module("iptablesManager.enable") != Some(&Value::Bool(false))
                 && module("iptablesManager.mode").is_none_or(|mode| mode == "internal"),
-        })
+        }
     }
 
     /// The ports that cloudcore binds at its next start, each with its module. It exits if one is taken.
     pub(crate) fn ports(&self) -> BTreeMap<u16, &'static str> {
-        let stream = [self.stream_port, self.tunnel_port].into_iter().filter(|_| self.cloud_stream);
+        let stream = [self.stream_ports.kubelet, self.stream_ports.tunnel].into_iter().filter(|_| self.cloud_stream);
         let hub = [self.hub_port, self.https_port].map(|port| (port, "cloudHub"));
         stream.map(|port| (port, "cloudStream")).chain(hub).collect()
     }
-}
-
-pub(crate) fn cloudcore_file(map: &ConfigMap) -> anyhow::Result<&str> {
-    let file = map.data.as_ref().and_then(|data| data.get(CLOUDCORE_FILE));
-    Ok(file.with_context(|| format!("the ConfigMap {CLOUDCORE} has no {CLOUDCORE_FILE}"))?)
-}
-
-/// Changes one word, so that comments and layout stay. The parser decides which word is the right one.
-pub(crate) fn with_cloud_stream(yaml: &str, enable: bool) -> anyhow::Result<String> {
-    let wanted = CloudcoreSettings { cloud_stream: enable, ..CloudcoreSettings::parse(yaml)? };
-    let lower = yaml.to_ascii_lowercase();
-    let edits = (["true", "yes", "on", "false", "no", "off"].into_iter())
-        .flat_map(|word| lower.match_indices(word))
-        .filter_map(|(at, word)| Some(format!("{}{enable}{}", yaml.get(..at)?, yaml.get(at + word.len()..)?)));
-    std::iter::once(yaml.to_owned())
-        .chain(edits)
-        .find(|edited| CloudcoreSettings::parse(edited).is_ok_and(|settings| settings == wanted))
-        .with_context(|| {
-            format!("{CLOUDCORE_FILE} has no modules.cloudStream.enable to change; set it to {enable} by hand")
-        })
 }
 
 #[cfg(test)]
@@ -90,7 +94,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_cloud_streams_switch_changes_however_the_file_is_written() {
+    fn cloud_streams_switch_is_read_however_the_file_is_written() {
         for template in [
             "modules:\n  router:\n    enable: true\n  cloudStream:\n    # true: on\n    enable: @ # note\n    tunnelPort: 10014\n",
             "modules:\r\n  cloudstream:\r\n    Enable: @\r\n  router: {enable: false}\r\n",
@@ -100,12 +104,9 @@ mod tests {
             let file = |word: &str| template.replace('@', word);
             for on in ["true", "True", "yes"] {
                 assert!(CloudcoreSettings::parse(&file(on)).unwrap().cloud_stream, "{}", file(on));
-                assert_eq!(with_cloud_stream(&file(on), false).unwrap(), file("false"));
             }
-            assert_eq!(with_cloud_stream(&file("false"), true).unwrap(), file("true"));
-            assert_eq!(with_cloud_stream(&file("false"), false).unwrap(), file("false"));
+            assert!(!CloudcoreSettings::parse(&file("false")).unwrap().cloud_stream);
         }
-        assert!(with_cloud_stream("modules: {}", true).unwrap_err().to_string().contains("by hand"));
     }
 
     #[test]

@@ -12,7 +12,7 @@ mod watch;
 
 pub(crate) use call::{call, call_retrying};
 pub(crate) use client::Cluster;
-pub(crate) use cloudcore::{CLOUDCORE, CLOUDCORE_FILE, CloudcoreSettings, cloudcore_file, with_cloud_stream};
+pub(crate) use cloudcore::{CLOUDCORE, CloudcoreSettings, StreamPorts};
 pub(crate) use credentials::Credentials;
 pub(crate) use error::ApiError;
 pub(crate) use events::record_warning;

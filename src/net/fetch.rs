@@ -13,12 +13,12 @@ const MAX_BODY: usize = 128 << 20;
 
 pub(crate) async fn fetch(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    host: &str,
     path: &str,
 ) -> anyhow::Result<(StatusCode, String)> {
     let (mut requests, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
     let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
-    read_text(requests.send_request(Request::get(path).header("Host", "localhost").body(Empty::<Bytes>::new())?).await?)
-        .await
+    read_text(requests.send_request(Request::get(path).header("Host", host).body(Empty::<Bytes>::new())?).await?).await
 }
 
 pub(crate) async fn read_text(

@@ -1,6 +1,6 @@
 //! Readiness over a Unix socket.
 //!
-//! During a rollout two pods share a host's network, so an HTTP probe could reach the wrong one.
+//! During a rollout two relays share a host's network, so an HTTP probe could reach the wrong one.
 //! A socket in the pod's own folder cannot.
 
 use std::path::Path;

@@ -11,8 +11,9 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::gateways::ServiceEndpoints;
+use super::gateways::{GatewayPod, ServiceEndpoints};
 use super::{Directory, HOLDER_ANNOTATION, Node, Owner, RECORD_NAME, TunnelPorts, parse_record};
+use crate::config::EDGED_PORT;
 use crate::kube::{Cluster, Update, follow, only};
 use crate::wire::Address;
 
@@ -21,6 +22,15 @@ pub(crate) const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";
 const OWN_ADDRESS_TYPES: [&str; 5] = ["InternalIP", "ExternalIP", "Hostname", "InternalDNS", "ExternalDNS"];
 const MAX_HOLDER: usize = 256;
 
+/// Is told what the directory's watches see, so that it needs none of its own.
+pub(crate) trait FeedObserver: Send + Sync {
+    /// A Service that is deleted arrives as an empty one.
+    fn service(&self, key: &str, service: &Service);
+
+    /// All the pods on cloud nodes behind the gateways' Service.
+    fn gateways(&self, pods: &[GatewayPod]);
+}
+
 /// Also publishes the gateways on `ports`: those behind `gateway_service`, or else those in
 /// KubeEdge's `tunnelport` record.
 pub(crate) async fn feed_directory(
@@ -28,6 +38,7 @@ pub(crate) async fn feed_directory(
     gateway_service: Option<String>,
     directory: Arc<Directory>,
     ports: watch::Sender<TunnelPorts>,
+    observer: Option<Arc<dyn FeedObserver>>,
 ) {
     directory.reserve(&Owner::ApiServer(String::new()), &addresses([&cluster.host]));
     let listed = [(); 4].map(|()| CancellationToken::new());
@@ -39,7 +50,16 @@ pub(crate) async fn feed_directory(
         ports.send_if_modified(|current| std::mem::replace(current, gateways.clone()) != gateways);
     };
     let behind_service = Mutex::new(ServiceEndpoints::default());
-    let publish_service = || publish(behind_service.lock().gateways(|node| directory.is_cloud_node(node)));
+    let publish_service = || {
+        let pods = behind_service.lock().gateways(|node| directory.is_cloud_node(node));
+        observer.iter().for_each(|observer| observer.gateways(&pods));
+        // Pods that are not ready count too, since one that drains still has tunnels. All share edged's own port.
+        publish(pods.iter().map(|pod| (pod.ip, EDGED_PORT)).collect());
+    };
+    let note_service = |key: String, service: Service| {
+        observer.iter().for_each(|observer| observer.service(&key, &service));
+        put_service(&directory, key, service);
+    };
 
     let nodes = follow(Api::all(client()), Config::default(), |update| {
         match update {
@@ -56,8 +76,8 @@ pub(crate) async fn feed_directory(
         }
     });
     let services = follow(Api::all(client()), Config::default(), |update| match update {
-        Update::Put(key, service) => put_service(&directory, key, service),
-        Update::Gone(key) => put_service(&directory, key, Service::default()),
+        Update::Put(key, service) => note_service(key, service),
+        Update::Gone(key) => note_service(key, Service::default()),
         Update::Listed => services_listed.cancel(),
     });
     let endpoints =

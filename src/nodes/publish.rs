@@ -6,6 +6,7 @@
 //! kube's Controller is not used for the queue. It would keep a second copy of every Node, and most writes here
 //! are caused by a tunnel and not by a change to an object.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -154,8 +155,8 @@ impl<T: Tunnels> Publisher<T> {
         let record = self.record.borrow().clone();
         let own = match self.settings.advertise_address {
             Some(address) => record.get_key_value(&address),
-            // cloudcore's newest entry has the highest port.
-            None => record.iter().filter(|(ip, _)| is_local_address(**ip)).max_by_key(|(_, port)| **port),
+            // cloudcore's newest entry has the highest port. Of a dual-stack pod's two addresses, IPv4 comes first.
+            None => record.iter().filter(|(ip, _)| is_local_address(**ip)).min_by_key(|(_, port)| Reverse(**port)),
         };
         let port = (self.settings.kubelet_port.map(config::Port::get))
             .or(self.settings.gateway_service.as_ref().map(|_| config::EDGED_PORT))

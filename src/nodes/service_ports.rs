@@ -20,14 +20,19 @@ struct Offer {
     ports: Vec<u16>,
 }
 
+/// A Service's external IPs, and its load balancer's.
+pub(crate) fn external_addresses(service: &Service) -> Vec<IpAddr> {
+    let external = service.spec.iter().flat_map(|spec| spec.external_ips.iter().flatten());
+    let balancers = service.status.iter().filter_map(|status| status.load_balancer.as_ref()?.ingress.as_ref());
+    let balanced = balancers.flatten().filter_map(|ingress| ingress.ip.as_ref());
+    external.chain(balanced).filter_map(|ip| ip.parse().ok()).collect()
+}
+
 impl Offer {
     fn of(service: &Service) -> Self {
-        let external = service.spec.iter().flat_map(|spec| spec.external_ips.iter().flatten());
-        let balancers = service.status.iter().filter_map(|status| status.load_balancer.as_ref()?.ingress.as_ref());
-        let balanced = balancers.flatten().filter_map(|ingress| ingress.ip.as_ref());
         let ports = service.spec.iter().flat_map(|spec| spec.ports.iter().flatten());
         Self {
-            addresses: external.chain(balanced).filter_map(|ip| ip.parse().ok()).collect(),
+            addresses: external_addresses(service),
             ports: ports.filter_map(|port| port.port.try_into().ok()).collect(),
         }
     }

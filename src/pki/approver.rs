@@ -88,7 +88,7 @@ pub(super) async fn decide(
     Ok(None)
 }
 
-pub(crate) async fn record_verdict(api: &Api<Csr>, request: &Csr, kind: &str, message: &str) -> Result<(), ApiError> {
+async fn record_verdict(api: &Api<Csr>, request: &Csr, kind: &str, message: &str) -> Result<(), ApiError> {
     // The version pins the verdict to what was judged, should the request be swapped meanwhile.
     let patch = json!({
         "metadata": { "resourceVersion": request.resource_version() },

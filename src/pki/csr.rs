@@ -52,11 +52,7 @@ impl Issuer for CsrIssuer {
     }
 }
 
-pub(crate) fn request_spec(
-    spec: &Spec,
-    key: &KeyPair,
-    issuer: &config::Issuer,
-) -> anyhow::Result<CertificateSigningRequestSpec> {
+fn request_spec(spec: &Spec, key: &KeyPair, issuer: &config::Issuer) -> anyhow::Result<CertificateSigningRequestSpec> {
     Ok(CertificateSigningRequestSpec {
         request: ByteString(spec.params()?.serialize_request(key)?.pem()?.into()),
         signer_name: issuer.signer_name.clone(),

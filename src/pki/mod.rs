@@ -16,12 +16,12 @@ mod tls;
 mod trust;
 
 pub(crate) use approval::{ApprovalPolicy, SigningRequest, USAGES, Verdict};
-pub(crate) use approver::{approve_forever, condition, record_verdict};
+pub(crate) use approver::{approve_forever, condition};
 pub(crate) use authority::Authority;
 pub(crate) use cache::{CertificateCache, Sharing};
 pub(crate) use choice::Choice;
 pub use choice::choose;
-pub(crate) use csr::{CsrIssuer, MANAGED_BY, request_spec};
+pub(crate) use csr::{CsrIssuer, MANAGED_BY};
 pub(crate) use discovery::{follow_client_ca, follow_cloudcore_certificate, follow_root_ca, follow_tunnel_ca};
 pub use issuer::Serving;
 pub(crate) use issuer::{Epoch, Issued, Issuer};

@@ -1,8 +1,8 @@
 //! Issued certificates and their keys in `stateDir`, so that a restart asks for none again.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -13,6 +13,7 @@ use tracing::warn;
 use super::{Epoch, Issued, Serving, Subject};
 
 const FORMAT_VERSION: u32 = 1;
+const FOLDER: &str = "certificates";
 const PARTIAL_PREFIX: &str = ".partial";
 
 #[derive(Serialize, Deserialize)]
@@ -32,13 +33,37 @@ pub(crate) struct Store {
 
 impl Store {
     pub(crate) fn open(state_dir: &Path) -> anyhow::Result<Self> {
-        let folder = state_dir.join("certificates");
+        let folder = state_dir.join(FOLDER);
         (DirBuilder::new().recursive(true).mode(0o700).create(&folder))
             .and_then(|()| tempfile::tempfile_in(&folder))
             .with_context(|| {
             format!("cannot write to {}; set stateDir to a folder that this user may write", folder.display())
         })?;
         Ok(Self { folder })
+    }
+
+    /// Gives a host's folder, which a kubelet creates for root, to the gateway's user.
+    ///
+    /// The group root may list and delete the keys but not read them, which is all that `empty` needs.
+    pub(crate) fn hand_to(state_dir: &Path, user: u32) -> anyhow::Result<()> {
+        for folder in [state_dir, &state_dir.join(FOLDER)] {
+            (fs::create_dir_all(folder))
+                .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o770)))
+                .and_then(|()| chown(folder, Some(user), Some(0)))
+                .with_context(|| format!("cannot give {} to the user {user}", folder.display()))?;
+        }
+        Ok(())
+    }
+
+    /// Deletes every stored certificate and key.
+    pub(crate) fn empty(state_dir: &Path) -> anyhow::Result<()> {
+        let folder = state_dir.join(FOLDER);
+        let removed =
+            fs::read_dir(&folder).and_then(|mut entries| entries.try_for_each(|entry| fs::remove_file(entry?.path())));
+        match removed {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed.with_context(|| format!("cannot remove the serving keys in {}", folder.display())),
+        }
     }
 
     pub(super) fn load(&self) -> anyhow::Result<Vec<Serving>> {

@@ -1,4 +1,4 @@
-//! One captured connection to a kubelet port: a PROXY header, then bytes. TLS runs through untouched.
+//! One captured connection to a gateway. TLS runs through untouched.
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -27,19 +27,24 @@ const GATEWAY_CLOSES_FIRST: Duration = Duration::from_millis(500);
 /// As long as the gateway's default for a caller that stops reading.
 const PEER_SILENCE: Duration = Duration::from_mins(10);
 
+/// Connects to the first kubelet port that answers, and tells it who dialled which address.
 pub(super) async fn dial(
     gateways: &[SocketAddr],
     peer: SocketAddr,
     destination: SocketAddr,
 ) -> anyhow::Result<TcpStream> {
-    let header = proxy_header(peer, destination)?;
+    connect(gateways, &proxy_header(peer, destination)?).await
+}
+
+/// Connects to the first gateway that answers, and sends it `header`.
+pub(super) async fn connect(gateways: &[SocketAddr], header: &[u8]) -> anyhow::Result<TcpStream> {
     let mut failure = anyhow!("no gateway is known for it; `edgegate doctor` says why");
     for address in gateways.iter().take(MAX_ATTEMPTS) {
         let attempt = async {
             let mut gateway = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
             gateway.set_nodelay(true)?;
             tune(&gateway);
-            gateway.write_all(&header).await.map(|()| gateway)
+            gateway.write_all(header).await.map(|()| gateway)
         };
         match attempt.await.with_context(|| format!("cannot reach the gateway at {address}")) {
             Ok(gateway) => return Ok(gateway),

@@ -1,13 +1,13 @@
-//! Keeps the packet rules in step with the cluster, and repairs them.
+//! Keeps the packet rules in step with the cluster, renews their lease, and repairs them.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use futures::future::OptionFuture;
+use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 use tracing::{debug, info, warn};
 
@@ -15,72 +15,155 @@ use super::firewall::Firewall;
 use super::links::on_link_ranges;
 use super::routes::Routes;
 use super::rules::Ruleset;
+use super::steering::{Plans, SteeringWatch};
 use crate::nodes::Subscription;
 use crate::wire::{Address, NodeName};
 
-const CHECK_EVERY: Duration = Duration::from_secs(2);
-/// The check is cheap because it only samples the set. This repairs what it can miss.
+const UPKEEP_EVERY: Duration = Duration::from_secs(2);
+/// A check is cheap because it only samples the set of targets. This repairs what it can miss.
 const REWRITE_EVERY: Duration = Duration::from_mins(5);
+const RENEWALS_IN_A_LEASE: u32 = 5;
 /// Gathers a burst of changes into one write.
 const DEBOUNCE: Duration = Duration::from_millis(20);
 
-/// Stops only between writes, so that none can land after the rules are removed.
-pub(super) async fn keep_rules(
-    firewall: &Firewall,
-    routes: &Routes,
-    mut rules: Ruleset,
-    is_capturing: &AtomicBool,
-    stop: impl Future<Output = ()>,
-) -> anyhow::Result<()> {
-    let mut stop = pin!(stop);
-    // Wait for the directory. Until then, any rules that a killed relay left stay as they are.
-    tokio::select! {
-        () = routes.loaded() => {}
-        () = &mut stop => return Ok(()),
+/// Why the rules are not in force, or `None` while they are.
+pub(super) type Fault = watch::Sender<Option<String>>;
+
+pub(super) struct Keeper<'a> {
+    firewall: &'a Firewall,
+    routes: &'a Routes,
+    fault: &'a Fault,
+    rules: Ruleset,
+    /// `None` until a write has succeeded, and again after one has failed.
+    written: Option<Instant>,
+    renewed: Instant,
+    checked: Instant,
+}
+
+enum Wake {
+    /// The targets at these addresses may have changed.
+    Addresses(BTreeSet<IpAddr>),
+    AllAddresses,
+    Steering,
+    Check,
+    Upkeep,
+}
+
+impl<'a> Keeper<'a> {
+    pub(super) fn new(firewall: &'a Firewall, routes: &'a Routes, fault: &'a Fault, rules: Ruleset) -> Self {
+        let now = Instant::now();
+        Self { firewall, routes, fault, rules, written: None, renewed: now, checked: now }
     }
-    let (mut changes, mut record) = (Watched::new(routes), routes.record.clone());
-    note_cloud_ranges(routes).await;
-    rules.update(routes.addresses(), |ip| routes.targets_at(ip));
-    firewall.apply(&rules).await.context("cannot install the rules")?;
-    is_capturing.store(true, Ordering::Relaxed);
-    info!("capturing {} addresses and ports", rules.targets.len());
-    let (mut written, mut checks) = (Some(Instant::now()), interval(CHECK_EVERY));
-    checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        let (stale, is_check) = tokio::select! {
-            () = &mut stop => return Ok(()),
-            changed = changes.next() => (Some(changed), false),
-            Ok(()) = record.changed() => (None, false),
-            _ = checks.tick() => (Some(BTreeSet::new()), true),
-        };
-        if !is_check {
-            sleep(DEBOUNCE).await;
+
+    /// Stops only between writes, so that none can land after the rules are removed.
+    pub(super) async fn run_until<Why>(mut self, stop: impl Future<Output = Why>) -> Why {
+        let mut stop = pin!(stop);
+        // Until the cluster's state has loaded, the rules that an earlier relay left stay as they are.
+        tokio::select! {
+            biased;
+            why = &mut stop => return why,
+            () = self.routes.loaded() => {}
         }
-        let is_rewrite_due = is_check && written.is_none_or(|when| when.elapsed() >= REWRITE_EVERY);
-        let have_ranges_moved = is_check && note_cloud_ranges(routes).await;
-        let stale = match stale.filter(|_| !is_rewrite_due && !have_ranges_moved) {
-            Some(stale) => stale.into_iter().chain(changes.take()).collect(),
-            None => routes.addresses().into_iter().chain(rules.targets.iter().map(std::net::SocketAddr::ip)).collect(),
-        };
-        let difference = rules.update(stale, |ip| routes.targets_at(ip));
-        let mut needs_rewrite =
-            is_rewrite_due || (!difference.is_empty() && firewall.amend(&difference).await.is_err());
-        if is_check && !needs_rewrite && !firewall.is_intact(&rules).await {
+        let (mut changes, mut record) = (Watched::new(self.routes), self.routes.record.clone());
+        let mut plans = self.routes.steering_watch.as_ref().map(SteeringWatch::plans);
+        let mut upkeep = interval(UPKEEP_EVERY);
+        upkeep.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        self.update_steering(plans.as_mut());
+        self.upkeep().await;
+        loop {
+            let wake = tokio::select! {
+                biased;
+                why = &mut stop => return why,
+                _ = upkeep.tick() => Wake::Upkeep,
+                () = self.firewall.check_is_due(self.checked), if self.written.is_some() => Wake::Check,
+                Some(()) = OptionFuture::from(plans.as_mut().map(Plans::changed)) => Wake::Steering,
+                Ok(()) = record.changed() => Wake::AllAddresses,
+                changed = changes.next() => Wake::Addresses(changed),
+            };
+            if !matches!(wake, Wake::Check | Wake::Upkeep) {
+                sleep(DEBOUNCE).await;
+            }
+            match wake {
+                Wake::Addresses(changed) => self.amend(changed.into_iter().chain(changes.take()).collect()).await,
+                Wake::AllAddresses => self.amend(self.all_addresses()).await,
+                Wake::Steering if self.update_steering(plans.as_mut()) => self.rewrite().await,
+                Wake::Steering => {}
+                Wake::Check => self.check().await,
+                Wake::Upkeep => self.upkeep().await,
+            }
+        }
+    }
+
+    /// Says whether the steering has changed.
+    fn update_steering(&mut self, plans: Option<&mut Plans>) -> bool {
+        let steering = plans.map(Plans::current);
+        let has_changed = steering != self.rules.steering;
+        self.routes.steering.store(steering.clone().map(Arc::new));
+        self.rules.steering = steering;
+        has_changed
+    }
+
+    async fn upkeep(&mut self) {
+        let have_ranges_moved = note_cloud_ranges(self.routes).await;
+        if self.written.is_none_or(|when| when.elapsed() >= REWRITE_EVERY) {
+            self.rules.update(self.all_addresses(), |ip| self.routes.targets_at(ip));
+            return self.rewrite().await;
+        }
+        if have_ranges_moved {
+            self.amend(self.all_addresses()).await;
+        }
+        if self.renewed.elapsed() >= self.rules.lease / RENEWALS_IN_A_LEASE {
+            match self.firewall.renew(&self.rules).await {
+                Ok(()) => self.renewed = Instant::now(),
+                Err(_) => self.rewrite().await,
+            }
+        }
+    }
+
+    async fn check(&mut self) {
+        self.checked = Instant::now();
+        if !self.firewall.is_intact(&self.rules).await {
             warn!("the rules were changed by someone else; repairing them");
-            needs_rewrite = true;
+            self.rewrite().await;
         }
-        if needs_rewrite {
-            let applied = firewall.apply(&rules).await;
-            written = applied
-                .inspect_err(|error| warn!("cannot write the rules: {error:#}; retrying"))
-                .ok()
-                .map(|()| Instant::now());
+    }
+
+    fn all_addresses(&self) -> BTreeSet<IpAddr> {
+        self.routes.addresses().into_iter().chain(self.rules.targets.iter().map(SocketAddr::ip)).collect()
+    }
+
+    async fn amend(&mut self, stale: BTreeSet<IpAddr>) {
+        let difference = self.rules.update(stale, |ip| self.routes.targets_at(ip));
+        if difference.is_empty() || self.written.is_none() {
+            return;
         }
-        if needs_rewrite || !difference.is_empty() {
-            let count =
-                if needs_rewrite { rules.targets.len() } else { difference.added.len() + difference.removed.len() };
-            debug!("capturing {} addresses and ports, after writing {count}", rules.targets.len());
+        match self.firewall.amend(&difference).await {
+            Ok(()) => self.log_write(difference.added.len() + difference.removed.len()),
+            Err(_) => self.rewrite().await,
         }
+    }
+
+    async fn rewrite(&mut self) {
+        let began = Instant::now();
+        if let Err(error) = self.firewall.apply(&self.rules).await {
+            let fault = format!("cannot write the rules: {error:#}");
+            if self.fault.send_replace(Some(fault.clone())).as_ref() != Some(&fault) {
+                warn!("{fault}; retrying");
+            }
+            self.written = None;
+            return;
+        }
+        self.firewall.remove_others().await;
+        self.fault.send_replace(None);
+        self.renewed = began;
+        match self.written.replace(began) {
+            Some(_) => self.log_write(self.rules.targets.len()),
+            None => info!("capturing {} addresses and ports", self.rules.targets.len()),
+        }
+    }
+
+    fn log_write(&self, count: usize) {
+        debug!("capturing {} addresses and ports, after writing {count}", self.rules.targets.len());
     }
 }
 

@@ -14,8 +14,7 @@ use super::{hop, reach_hop};
 use crate::kube::Credentials;
 use crate::net::{Listener, original_destination};
 
-/// For kubelet ports, and again for other ports. The gateway ends idle and unauthenticated connections to a
-/// kubelet port, which frees their places here.
+/// For each kind of connection. The gateway ends idle and unauthenticated ones, which frees their places here.
 const MAX_CONNECTIONS: usize = 16_384;
 
 pub(super) struct Forwarder {
@@ -24,14 +23,15 @@ pub(super) struct Forwarder {
     credentials: Option<Credentials>,
     to_kubelets: Semaphore,
     to_other_ports: Semaphore,
+    tunnels: Semaphore,
 }
 
 impl Forwarder {
     pub(super) fn new(routes: Arc<Routes>, credentials: Option<Credentials>, descriptors: u64) -> Arc<Self> {
         // Each connection takes two descriptors, and anonymous callers must leave half to the API server.
-        let to_other_ports = MAX_CONNECTIONS.min((descriptors / 4).try_into().unwrap_or(usize::MAX));
-        let [to_kubelets, to_other_ports] = [MAX_CONNECTIONS, to_other_ports].map(Semaphore::new);
-        Arc::new(Self { routes, credentials, to_kubelets, to_other_ports })
+        let anonymous = MAX_CONNECTIONS.min((descriptors / 8).try_into().unwrap_or(usize::MAX));
+        let [to_kubelets, to_other_ports, tunnels] = [MAX_CONNECTIONS, anonymous, anonymous].map(Semaphore::new);
+        Arc::new(Self { routes, credentials, to_kubelets, to_other_ports, tunnels })
     }
 
     pub(super) async fn accept_from(self: Arc<Self>, listener: Listener, connections: TaskTracker) {
@@ -58,6 +58,11 @@ impl Forwarder {
             let _place = self.to_kubelets.try_acquire().map_err(full)?;
             let gateways = self.routes.gateways_for(&kubelets, destination.port());
             hop::copy(caller, hop::dial(&gateways, peer, destination).await?).await;
+            return Ok(());
+        }
+        if let Some(gateways) = self.routes.tunnel_listeners_for(destination) {
+            let _place = self.tunnels.try_acquire().map_err(full)?;
+            hop::copy(caller, hop::connect(&gateways, &[]).await?).await;
             return Ok(());
         }
         let credentials =

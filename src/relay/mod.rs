@@ -1,47 +1,50 @@
-//! The relay: carries a connection's original destination to the gateway that holds its tunnel.
+//! The relay: keeps a host's packet rules, and carries the connections that they redirect to a gateway.
 
+mod chains;
 mod firewall;
 mod hop;
-mod iptables;
 mod keeper;
 mod links;
 mod listener;
-mod nft_events;
-mod nftables;
-mod program;
+mod owner;
 mod reach;
 mod reach_hop;
 mod routes;
 mod rules;
+mod steering;
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use arc_swap::ArcSwapOption;
+use futures::future::OptionFuture;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
-pub(crate) use firewall::Backend;
-pub(crate) use program::run as run_program;
+pub(crate) use firewall::{Backend, run_program};
 pub(crate) use reach::ReachPolicy;
 pub(crate) use routes::Policy;
+pub(crate) use steering::SteeringPolicy;
 
 use self::firewall::Firewall;
-use self::keeper::keep_rules;
+use self::keeper::{Fault, Keeper};
 use self::listener::Forwarder;
+use self::owner::Owner;
 use self::reach::ReachRoutes;
 use self::routes::Routes;
 use self::rules::Ruleset;
+use self::steering::SteeringWatch;
 use crate::kube::{Cluster, Credentials};
 use crate::net::{Listener, answer_probes, raise_descriptor_limit};
-use crate::nodes::{Directory, NamePolicy, TunnelPorts, feed_directory};
+use crate::nodes::{Directory, FeedObserver, NamePolicy, TunnelPorts, feed_directory};
+use crate::pki::Store;
 use crate::telemetry::Throttle;
 
 const PORT_RETRY: Duration = Duration::from_millis(100);
@@ -51,56 +54,98 @@ const DRAIN: Duration = Duration::from_secs(5);
 pub(crate) struct Relay {
     pub backend: Backend,
     pub port: u16,
+    pub lease: Duration,
     pub gateway_service: Option<String>,
     pub hands_over: bool,
+    /// The DaemonSet that runs this relay. With one, the rules stay until it is deleted.
+    pub daemon_set: Option<String>,
+    /// The gateway's state folder on this host, whose keys go when the DaemonSet does.
+    pub state_folder: Option<PathBuf>,
     pub probe_socket: Option<PathBuf>,
     pub host_addresses: Vec<IpAddr>,
     pub names: NamePolicy,
     pub policy: Policy,
     pub reach: Option<(ReachPolicy, Credentials)>,
+    pub steering: Option<SteeringPolicy>,
+}
+
+/// Why the relay stops keeping its rules.
+enum Stop {
+    Signal,
+    Uninstall,
+    Failure(anyhow::Error),
 }
 
 impl Relay {
-    pub(crate) async fn run_until(self, cluster: Cluster, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
+    pub(crate) async fn run_until(
+        mut self,
+        cluster: Cluster,
+        shutdown: impl Future<Output = ()>,
+    ) -> anyhow::Result<()> {
         let descriptors = raise_descriptor_limit();
-        let (address, mut shutdown) = (address(self.port), pin!(shutdown));
+        let (address, mut shutdown) = (self.address(), pin!(shutdown));
         // Holding the port first keeps a second relay away from the first one's rules.
         let alone = (!self.hands_over).then(|| Listener::bind(address, "--port", OTHER_RELAY)).transpose()?;
         let firewall = Firewall::find(self.backend).await?;
-        let is_capturing = Arc::new(AtomicBool::new(false));
+        let fault = Fault::new(Some("the cluster's state has not loaded, so the rules are not written".into()));
         if let Some(path) = &self.probe_socket {
-            let is_capturing = is_capturing.clone();
-            let unready = move || (!is_capturing.load(Ordering::Relaxed)).then(|| "the rules are not installed".into());
-            tokio::spawn(answer_probes(path, unready)?);
+            let fault = fault.subscribe();
+            tokio::spawn(answer_probes(path, move || fault.borrow().clone())?);
         }
-        let (ports, record) = watch::channel(TunnelPorts::new());
-        let (directory, (reach, credentials)) = (Arc::new(Directory::new(self.names)), self.reach.unzip());
-        let reach = reach.map(|policy| ReachRoutes::new(policy, directory.clone()));
-        let routes = Arc::new(Routes { directory, record, policy: self.policy, reach, warnings: Throttle::default() });
-        let mut feeding = JoinSet::new();
-        if let Some(reach) = &routes.reach {
-            feeding.spawn(reach.pods.clone().follow_all(cluster.client.clone()));
+        let mut watches = JoinSet::new();
+        let (reach, credentials) = self.reach.take().unzip();
+        let routes = self.follow_cluster(&cluster, reach, &mut watches);
+        let owner = self.daemon_set.clone().map(|name| Owner::new(&cluster, name));
+        if let Some(owner) = &owner {
+            watches.spawn(owner.clone().follow());
         }
-        feeding.spawn(feed_directory(cluster, self.gateway_service, routes.directory.clone(), ports));
-        let listener = match alone {
-            Some(listener) => listener,
-            None => tokio::select! {
-                listener = share_port(address, &routes) => listener,
-                () = &mut shutdown => return Ok(()),
-            },
-        };
-        info!(address = %listener.address(), backend = %firewall, "relaying");
-        let rules =
-            Ruleset { targets: [].into(), port: listener.address().port(), host_addresses: self.host_addresses };
+
         let (connections, mut accepting) = (TaskTracker::new(), JoinSet::new());
         let forwarder = Forwarder::new(routes.clone(), credentials, descriptors);
         let accept = |listener| forwarder.clone().accept_from(listener, connections.clone());
-        accepting.spawn(accept(listener));
-        let kept = tokio::select! {
-            kept = keep_rules(&firewall, &routes, rules, &is_capturing, shutdown) => kept,
-            ended = feeding.join_next() => Err(anyhow!("a watch ended: {ended:?}")),
-            ended = accepting.join_next() => Err(anyhow!("the listener ended: {ended:?}")),
-        };
+        let stop = async {
+            let mut stop = pin!(async {
+                tokio::select! {
+                    () = &mut shutdown => Stop::Signal,
+                    Some(()) = OptionFuture::from(owner.as_deref().map(Owner::deleted)) => Stop::Uninstall,
+                    Some(error) = OptionFuture::from(owner.as_deref().map(Owner::disowned)) => Stop::Failure(error),
+                    ended = watches.join_next() => Stop::Failure(anyhow!("a watch ended: {ended:?}")),
+                }
+            });
+            let listener = match alone {
+                Some(listener) => listener,
+                None => tokio::select! {
+                    listener = share_port(address, &routes) => listener,
+                    why = &mut stop => return why,
+                },
+            };
+            info!(address = %listener.address(), backend = %firewall, "relaying");
+            let rules = Ruleset {
+                port: listener.address().port(),
+                host_addresses: self.host_addresses.clone(),
+                lease: self.lease,
+                ..Ruleset::default()
+            };
+            accepting.spawn(accept(listener));
+            let stop = async {
+                tokio::select! {
+                    why = stop => why,
+                    ended = accepting.join_next() => Stop::Failure(anyhow!("the listener ended: {ended:?}")),
+                }
+            };
+            Keeper::new(&firewall, &routes, &fault, rules).run_until(stop).await
+        }
+        .await;
+
+        if let (Stop::Uninstall, Some(owner)) = (&stop, &owner) {
+            fault.send_replace(Some("edgegate has been uninstalled".into()));
+            self.clean_host(&firewall).await?;
+            // A process that exited now would be started again. The gateway may also still be writing keys.
+            tokio::select! {
+                () = shutdown => return self.remove_keys(),
+                () = owner.recreated() => return Ok(()),
+            }
+        }
         // Once our listener is closed, the port is still taken only if a newer relay has it.
         let mut has_successor = false;
         if self.hands_over {
@@ -113,16 +158,64 @@ impl Relay {
         // The rules stay meanwhile: taking them away would break the open connections too.
         connections.close();
         timeout(DRAIN, connections.wait()).await.ok();
-        if has_successor {
-            info!("leaving the rules to the relay that follows");
-            return kept;
+        match &owner {
+            Some(owner) if owner.is_deleted() => self.clean_host(&firewall).await?,
+            None if !has_successor => firewall.remove().await.context("cannot remove the rules")?,
+            _ => info!("leaving the rules to the relay that follows"),
         }
-        kept.and(firewall.remove().await.context("cannot remove the rules"))
+        if let Stop::Failure(error) = stop { Err(error) } else { Ok(()) }
     }
-}
 
-fn address(port: u16) -> SocketAddr {
-    (Ipv6Addr::UNSPECIFIED, port).into()
+    fn address(&self) -> SocketAddr {
+        (Ipv6Addr::UNSPECIFIED, self.port).into()
+    }
+
+    fn follow_cluster(
+        &mut self,
+        cluster: &Cluster,
+        reach: Option<ReachPolicy>,
+        watches: &mut JoinSet<()>,
+    ) -> Arc<Routes> {
+        let (ports, record) = watch::channel(TunnelPorts::new());
+        let directory = Arc::new(Directory::new(self.names.clone()));
+        let reach = reach.map(|policy| ReachRoutes::new(policy, directory.clone()));
+        if let Some(reach) = &reach {
+            watches.spawn(reach.pods.clone().follow_all(cluster.client.clone()));
+        }
+        let steering_watch = self.steering.take().map(|policy| SteeringWatch::new(policy, cluster.clone()));
+        if let Some(watch) = &steering_watch {
+            watches.spawn(watch.clone().follow());
+        }
+        let observer = steering_watch.clone().map(|watch| watch as Arc<dyn FeedObserver>);
+        watches.spawn(feed_directory(
+            cluster.clone(),
+            self.gateway_service.clone(),
+            directory.clone(),
+            ports,
+            observer,
+        ));
+        Arc::new(Routes {
+            directory,
+            record,
+            policy: self.policy.clone(),
+            reach,
+            steering_watch,
+            steering: ArcSwapOption::empty(),
+            warnings: Throttle::default(),
+        })
+    }
+
+    async fn clean_host(&self, firewall: &Firewall) -> anyhow::Result<()> {
+        let removed = firewall.remove().await.context("cannot remove the rules");
+        firewall.remove_others().await;
+        removed?;
+        info!("edgegate has been uninstalled, so the rules are removed");
+        self.remove_keys()
+    }
+
+    fn remove_keys(&self) -> anyhow::Result<()> {
+        self.state_folder.as_deref().map_or(Ok(()), Store::empty)
+    }
 }
 
 /// The directory must load first, because the kernel sends connections to a shared port as soon as it is bound.
@@ -137,22 +230,4 @@ async fn share_port(address: SocketAddr, routes: &Routes) -> Listener {
         }
         sleep(PORT_RETRY).await;
     }
-}
-
-/// Removes what a killed relay left, on every backend. Fails while a relay runs on `port`.
-pub(crate) async fn remove_rules(port: u16) -> anyhow::Result<()> {
-    let _held = Listener::bind(address(port), "--port", OTHER_RELAY)?;
-    // Both kinds of iptables use the same ipsets, so one may fail until the other has had its turn.
-    let mut failed = Vec::new();
-    for backend in [Backend::Nftables, Backend::Iptables, Backend::IptablesLegacy] {
-        if let Ok(firewall) = Firewall::find(backend).await
-            && firewall.remove().await.is_err()
-        {
-            failed.push(firewall);
-        }
-    }
-    for firewall in failed {
-        firewall.remove().await.with_context(|| format!("cannot remove the {firewall} rules"))?;
-    }
-    Ok(())
 }

@@ -8,12 +8,15 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use futures::future::OptionFuture;
 use tokio::sync::watch;
 use tracing::warn;
 
 use super::reach::ReachRoutes;
+use super::steering::{Entrance, Steering, SteeringWatch};
 use crate::config::STANDARD_KUBELET_PORT;
+use crate::net::is_local_address;
 use crate::nodes::{Directory, Holder, Node, TunnelPorts};
 use crate::telemetry::Throttle;
 
@@ -21,6 +24,7 @@ use crate::telemetry::Throttle;
 const MAX_VOTERS: usize = 16;
 const POD_LIST_WAIT: Duration = Duration::from_secs(20);
 
+#[derive(Clone)]
 pub(crate) struct Policy {
     /// Kubelet ports that may be captured, besides those in the `tunnelport` record.
     pub ports: RangeInclusive<u16>,
@@ -35,6 +39,9 @@ pub(super) struct Routes {
     pub record: watch::Receiver<TunnelPorts>,
     pub policy: Policy,
     pub reach: Option<ReachRoutes>,
+    pub steering_watch: Option<Arc<SteeringWatch>>,
+    /// The steering that the rules were last made from.
+    pub steering: ArcSwapOption<Steering>,
     pub warnings: Throttle,
 }
 
@@ -42,6 +49,7 @@ impl Routes {
     /// Resolves when everything that decides on a target has been listed.
     pub(super) async fn loaded(&self) {
         self.directory.completed().await;
+        OptionFuture::from(self.steering_watch.as_deref().map(SteeringWatch::loaded)).await;
         // A relay that may not list pods still serves the kubelet ports.
         let pods = OptionFuture::from(self.reach.as_ref().map(|reach| reach.pods.completed()));
         tokio::time::timeout(POD_LIST_WAIT, pods).await.ok();
@@ -72,6 +80,13 @@ impl Routes {
             allowed
         });
         own.into_iter().chain(self.policy.capture_10250.then_some(STANDARD_KUBELET_PORT))
+    }
+
+    /// The gateways' tunnel ports, if `destination` is where edges dial cloudStream.
+    pub(super) fn tunnel_listeners_for(&self, destination: SocketAddr) -> Option<Vec<SocketAddr>> {
+        let steering = self.steering.load_full()?;
+        let entrance = steering.entrance_at(destination, is_local_address);
+        (entrance == Some(Entrance::Tunnel)).then(|| steering.tunnel_listeners())
     }
 
     /// The nodes whose kubelet is expected at `destination`.
@@ -124,6 +139,8 @@ mod tests {
             record: watch::channel(record.into()).1,
             policy,
             reach: None,
+            steering_watch: None,
+            steering: ArcSwapOption::empty(),
             warnings: Throttle::default(),
         }
     }

@@ -2,12 +2,24 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
-/// Only addresses and numbers, so no edge's text can reach a rule.
+use super::chains::rules_of;
+use super::steering::Steering;
+use crate::wire::short_digest;
+
+/// Everything that the packet rules are made from.
+#[derive(Default)]
 pub(super) struct Ruleset {
+    /// The destinations whose connections are redirected to the relay.
     pub targets: BTreeSet<SocketAddr>,
+    /// The relay's port.
     pub port: u16,
     pub host_addresses: Vec<IpAddr>,
+    pub steering: Option<Steering>,
+    /// How long the kernel applies the rules after they were last renewed. Rules that nobody could remove thus
+    /// stop working by themselves.
+    pub lease: Duration,
 }
 
 #[derive(Default)]
@@ -22,7 +34,7 @@ impl Difference {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Family {
     V4 = 4,
     V6 = 6,
@@ -35,7 +47,7 @@ impl Family {
         if target.is_ipv4() { Self::V4 } else { Self::V6 }
     }
 
-    fn has(self, ip: IpAddr) -> bool {
+    pub(super) fn has(self, ip: IpAddr) -> bool {
         ip.is_ipv4() == (self == Self::V4)
     }
 }
@@ -55,6 +67,12 @@ impl Ruleset {
             difference.added.extend(wanted.into_iter().filter(|target| self.targets.insert(*target)));
         }
         difference
+    }
+
+    /// The comment on each rule, by which a listing shows whether these very rules are in force.
+    pub(super) fn stamp(&self) -> String {
+        let rules = Family::BOTH.map(|family| rules_of(self, family));
+        format!("edgegate-{:.12}", short_digest(format!("{rules:?} {:?}", self.lease).as_bytes()))
     }
 
     pub(super) fn targets(&self, family: Family) -> impl Iterator<Item = &SocketAddr> {

@@ -32,6 +32,7 @@ pub struct Metrics {
     pub audit_dropped: Counter,
     pub ready: Gauge,
     pub cloud_stream_on: Gauge,
+    pub cloud_stream_open: Gauge,
     pub kubelet_port: Gauge,
 }
 
@@ -77,6 +78,7 @@ impl Default for Metrics {
             audit_dropped: add(r, "audit_dropped", "Audit lines lost because their output was too slow or failed"),
             ready: add(r, "ready", "1 when /readyz passes"),
             cloud_stream_on: add(r, "cloudstream_on", "1 while the gateway leaves its ports free for cloudStream"),
+            cloud_stream_open: add(r, "cloudstream_open", "cloudcores whose cloudStream answers despite the steering"),
             kubelet_port: add(r, "kubelet_port", "The port on Nodes that leads to this gateway; 0 with none"),
             registry,
         }

@@ -24,7 +24,7 @@ use super::{Context, Registry, Session};
 use crate::net::{HandshakeLimiter, Listener, PendingConnections, PendingSlot, detect_dead_peer};
 use crate::nodes::{Directory, Tunnels};
 use crate::telemetry::Throttle;
-use crate::wire::tunnel::{CONNECT_PATH, NAME_HEADER};
+use crate::wire::tunnel::{CONNECT_PATH, NAME_HEADER, PROBE_NAME};
 use crate::wire::{NodeName, websocket};
 
 const MAX_HEAD: usize = 8 << 10;
@@ -116,7 +116,7 @@ impl TunnelServer {
                     warn!(%peer, "tunnel handshake failed: {error:#}");
                 }
             })
-            .ok()?;
+            .ok()??;
         let installed = match session {
             Ok(session) => {
                 slot.authenticated();
@@ -140,17 +140,21 @@ impl TunnelServer {
         Some((Box::new(Link::new(tls, session.clone())), session))
     }
 
+    /// `None` for a probe.
     async fn admit(
         &self,
         socket: TcpStream,
         peer: SocketAddr,
         slot: &PendingSlot,
-    ) -> anyhow::Result<(TlsStream<EdgeSocket>, Greeting, Result<Arc<Session>, Rejection>)> {
+    ) -> anyhow::Result<Option<(TlsStream<EdgeSocket>, Greeting, Result<Arc<Session>, Rejection>)>> {
         let limits = &self.context.limits;
         detect_dead_peer(&socket, limits.tunnel_silence * 2);
         SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_LIMIT).ok();
         let hello = LazyConfigAcceptor::new(Acceptor::default(), EdgeSocket::new(socket));
         let hello = timeout(limits.handshake, hello).await.context("no ClientHello within limits.handshake")??;
+        if hello.client_hello().server_name() == Some(PROBE_NAME) {
+            return Ok(None);
+        }
         // The time spent waiting for the limiter does not count against the edge.
         slot.protect_for(Duration::from_hours(1));
         let admitting = async {
@@ -163,7 +167,7 @@ impl TunnelServer {
                 .await
                 .context("no request within limits.requestHead")??;
             let session = self.vet(&greeting.node, peer, &tls).await;
-            Ok((tls, greeting, session))
+            Ok(Some((tls, greeting, session)))
         };
         self.limiter.run(admitting).await
     }

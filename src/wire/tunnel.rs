@@ -11,6 +11,8 @@ use super::websocket::{self, Opcode};
 
 pub const CONNECT_PATH: &str = "/v1/kubeedge/connect";
 pub const NAME_HEADER: &str = "SessionHostNameOverride";
+/// The server name with which edgegate asks who answers at a tunnel port. A gateway hangs up without a word.
+pub(crate) const PROBE_NAME: &str = "probe.edgegate.invalid";
 /// Two uvarints of 64 bits.
 pub const MAX_PREFIX: usize = 20;
 

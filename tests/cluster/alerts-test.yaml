@@ -6,6 +6,7 @@ tests:
       - {series: edgegate_ready, values: 1x30}
       - {series: edgegate_kubelet_port, values: 10350x30}
       - {series: edgegate_cloudstream_on, values: 0x30}
+      - {series: edgegate_cloudstream_open, values: 0x30}
       - {series: edgegate_tunnels, values: 9x30}
       - {series: edgegate_nodes, values: 10x30}
       - {series: edgegate_certificate_expiry_timestamp_seconds, values: 0x30}
@@ -17,6 +18,7 @@ tests:
       - {series: edgegate_ready, values: 0x30}
       - {series: edgegate_kubelet_port, values: 0x30}
       - {series: edgegate_cloudstream_on, values: 1x30}
+      - {series: edgegate_cloudstream_open, values: 1x30}
       - {series: edgegate_tunnels, values: 7x30}
       - {series: edgegate_nodes, values: 10x30}
       - {series: edgegate_certificate_expiry_timestamp_seconds, values: 3600x30}
@@ -27,7 +29,7 @@ tests:
       - {series: 'edgegate_reloads_total{result="failed"}', values: 0+1x30}
       - {series: 'edgegate_node_writes_total{result="failed"}', values: 0+1x30}
     promql_expr_test:
-      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 30m, exp_samples: [{labels: "{}", value: 11}]}
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 30m, exp_samples: [{labels: "{}", value: 12}]}
   - name: a gateway that is gone raises one alert
     interval: 1m
     input_series:

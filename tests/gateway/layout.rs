@@ -4,8 +4,7 @@ use std::fs;
 use std::path::Path;
 
 /// A module may import only those that follow it.
-const ORDER: &str =
-    "cli app install doctor relay admin kubelet sim https tunnel pki auth nodes kube net telemetry config wire";
+const ORDER: &str = "cli app doctor relay admin kubelet sim https tunnel pki auth nodes kube net telemetry config wire";
 
 fn source_of(path: &Path) -> String {
     if path.is_dir() {

@@ -25,6 +25,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: cloudcore's settings have cloudStream on, so the gateway leaves its ports free. Turn cloudStream off.
+      - alert: EdgegateCloudStreamOpen
+        expr: edgegate_cloudstream_open > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No relay steers edges away from cloudStream, so it holds their tunnels and serves anonymous callers. Run `edgegate doctor`.
       - alert: EdgegateNodesWithoutTunnel
         expr: sum(edgegate_tunnels) < 0.8 * max(edgegate_nodes)
         for: 15m

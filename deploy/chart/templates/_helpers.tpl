@@ -1,6 +1,6 @@
 {{/*
 Objects have fixed names, since a cluster has one edgegate and `doctor` looks them up. The names
-differ from those in the plain manifests, because Helm refuses to adopt those.
+differ from those in deploy/rbac.yaml, because Helm refuses to adopt those.
 */}}
 
 {{- define "edgegate.selector" -}}
@@ -13,9 +13,14 @@ app.kubernetes.io/component: {{ . }}
 {{- $ := first . -}}
 {{ include "edgegate.selector" (last .) }}
 app.kubernetes.io/instance: {{ $.Release.Name }}
-app.kubernetes.io/version: {{ $.Chart.AppVersion | quote }}
+app.kubernetes.io/version: {{ include "edgegate.labelValue" $.Chart.AppVersion }}
 app.kubernetes.io/managed-by: {{ $.Release.Service }}
-helm.sh/chart: {{ $.Chart.Name }}-{{ $.Chart.Version }}
+helm.sh/chart: {{ include "edgegate.labelValue" (print $.Chart.Name "-" $.Chart.Version) }}
+{{- end }}
+
+{{/* Flux appends +DIGEST to a chart's version, and a label may hold neither a plus nor over 63 characters. */}}
+{{- define "edgegate.labelValue" -}}
+{{ regexReplaceAll "[^A-Za-z0-9]+$" (replace "+" "_" . | trunc 63) "" | quote }}
 {{- end }}
 
 {{/* Helm reads a tag such as 20261226 as a float. */}}
@@ -26,39 +31,46 @@ image: {{ printf "%s:%v" $repository (kindIs "float64" $tag | ternary (int64 $ta
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* cloudcore's Deployment spec. It is empty under `helm template`. */}}
-{{- define "edgegate.cloudcore" -}}
-{{ (lookup "apps/v1" "Deployment" .Release.Namespace "cloudcore").spec | default dict | toJson }}
+{{- define "edgegate.cloudcoreLabels" -}}
+{{ .Values.cloudcoreLabels | default (dict "kubeedge" "cloudcore") | toJson }}
 {{- end }}
 
-{{- define "edgegate.notOnEdges" -}}
+{{- define "edgegate.onCloudNodes" -}}
 nodeAffinity:
   requiredDuringSchedulingIgnoredDuringExecution:
     nodeSelectorTerms:
       - matchExpressions:
           - {key: node-role.kubernetes.io/edge, operator: DoesNotExist}
+          - {key: kubernetes.io/os, operator: In, values: [linux]}
 {{- end }}
 
-{{/* For pods that may run wherever cloudcore may. */}}
+{{/*
+For every pod but the relay's. cloudcore often runs on the control plane, and that may be the only cloud node.
+The last two tolerations are the ones that Kubernetes would add; a Pod that lacks them cannot be applied twice.
+*/}}
 {{- define "edgegate.cloudPod" -}}
-{{- $cloudcore := include "edgegate.cloudcore" . | fromJson -}}
-imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-nodeSelector: {{ toJson .Values.nodeSelector }}
-tolerations: {{ concat .Values.tolerations (dig "template" "spec" "tolerations" list $cloudcore) | toJson }}
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- with .Values.nodeSelector }}
+nodeSelector: {{ toJson . }}
+{{- end }}
+tolerations:
+  {{- range .Values.tolerations }}
+  - {{ toJson . }}
+  {{- end }}
+  - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+  - {key: node-role.kubernetes.io/master, operator: Exists, effect: NoSchedule}
+  {{- range list "not-ready" "unreachable" }}
+  {{- if not (contains (print "node.kubernetes.io/" .) (toJson $.Values.tolerations)) }}
+  - {key: node.kubernetes.io/{{ . }}, operator: Exists, effect: NoExecute, tolerationSeconds: 300}
+  {{- end }}
+  {{- end }}
 securityContext:
   runAsUser: 65532
   runAsGroup: 65532
   fsGroup: 65532
   fsGroupChangePolicy: OnRootMismatch
-{{- end }}
-
-{{/* For pods on every node that has a relay. */}}
-{{- define "edgegate.relayPod" -}}
-hostNetwork: true
-imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-nodeSelector: {{ toJson .Values.relay.nodeSelector }}
-tolerations: {{ toJson .Values.relay.tolerations }}
-affinity: {{- include "edgegate.notOnEdges" . | nindent 2 }}
 {{- end }}
 
 {{/* Takes the capabilities to keep. Kubernetes gives them to root alone. */}}
@@ -67,11 +79,15 @@ securityContext:
   {{ empty . | ternary "runAsNonRoot: true" "runAsUser: 0" }}
   readOnlyRootFilesystem: true
   allowPrivilegeEscalation: false
-  capabilities: {drop: [ALL], add: {{ toJson . }}}
+  capabilities:
+    drop: [ALL]
+    {{- with . }}
+    add: {{ toJson . }}
+    {{- end }}
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/* An HTTP probe could reach the other pod on the host's network during a rollout. */}}
+{{/* An HTTP probe could reach the other relay on the host's network during a rollout. */}}
 {{- define "edgegate.readinessProbe" -}}
 readinessProbe:
   exec: {command: [/usr/bin/edgegate, probe, /tmp/probe]}

@@ -3,7 +3,8 @@ An account with its roles. Takes a dict: root, name, component, rules as YAML, a
 and annotations. The rules have the key `cluster`, and a key for each namespace.
 */}}
 {{- define "edgegate.account" -}}
-{{- $metadata := dict "labels" (include "edgegate.labels" (list .root .component) | fromYaml) "annotations" (.annotations | default dict) -}}
+{{- $metadata := dict "labels" (include "edgegate.labels" (list .root .component) | fromYaml) -}}
+{{- with .annotations }}{{ $_ := set $metadata "annotations" . }}{{ end -}}
 {{- $namespace := .root.Release.Namespace -}}
 {{- $role := .role | default (print "edgegate:" .component) -}}
 {{- $rules := fromYaml .rules -}}
@@ -72,7 +73,7 @@ default:
 {{- end }}
 {{ quote .Release.Namespace }}:
   {{- include "edgegate.serviceRules" . | nindent 2 }}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore, kube-root-ca.crt], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore, tunnelport, kube-root-ca.crt], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 {{- end }}
 
@@ -83,7 +84,13 @@ cluster:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [nodes/reach], verbs: [create]}
   {{- end }}
-{{ quote .Release.Namespace }}: {{- include "edgegate.serviceRules" . | nindent 2 }}
+{{ quote .Release.Namespace }}:
+  {{- include "edgegate.serviceRules" . | nindent 2 }}
+  # For finding the ways to cloudStream.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore], verbs: [list, watch]}
+  # For telling an uninstall from a restart.
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [edgegate-host-relay], verbs: [get, list, watch]}
 {{- end }}
 
 {{- define "edgegate.approverRules" -}}
@@ -92,4 +99,26 @@ cluster:
   {{- include "edgegate.approvalRules" . | nindent 2 }}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list, watch]}
 {{ quote .Release.Namespace }}: {{- include "edgegate.serviceRules" . | nindent 2 }}
+{{- end }}
+
+{{/* Reads only. nodes/proxy would be a shell on every node, so doctor has the API server try a node by asking for a log. */}}
+{{- define "edgegate.doctorRules" -}}
+cluster:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
+  {{- if (include "edgegate.reach" . | fromJson).pods }}
+  - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
+  {{- end }}
+kube-system:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [get]}
+{{ quote .Release.Namespace }}:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore, tunnelport], verbs: [get]}
+  - {apiGroups: [""], resources: [events], verbs: [list]}
+  - {apiGroups: [""], resources: [pods/proxy, serviceaccounts], verbs: [get]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [get]}
 {{- end }}

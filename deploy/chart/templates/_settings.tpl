@@ -1,5 +1,8 @@
 {{/* The value `settings`, with the chart's own keys and defaults, as JSON. */}}
 {{- define "edgegate.settings" -}}
+{{- if or (hasKey .Values "hostNetwork") (hasKey .Values "hooks") -}}
+  {{- fail "the values hostNetwork and hooks no longer exist, and --reuse-values carries them over from an earlier chart. Nothing has been changed. Save your values with `helm get values edgegate -n kubeedge -o yaml >values.yaml`, delete those two keys, add `service: {enabled: true}` if hostNetwork was false, and upgrade with `-f values.yaml` in place of --reuse-values. CHANGELOG.md has the details." -}}
+{{- end -}}
 {{- $settings := .Values.settings | default dict | deepCopy -}}
 {{- if kindIs "string" $settings -}}
   {{- $settings = fromYaml $settings -}}
@@ -8,18 +11,18 @@
 {{- range $key := list "kubeconfig" "nodes" "stateDir" -}}
   {{- if hasKey $settings $key }}{{ fail (printf "settings.%s does not apply to the chart; remove it" $key) }}{{ end -}}
 {{- end -}}
-{{- range $key := list "namespace" "gatewayService" "advertiseAddress" "cloudcoreConfigFile" -}}
+{{- range $key := list "namespace" "gatewayService" "steered" "advertiseAddress" "cloudcoreConfigFile" -}}
   {{- if hasKey ($settings.cluster | default dict) $key }}{{ fail (printf "settings.cluster.%s does not apply to the chart; remove it" $key) }}{{ end -}}
 {{- end -}}
 
-{{/* With a relay on every node, no caller needs the fleet certificate. A short drain keeps an upgrade's gap short. */}}
+{{/* With a relay on every node, no caller needs the fleet certificate. With this drain, every edge is back on cloudStream within 15 s of an uninstall. */}}
 {{- $defaults := dict
-  "cluster" (dict "namespace" .Release.Namespace "gatewayService" "edgegate")
+  "cluster" (dict "namespace" .Release.Namespace "gatewayService" "edgegate" "steered" true)
   "certificates" (dict "fleet" false "batches" true)
   "issuer" (dict "kind" "csr" "signerName" "kubernetes.io/kubelet-serving" "approve" (.Values.approver.enabled | ternary "external" "internal"))
-  "tunnel" (dict "caFile" (include "edgegate.caCopy" .) "selfSigned" (empty ($settings.tunnel | default dict).certFile))
+  "tunnel" (dict "caFile" (include "edgegate.kubeedgeCa" .) "selfSigned" (empty ($settings.tunnel | default dict).certFile))
   "listen" (dict "kubelet" 10003 "tunnel" 10004 "admin" (.Values.monitoring.serviceMonitor.enabled | ternary ":10005" "localhost:10005"))
-  "limits" (dict "drain" "2s") -}}
+  "limits" (dict "drain" "10s") -}}
 {{- range $name, $keys := $defaults -}}
   {{- $section := get $settings $name | default dict -}}
   {{- range $key, $value := $keys -}}
@@ -35,7 +38,7 @@
 {{- toJson $settings -}}
 {{- end }}
 
-{{- define "edgegate.caCopy" -}}/etc/edgegate-ca/ca.crt{{- end }}
+{{- define "edgegate.kubeedgeCa" -}}/etc/edgegate-ca/ca.der{{- end }}
 
 {{/* Takes (list $ LISTENER), and gives its port. */}}
 {{- define "edgegate.port" -}}

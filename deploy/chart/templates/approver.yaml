@@ -18,7 +18,7 @@ spec:
     spec:
       serviceAccountName: edgegate-csr-approver
       {{- include "edgegate.cloudPod" . | nindent 6 }}
-      affinity: {{- include "edgegate.notOnEdges" . | nindent 8 }}
+      affinity: {{- include "edgegate.onCloudNodes" . | nindent 8 }}
       containers:
         - name: approver
           {{- include "edgegate.image" . | nindent 10 }}

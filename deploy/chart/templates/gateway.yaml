@@ -1,19 +1,9 @@
 {{- $settings := include "edgegate.settings" . | fromJson }}
-{{- $cloudcore := include "edgegate.cloudcore" . | fromJson }}
 {{- $labels := include "edgegate.labels" (list . "gateway") }}
 {{- /* New pods must spread over the hosts whatever the old ones do, so they need a label of their own. */}}
-{{- $revision := dict "edgegate/revision" (list .Chart.Version (omit .Values "replicas") (include "edgegate.cloudPod" .) | toJson | sha256sum | trunc 16) }}
-{{- $copiesCa := eq $settings.tunnel.caFile (include "edgegate.caCopy" .) }}
+{{- $revision := dict "edgegate/revision" (list .Chart.Version (omit .Values "replicas") | toJson | sha256sum | trunc 16) }}
+{{- $mountsCa := eq $settings.tunnel.caFile (include "edgegate.kubeedgeCa" .) }}
 {{- include "edgegate.account" (dict "root" . "name" "edgegate" "component" "gateway" "rules" (include "edgegate.gatewayRules" .)) }}
----
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  name: edgegate-settings
-  namespace: {{ .Release.Namespace }}
-  labels: {{- $labels | nindent 4 }}
-data:
-  edgegate.yaml: | {{- toYaml $settings | nindent 4 }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -22,8 +12,8 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- $labels | nindent 4 }}
 spec:
-  replicas: {{ .Values.replicas | default $cloudcore.replicas | default 1 | int }}
-  # Each new pod loads the cluster's state beside an old one, and takes its ports when it stops.
+  replicas: {{ .Values.replicas | default 1 | int }}
+  # An old pod stops only when a new one is ready for its tunnels.
   strategy:
     rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
   selector:
@@ -31,23 +21,24 @@ spec:
   template:
     metadata:
       labels: {{- merge (fromYaml $labels) $revision .Values.podLabels | toYaml | nindent 8 }}
-      annotations: {{- merge (dict "checksum/settings" (toJson $settings | sha256sum)) .Values.podAnnotations | toYaml | nindent 8 }}
+      # Each pod carries its own settings, so a mistake in new ones cannot reach the pods that still work.
+      annotations: {{- merge (dict "edgegate/settings" (toYaml $settings)) .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
       serviceAccountName: edgegate
-      hostNetwork: {{ .Values.hostNetwork }}
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}
       {{- include "edgegate.cloudPod" . | nindent 6 }}
       affinity:
-        {{- include "edgegate.notOnEdges" . | nindent 8 }}
-        {{- if .Values.hostNetwork }}
+        {{- include "edgegate.onCloudNodes" . | nindent 8 }}
+        # On cloudcore's host, the gateway sees each edge's own address.
         podAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector:
-                matchLabels: {{ .Values.cloudcoreLabels | default (dig "selector" "matchLabels" (dict "kubeedge" "cloudcore") $cloudcore) | toJson }}
-        {{- end }}
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{ include "edgegate.cloudcoreLabels" . }}
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
             - weight: 100
@@ -59,14 +50,13 @@ spec:
       initContainers:
         - name: own-state-folder
           {{- include "edgegate.image" . | nindent 10 }}
-          args: [install, own-state-folder, /var/lib/edgegate, "65532"]
+          args: [own-state-folder, /var/lib/edgegate, "65532"]
           resources: {{ toJson .Values.resources }}
-          {{- include "edgegate.securityContext" (list "CHOWN" "FOWNER") | nindent 10 }}
+          {{- include "edgegate.securityContext" (list "CHOWN" "FOWNER" "DAC_OVERRIDE") | nindent 10 }}
           volumeMounts:
             - {name: state, mountPath: /var/lib/edgegate}
       {{- end }}
       containers:
-        # It declares no ports. On the host's network, that would keep cloudcore's pod off this node.
         - name: edgegate
           {{- include "edgegate.image" . | nindent 10 }}
           args: [serve, --config=/etc/edgegate/edgegate.yaml, --probe-socket=/tmp/probe]
@@ -78,22 +68,25 @@ spec:
             - {name: settings, mountPath: /etc/edgegate, readOnly: true}
             - {name: state, mountPath: /var/lib/edgegate}
             - {name: tmp, mountPath: /tmp}
-            {{- if $copiesCa }}
+            {{- if $mountsCa }}
             - {name: kubeedge-ca, mountPath: {{ dir $settings.tunnel.caFile }}, readOnly: true}
             {{- end }}
             {{- range .Values.extraVolumeMounts }}
             - {{ toJson . }}
             {{- end }}
       volumes:
-        - {name: settings, configMap: {name: edgegate-settings}}
+        - name: settings
+          downwardAPI:
+            items: [{path: edgegate.yaml, fieldRef: {apiVersion: v1, fieldPath: "metadata.annotations['edgegate/settings']"}}]
         - {name: tmp, emptyDir: {}}
         {{- with .Values.state.existingClaim }}
         - {name: state, persistentVolumeClaim: {claimName: {{ quote . }}}}
         {{- else }}
         - {name: state, hostPath: {path: {{ quote .Values.state.hostPath }}, type: DirectoryOrCreate}}
         {{- end }}
-        {{- if $copiesCa }}
-        - {name: kubeedge-ca, configMap: {name: edgegate-kubeedge-ca}}
+        {{- if $mountsCa }}
+        # Only the certificate. The Secret also holds the CA's key.
+        - {name: kubeedge-ca, secret: {secretName: casecret, items: [{key: cadata, path: {{ base $settings.tunnel.caFile }}}]}}
         {{- end }}
         {{- range .Values.extraVolumes }}
         - {{ toJson . }}

@@ -38,18 +38,38 @@ spec:
       {{- with .Values.relay.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}
-      {{- include "edgegate.relayPod" . | nindent 6 }}
+      hostNetwork: true
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
+      {{- with .Values.relay.nodeSelector }}
+      nodeSelector: {{ toJson . }}
+      {{- end }}
+      {{- with .Values.relay.tolerations }}
+      tolerations: {{ toJson . }}
+      {{- end }}
+      affinity: {{- include "edgegate.onCloudNodes" . | nindent 8 }}
       containers:
         - name: relay
           {{- include "edgegate.image" . | nindent 10 }}
           args:
             - relay
             - --hand-over
+            - --daemon-set=edgegate-host-relay
+            - --steer
+            - --node-name=$(NODE_NAME)
+            {{- range $key, $value := include "edgegate.cloudcoreLabels" . | fromJson }}
+            - {{ printf "--cloudcore-label=%s=%s" $key $value | quote }}
+            {{- end }}
+            {{- if not .Values.state.existingClaim }}
+            - --state-folder=/var/lib/edgegate
+            {{- end }}
             - --probe-socket=/tmp/probe
             - --host-address=$(HOST_IPS)
             - --backend={{ .Values.relay.backend }}
             - --port={{ int .Values.relay.port }}
             - --gateway-port={{ include "edgegate.port" (list . "kubelet") }}
+            - --gateway-tunnel-port={{ include "edgegate.port" (list . "tunnel") }}
             {{- include "edgegate.directoryArgs" . | nindent 12 }}
             {{- if .Values.relay.capture10250 }}
             - --capture-10250
@@ -70,6 +90,7 @@ spec:
             - {{ quote . }}
             {{- end }}
           env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             # On the host's network these are the host's. status.hostIPs needs Kubernetes 1.29.
             - {name: HOST_IPS, valueFrom: {fieldRef: {fieldPath: status.podIPs}}}
           {{- include "edgegate.readinessProbe" . | nindent 10 }}
@@ -79,6 +100,10 @@ spec:
           volumeMounts:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: tmp, mountPath: /tmp}
+            {{- if not .Values.state.existingClaim }}
+            # For deleting the gateway's keys at an uninstall. Without DAC_OVERRIDE, it cannot read them.
+            - {name: state, mountPath: /var/lib/edgegate}
+            {{- end }}
             {{- if .Values.relay.reachCa }}
             - {name: reach-ca, mountPath: /etc/edgegate-reach, readOnly: true}
             {{- end }}
@@ -88,3 +113,6 @@ spec:
         {{- end }}
         - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
         - {name: tmp, emptyDir: {}}
+        {{- if not .Values.state.existingClaim }}
+        - {name: state, hostPath: {path: {{ quote .Values.state.hostPath }}, type: DirectoryOrCreate}}
+        {{- end }}

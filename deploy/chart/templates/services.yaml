@@ -7,12 +7,13 @@ metadata:
   labels: {{- include "edgegate.labels" (list . "gateway") | nindent 4 }}
 spec:
   clusterIP: None
+  ipFamilyPolicy: PreferDualStack
   publishNotReadyAddresses: true
   selector: {{- include "edgegate.selector" "gateway" | nindent 4 }}
   ports:
     - {name: kubelet, port: {{ include "edgegate.port" (list . "kubelet") }}}
     - {name: admin, port: {{ include "edgegate.port" (list . "admin") }}}
-{{- if not .Values.hostNetwork }}
+{{- if .Values.service.enabled }}
 ---
 apiVersion: v1
 kind: Service
@@ -20,7 +21,9 @@ metadata:
   name: edgegate-tunnel
   namespace: {{ .Release.Namespace }}
   labels: {{- include "edgegate.labels" (list . "tunnel") | nindent 4 }}
-  annotations: {{ toJson .Values.service.annotations }}
+  {{- with .Values.service.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
   type: {{ .Values.service.type }}
   selector: {{- include "edgegate.selector" "gateway" | nindent 4 }}

@@ -12,9 +12,9 @@ cloud_host() {
     mkdir -p "$LAB/$1/overlay$dir"/{upper,work}
     on "$1" mount -t overlay overlay -o "lowerdir=$dir,upperdir=$LAB/$1/overlay$dir/upper,workdir=$LAB/$1/overlay$dir/work" "$dir"
   done
-  container_runtime "$1" "10.80.$2.0/24"
+  container_runtime "$1" "10.80.$2.0/24${DUAL_STACK:+,fd80:0:0:$2::/64}"
   private "$1" /etc/kubernetes /var/lib/edgegate
-  on "$1" sysctl -qw net.ipv4.ip_forward=1
+  on "$1" sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1
 }
 
 # There is no systemd, so this waits for kubeadm's files and starts the kubelet as its unit would.
@@ -22,8 +22,9 @@ kubelet_when_ready() {
   await 120 test -s "$LAB/$1/root/var/lib/kubelet/kubeadm-flags.env" -a -s "$LAB/$1/root/var/lib/kubelet/config.yaml"
   # shellcheck disable=SC2016 # for the inner shell
   start "$1" kubelet sh -c '. /var/lib/kubelet/kubeadm-flags.env; exec kubelet $KUBELET_KUBEADM_ARGS --config=/var/lib/kubelet/config.yaml \
-    --enforce-node-allocatable= \
-    --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf --kubeconfig=/etc/kubernetes/kubelet.conf'
+    --enforce-node-allocatable= --node-ip="$0" \
+    --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf --kubeconfig=/etc/kubernetes/kubelet.conf' \
+    "$(address_of "$1")${DUAL_STACK:+,$(ipv6_of "$1")}"
 }
 
 # extra_args NAME=VALUE...: in the form that this kubeadm wants
@@ -57,7 +58,7 @@ kind: ClusterConfiguration
 kubernetesVersion: $(kubeadm version -o short)
 imageRepository: lab.invalid
 etcd: {external: {endpoints: ["http://127.0.0.1:2379"]}}
-networking: {podSubnet: 10.80.0.0/16}
+networking: {podSubnet: "10.80.0.0/16${DUAL_STACK:+,fd80::/56}", serviceSubnet: "10.96.0.0/12${DUAL_STACK:+,fd96::/112}"}
 apiServer: {extraArgs: $(extra_args "kubelet-certificate-authority=$pki/$serving.crt")}
 controllerManager: {extraArgs: $(extra_args "${controllers[@]}")}
 scheduler: {extraArgs: $(extra_args leader-elect=false)}
@@ -98,8 +99,8 @@ kubeadm_cluster() {
     iptables -A FORWARD -d 192.168.0.0/16 -p tcp -j REJECT --reject-with tcp-reset'
   cloud_host cp 2
   cloud_host cloud 3
-  on cp ip route add 10.80.3.0/24 via 10.77.0.3
-  on cloud ip route add 10.80.2.0/24 via 10.77.0.2
+  on cp sh -ec 'ip route add 10.80.3.0/24 via 10.77.0.3; ip route add fd80:0:0:3::/64 via fd77::3'
+  on cloud sh -ec 'ip route add 10.80.2.0/24 via 10.77.0.2; ip route add fd80:0:0:2::/64 via fd77::2'
   import cp kube-apiserver kube-controller-manager kube-scheduler kube-proxy
   import cloud kube-proxy
   start cp etcd etcd --data-dir "$LAB/cp/etcd" --unsafe-no-fsync

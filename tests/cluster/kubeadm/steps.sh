@@ -9,9 +9,14 @@ chart() {
   local values=("${IMAGE_VALUES[@]}")
   ! has_shared_identity || values+=(--set settings.tunnel.allowSharedIdentity=true)
   [[ $1 == install ]] || values+=(--install)
-  h "$1" edgegate "$CHART" "${values[@]}" "${@:2}"
+  h "$1" edgegate "$CHART" "${values[@]}" "${@:2}" && settled
 }
-uninstall() { h uninstall edgegate; }
+settled() {
+  rolled_out deployment/edgegate && rolled_out daemonset/edgegate-host-relay &&
+    await 60 lacks 'edgegate.*Terminating' cloud get pods
+}
+uninstall() { h uninstall edgegate && gone; }
+gone() { await 60 lacks 'edgegate-(host-relay|[a-z0-9]+)-' cloud get pods -o name; }
 
 # upgrade_cloudcore [HELM_FLAG...]: as an operator would, which puts the chart's own ConfigMap back
 upgrade_cloudcore() {
@@ -21,10 +26,27 @@ upgrade_cloudcore() {
 }
 
 cloudcore_pod() { cloud get pods -l kubeedge=cloudcore -o json | jq -er ".items | map(select(.metadata.deletionTimestamp == null)) | last | $1"; }
-cloudcore_settings() { cloud get configmap cloudcore -o 'jsonpath={.data.cloudcore\.yaml}'; }
-cloud_stream_setting() { cloudcore_settings | grep -A1 'cloudStream:' | awk '$1 == "enable:" { print $2 }'; }
-restarts() { cloudcore_pod '[.status.containerStatuses[].restartCount] | add'; }
 gateway_pods() { cloud get pods -l app.kubernetes.io/component=gateway -o name; }
+
+# process_of LABEL: the host and the process id of the first pod with that label
+process_of() {
+  local host container
+  read -r host container < <(k get pods -A -l "$1" -o json | jq -r '[.items[] | select(.metadata.deletionTimestamp == null)][0]
+    | "\(.spec.nodeName) \(.status.containerStatuses[0].containerID | sub(".*//"; ""))"')
+  echo "$host $(on "$host" ctr -n k8s.io task ls | awk -v id="$container" '$1 == id { print $2 }')"
+}
+metric() {
+  local host process
+  read -r host process < <(process_of app.kubernetes.io/component=gateway)
+  on "$host" nsenter -n -t "$process" curl -fsS http://127.0.0.1:10005/metrics | awk -v name="edgegate_$1" '$1 == name { print $2 }'
+}
+
+# signal_relay HOST SIGNAL
+signal_relay() {
+  local container
+  container=$(cloud get pods -l app.kubernetes.io/component=relay --field-selector "spec.nodeName=$1" -o 'jsonpath={.items[0].status.containerStatuses[0].containerID}')
+  on "$1" ctr -n k8s.io task kill --signal "$2" "${container#*//}"
+}
 
 # The edge's end of its connection to cloudcore, which changes whenever that breaks.
 control_link() { on edge-a ss -Htn state established dport = :10000 | awk '{ print $3 }' | grep .; }
@@ -49,16 +71,45 @@ move_cloudcore() {
   has_control_link
 }
 
-# The stand-in does not write the tunnelport record.
-register_cloudcore() {
-  [[ -n ${KUBEEDGE_BIN:-} ]] || edit_record "{ipTunnelPort: {\"$(cloudcore_pod .status.podIP)\": 10351}, port: {\"10351\": true}}"
+# Everything of cloudcore's that must not notice edgegate: its objects, its process, and the edge's control link.
+cloudcore_state() {
+  cloud get deployment/cloudcore configmap/cloudcore service/cloudcore -o 'jsonpath={.items[*].metadata.resourceVersion}' &&
+    cloudcore_pod '[.metadata.resourceVersion, .status.containerStatuses[].containerID] | tostring' && control_link
+}
+tunnels_at_cloud_stream() { cloud logs deployment/cloudcore | awk '/get a new tunnel agent/ { count++ } END { print count + 0 }'; }
+
+# Every address of cloudStream's that the cluster knows.
+cloud_stream_addresses() {
+  cloud get service cloudcore -o json | jq -r --argjson pod "$(cloudcore_pod '.status.podIPs | map(.ip)')" '.spec
+    | [.clusterIPs[], .externalIPs[]?] as $ips | .ports[] | select(.port == 10003 or .port == 10004)
+    | (($ips + $pod)[] as $ip | [$ip, .port]), (select(.nodePort) | ("10.77.0.2", "10.77.0.3") as $ip | [$ip, .nodePort])
+    | if .[0] | contains(":") then "[\(.[0])]:\(.[1])" else "\(.[0]):\(.[1])" end' | sort -u
+}
+
+# answers_everywhere PATTERN: who answers at each of those addresses, to both hosts and to a pod, matches it
+answers_everywhere() {
+  local address from who count=0
+  for address in $(cloud_stream_addresses); do
+    for from in 'on cp' 'on cloud' "on cp nsenter -n -t $VISITOR"; do
+      # shellcheck disable=SC2086 # the words of a command
+      who=$(who_answers "$address" $from) count=$((count + 1))
+      [[ $who =~ ^($1)$ ]] || { echo "$who answers at $address $from"; return 1; }
+    done
+  done
+  note "$count tries"
+  ((count > 0))
+}
+
+# A pod on the control plane, from whose network namespace tests dial.
+start_visitor() {
+  pod_manifest visitor cp | jq '.metadata.labels = {app: "visitor"}' | k apply -f - >/dev/null
+  PATIENCE=70 k wait --for=condition=Ready pod/visitor --timeout=60s >/dev/null
+  VISITOR=$(process_of app=visitor | cut -d' ' -f2)
 }
 
 doctor() { on cp edgegate doctor "$@"; }
 # names CAUSE [PATTERN]: doctor exits 1, with that as the node's first broken hop and PATTERN in its fix
 names() { await 60 fails_with "edge-a.*First broken hop: [a-z-]+ \($1\).  Fix: [^"$'\n'"]*${2:-}" doctor edge-a; }
-health() { on cp curl -sS --max-time 2 -w ' status %{http_code}' "http://$(cloudcore_pod .status.podIP):10006$1"; }
-cloud_stream_answers() { prints 'status 404' on cp curl -sk --max-time 2 -w 'status %{http_code}' "https://$(cloudcore_pod .status.podIP):10003/healthz"; }
 rules() { for name in cp cloud; do on "$name" sh -ec 'nft list tables; iptables-save; iptables-legacy-save; ipset list -name' || return; done; }
 
 follow_logs() {
@@ -79,17 +130,7 @@ logs_stay_up() {
 }
 
 objects() {
-  k get -A -o name pods,services,serviceaccounts,configmaps,deployments,daemonsets,jobs,poddisruptionbudgets,roles,rolebindings,clusterroles,clusterrolebindings,csr
-}
-
-sidecar() { on cp "$REPO/deploy/install" "$@"; }
-plain_relay() { sed "s|localhost/edgegate:0.1.0|$IMAGE:1|" "$REPO/deploy/relay.yaml" | k apply -f - >/dev/null; }
-
-# sidecar_settings YAML
-sidecar_settings() {
-  local settings=$1
-  ! has_shared_identity || settings+=$'\ntunnel: {allowSharedIdentity: true}'
-  cloud create configmap edgegate --from-literal "edgegate.yaml=$settings" --dry-run=client -o yaml | cloud apply -f - >/dev/null
+  k get -A -o name pods,services,serviceaccounts,configmaps,deployments,daemonsets,poddisruptionbudgets,roles,rolebindings,clusterroles,clusterrolebindings,csr
 }
 
 # bind NAME VERBS RESOURCES: gives that right to the user and the service account of that name

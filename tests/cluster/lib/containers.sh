@@ -36,7 +36,7 @@ import() {
   for name in "${@:2}"; do await 30 on "$1" ctr -n k8s.io images import "$IMAGES/$name.tar"; done
 }
 
-# container_runtime HOST [POD_RANGE]
+# container_runtime HOST [POD_RANGES]: separated by a comma
 container_runtime() {
   local dir=$LAB/$1 setting
   private "$1" /etc/kubeedge /var/lib/{kubeedge,kubelet,edged,containerd} /var/log/{pods,containers}
@@ -46,8 +46,9 @@ container_runtime() {
     on "$1" mount --bind "$dir/sysctl-${setting##*/}" "/proc/sys/$setting"
   done
   mkdir -p "$dir/cni"
-  jq -n --arg range "${2:-10.79.0.0/24}" '{cniVersion: "0.4.0", name: "lab", plugins: [{type: "ptp",
-    ipam: {type: "host-local", subnet: $range, routes: [{dst: "0.0.0.0/0"}], dataDir: "/run/cni"}}]}' >"$dir/cni/lab.conflist"
+  jq -n --arg ranges "${2:-10.79.0.0/24}" '($ranges / ",") as $ranges | {cniVersion: "0.4.0", name: "lab", plugins: [{type: "ptp",
+    ipam: {type: "host-local", ranges: [$ranges[] | [{subnet: .}]], dataDir: "/run/cni",
+      routes: [$ranges[] | {dst: (if contains(":") then "::/0" else "0.0.0.0/0" end)}]}}]}' >"$dir/cni/lab.conflist"
   cat >"$dir/containerd.toml" <<TOML
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]

@@ -100,6 +100,7 @@ find_init() {
 }
 
 address_of() { awk 'END { print $1 }' "$LAB/$1/hosts"; }
+ipv6_of() { address_of "$1" | sed 's/^10.77.0./fd77::/'; }
 
 # private HOST DIR...: each DIR becomes that host's own
 private() {

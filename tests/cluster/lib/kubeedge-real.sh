@@ -68,7 +68,7 @@ modules:
     token: $(k -n kubeedge get secret tokensecret -o 'jsonpath={.data.tokendata}' | base64 -d)
     httpServer: https://$(address_of "$HUB"):10002
     websocket: {enable: true, server: "$(address_of "$HUB"):10000"}
-  edgeStream: {enable: ${EDGE_STREAM:-true}, server: "$(address_of "${2:-$HUB}"):${TUNNEL_PORT:-10004}"$tunnel_certificate}
+  edgeStream: {enable: ${EDGE_STREAM:-true}, server: "${TUNNEL_ADDRESS:-$(address_of "${2:-$HUB}"):10004}"$tunnel_certificate}
   eventBus: {enable: false}
   edged:
     hostnameOverride: $1

@@ -47,7 +47,7 @@ edge() {
 start_edge() {
   stop "$1" edge KILL
   [[ ${EDGE_STREAM:-true} == false ]] ||
-    start "$1" edge "$BUILD/examples/simulated-edge" "$1" "$(address_of "${2:-$HUB}"):${TUNNEL_PORT:-10004}" "$PKI/${3:-$1}"
+    start "$1" edge "$BUILD/examples/simulated-edge" "$1" "${TUNNEL_ADDRESS:-$(address_of "${2:-$HUB}"):10004}" "$PKI/${3:-$1}"
 }
 
 has_shared_identity() { false; }

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The image, on a containerd of the host `cloud`. It needs Debian's containerd, runc and buildah.
+# The image, on a containerd of the host `cloud`. It needs Debian's containerd, runc, buildah and mmdebstrap.
 
 IMAGE=example.com/edgegate:test
 
@@ -23,7 +23,7 @@ image_serves() {
 }
 # The image's files as root, since this ctr cannot override an image's user.
 image_relays() {
-  [[ -d $LAB/cloud/rootfs ]] || "$REPO/docker/assemble" "$BUILD/edgegate" "$LAB/cloud/rootfs"
+  [[ -d $LAB/cloud/rootfs ]] || "$REPO/docker/assemble" "$BUILD/edgegate" "$LAB/cloud/rootfs" "$REPO/target/debian-root"
   contained --cap-add CAP_NET_ADMIN --env PATH=/usr/bin:/usr/sbin --mount "type=bind,src=$LAB,dst=$LAB,options=rbind:ro" --mount type=tmpfs,src=tmpfs,dst=/run --rootfs "$LAB/cloud/rootfs" relay \
     edgegate relay --kubeconfig "$KUBECONFIG" --backend "$1" &
   await 20 prints 'CN=system:node:edge-a' certificate_at cloud 192.168.1.100:10351

@@ -57,7 +57,9 @@ verdict() { k get csr "$1" -o 'jsonpath=[{.status.conditions[*].type}] {.status.
 
 gateway cloud 'issuer: {kind: csr, approve: external}'
 check "without the external approver, the log says so" logged cloud gateway 'nobody has approved it.*edgegate approve'
-k apply -f "$REPO/deploy/approver.yaml" >/dev/null
+for role in approver directory approve; do
+  k create clusterrolebinding "approver-$role" --clusterrole "edgegate-$role" --serviceaccount kubeedge:edgegate-approver >/dev/null
+done
 account edgegate-approver
 request foreign admin /O=system:nodes/CN=system:node:edge-a IP:192.168.1.100
 request early cloudcore /O=system:nodes/CN=system:node:later IP:192.168.7.10

@@ -1,12 +1,11 @@
 # shellcheck shell=bash
 # Replicas, and the relay with real rules, on each rule program.
 
-k apply -f "$REPO/deploy/relay.yaml" >/dev/null
 account edgegate-relay
 SETTINGS=('certificates: {fleet: false}' 'sharedAddressPorts: 10400-10499')
 
 relay() { as_pod cp relay edgegate-relay relay "$@" && logged cp relay capturing; }
-all_rules() { on cp sh -c 'nft --stateless list ruleset; iptables-legacy -t nat -S; ip6tables-legacy -t nat -S; ipset save' 2>/dev/null | sed 's/counter packets.* bytes [0-9]*//; s/ initval.*//' | sort; }
+all_rules() { on cp sh -c 'nft --stateless list ruleset; iptables-legacy -t nat -S; ip6tables-legacy -t nat -S; ipset save' 2>/dev/null | sed 's/counter packets.* bytes [0-9]*//; s/ initval.*//; s/ expires [0-9a-z]*//' | sort; }
 our_rules() { all_rules | grep -iE 'edgegate|@edges|\. 10[0-9]{3}'; }
 shows() { prints "CN=system:node:$1,O" certificate_at "${3:-cp}" "$2"; }
 exec_works() { PATIENCE=1 prints '^hi$' k exec web -- echo hi; }

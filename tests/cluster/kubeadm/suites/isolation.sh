@@ -31,4 +31,3 @@ check "alone again, a node has the usual port" await 20 prints '^10350$' port_of
 
 k delete clusterrole,clusterrolebinding neighbour >/dev/null
 quietly uninstall
-replace_cloudcore

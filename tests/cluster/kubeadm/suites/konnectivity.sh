@@ -41,9 +41,9 @@ sed '/- kube-apiserver$/a\    - --egress-selector-config-file=/etc/kubernetes/pk
 await 180 prints egress-selector api_server_flags
 await 60 k get --raw /api/v1/nodes/cloud/proxy/healthz
 
-check "the chart installs with the relay on the workers only" prints Verified chart install --set-json 'relay.tolerations=[]'
+check "the chart installs with the relay on the workers only" chart install --set-json 'relay.tolerations=[]'
 check "the API server's host has no rule" lacks 'edgegate|EDGEGATE|TUNNEL-PORT' on cp sh -c 'nft list ruleset; iptables-legacy-save'
-check "logs" prints 'hello from edge-a' k logs web
+check "logs" await 30 prints 'hello from edge-a' k logs web
 for kind in websocket spdy; do check "exec over $kind" protocol $kind exec_works; done
 check "the agent's pod made the dial" prints '"claimedSource":"10.80.3.' cloud logs deployment/edgegate -c edgegate
 check "with the node's own certificate" prints 'CN=system:node:edge-a,O' certificate_at cloud 192.168.1.100:10350
@@ -54,4 +54,3 @@ cp "$LAB/kube-apiserver.yaml" "$KUBERNETES/manifests/kube-apiserver.yaml"
 await 180 lacks egress-selector api_server_flags
 k -n kube-system delete pod/konnectivity-agent secret/konnectivity --wait=false >/dev/null
 stop cp konnectivity
-replace_cloudcore

@@ -91,4 +91,3 @@ fi
 k delete pods twin-1 twin-2 --force &>/dev/null
 k delete clusterroles,clusterrolebindings -l lab=bound >/dev/null
 quietly uninstall
-replace_cloudcore

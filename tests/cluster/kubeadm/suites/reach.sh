@@ -24,7 +24,7 @@ quietly chart install
 await 60 reachable
 check "by default, a node port is not captured" lacks 9100 captured
 check "and its route is off" fails_with 'not listed in reach.nodePorts' proxied nodes/edge-a/proxy/reach/ports/9100/metrics
-check "the manual's settings turn it on" h upgrade edgegate "$CHART" --reuse-values -f "$LAB/reach.yaml"
+check "the manual's settings turn it on" chart upgrade -f "$LAB/reach.yaml"
 await 60 reachable
 
 EXPORTER=false
@@ -52,7 +52,8 @@ check "its service proxy" await 20 prints 'page from edge-a' proxied namespaces/
 check "the route for a node port" prints node_exporter_build_info proxied nodes/edge-a/proxy/reach/ports/9100/metrics
 check "the route for a pod's port" prints 'page from edge-a' proxied nodes/edge-a/proxy/reach/pods/default/app/8080/
 check "a node port takes no POST" prints 'only GET and HEAD.* status 405' direct -d x http://192.168.1.100:9100/
-check "helm test covers both" prints 'reach +port 9100 answers.*reach +port 8080 of pod default/app answers' h test edgegate --logs
+check "doctor covers both" prints 'reach +port 9100 answers.*reach +port 8080 of pod default/app answers' doctor
+check "and helm test the pod" prints 'reach +port 8080 of pod default/app answers' h test edgegate --logs
 check "the audit line names the relay, the pod and the port" prints '"claimedSource":"10.77.0.3:[^}]*edgegate-host-relay[^}]*"pod":"app"[^}]*"port":8080' \
   cloud logs deployment/edgegate -c edgegate
 account edgegate-host-relay
@@ -145,4 +146,3 @@ stop edge-a exporter
 k delete service app outside >/dev/null
 k delete pods -l 'app in (app, closed, on-host, secure)' --force &>/dev/null
 quietly uninstall
-replace_cloudcore

@@ -55,4 +55,8 @@ kind: Service
 metadata: {name: cloudcore}
 spec:
   selector: {kubeedge: cloudcore}
-  ports: [{name: cloudhub, port: 10000}, {name: tunnelport, port: 10004}]
+  type: {{ $core.hostNetWork | ternary "ClusterIP" "NodePort" }}
+  ports:
+    {{- range $name, $port := dict "cloudhub" 10000 "cloudstream" 10003 "tunnelport" 10004 }}
+    - {name: {{ $name }}, port: {{ $port }}{{ if not $core.hostNetWork }}, nodePort: {{ add 20000 $port }}{{ end }}}
+    {{- end }}

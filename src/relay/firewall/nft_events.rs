@@ -3,11 +3,11 @@
 //! `nft` reads a whole set to list its table, which is slow with many nodes. The kernel announces every change on a
 //! netlink socket, so the table is listed only after one that names it.
 
-use std::os::fd::OwnedFd;
+use std::io::{self, ErrorKind};
 
-use rustix::io::{Errno, read};
 use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
+use tokio::net::UnixDatagram;
 
 /// The bit of the group `NFNLGRP_NFTABLES`.
 const NFTABLES_GROUP: u32 = 1 << 6;
@@ -16,26 +16,28 @@ const BUFFER: usize = 32 << 10;
 /// More than the socket's buffer holds, so this ends only a flood.
 const MOST_READS: usize = 4096;
 
-pub(super) struct NftEvents(OwnedFd);
+/// tokio has no netlink socket, but its datagram socket reads from any.
+pub(in crate::relay) struct NftEvents(UnixDatagram);
 
 impl NftEvents {
-    pub(super) fn subscribe() -> std::io::Result<Self> {
+    pub(super) fn subscribe() -> io::Result<Self> {
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, Some(NETFILTER))?;
         bind(&socket, &SocketAddrNetlink::new(0, NFTABLES_GROUP))?;
-        Ok(Self(socket))
+        UnixDatagram::from_std(socket.into()).map(Self)
     }
 
-    /// Since the last call. Notices that were lost count as a yes.
-    pub(super) fn may_have_touched(&self, table: &str) -> bool {
-        let (mut notices, mut is_named) = (vec![0; BUFFER], false);
+    /// Resolves when a notice since the last call names `table`, or notices were lost.
+    pub(super) async fn touched(&self, table: &str) {
+        let mut notices = vec![0; BUFFER];
+        let names_table =
+            |notices: &[u8], size| notices.windows(table.len()).take(size).any(|it| it == table.as_bytes());
+        while self.0.recv(&mut notices).await.is_ok_and(|size| !names_table(&notices, size)) {}
+        // The check that follows answers for the notices that are still waiting too.
         for _ in 0..MOST_READS {
-            match read(&self.0, &mut notices[..]) {
-                Ok(size) => is_named |= notices.windows(table.len()).take(size).any(|text| text == table.as_bytes()),
-                Err(Errno::AGAIN) => return is_named,
-                Err(_) => is_named = true,
+            if self.0.try_recv(&mut notices).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+                break;
             }
         }
-        true
     }
 }

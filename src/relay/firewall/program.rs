@@ -29,7 +29,8 @@ pub(crate) async fn run(program: &str, arguments: &[&str], input: &str) -> anyho
         tokio::time::timeout(TIMEOUT, running).await.with_context(|| format!("`{program}` did not finish"))??;
     ensure!(
         output.status.success(),
-        "`{program}` failed: {}",
+        "`{program}` failed ({}): {}",
+        output.status,
         printable(String::from_utf8_lossy(&output.stderr).trim())
     );
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())

@@ -1,14 +1,26 @@
-//! Choosing the program that installs the relay's packet rules.
+//! The programs that write the relay's packet rules, and the choice between them.
+
+mod iptables;
+mod nft_events;
+mod nftables;
+mod program;
 
 use std::fmt;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use rustix::thread::{CapabilitySet, capabilities};
+use tokio::time::{Instant, sleep_until};
 
-use super::iptables::Iptables;
-use super::nft_events::NftEvents;
-use super::nftables;
-use super::rules::{Difference, Ruleset};
+pub(crate) use program::run as run_program;
+
+use self::iptables::Iptables;
+use self::nft_events::NftEvents;
+use super::rules::{Difference, Family, Ruleset};
+
+/// Our own writes are announced too, and a check lists the whole table.
+const NFTABLES_CHECK_SPACING: Duration = Duration::from_secs(1);
+const IPTABLES_CHECK_SPACING: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Backend {
@@ -46,10 +58,11 @@ impl Firewall {
             nftables::probe().await?;
             return Ok(Self::Nftables(NftEvents::subscribe().context("cannot listen for changes to nftables")?));
         }
-        let iptables = Iptables { variant: if backend == Backend::IptablesLegacy { "-legacy" } else { "" } };
+        let iptables = if backend == Backend::IptablesLegacy { Iptables::Legacy } else { Iptables::Default };
         iptables.probe().await.map(|()| Self::Iptables(iptables))
     }
 
+    /// Writes all the rules, and starts their lease.
     pub(super) async fn apply(&self, rules: &Ruleset) -> anyhow::Result<()> {
         match self {
             Self::Nftables(_) => nftables::apply(rules).await,
@@ -65,9 +78,28 @@ impl Firewall {
         }
     }
 
+    /// Starts the rules' lease afresh.
+    pub(super) async fn renew(&self, rules: &Ruleset) -> anyhow::Result<()> {
+        match self {
+            Self::Nftables(_) => nftables::renew(rules).await,
+            Self::Iptables(_) => Iptables::renew(rules).await,
+        }
+    }
+
+    /// Resolves when someone may have changed the rules since they were `checked`.
+    pub(super) async fn check_is_due(&self, checked: Instant) {
+        match self {
+            Self::Nftables(events) => {
+                sleep_until(checked + NFTABLES_CHECK_SPACING).await;
+                events.touched(nftables::NAME).await;
+            }
+            Self::Iptables(_) => sleep_until(checked + IPTABLES_CHECK_SPACING).await,
+        }
+    }
+
     pub(super) async fn is_intact(&self, rules: &Ruleset) -> bool {
         match self {
-            Self::Nftables(events) => nftables::is_intact(rules, events).await,
+            Self::Nftables(_) => nftables::is_intact(rules).await,
             Self::Iptables(iptables) => iptables.is_intact(rules).await,
         }
     }
@@ -78,13 +110,27 @@ impl Firewall {
             Self::Iptables(iptables) => iptables.remove().await,
         }
     }
+
+    /// Removes what an earlier relay wrote with another program, which would steer to gateways that are gone.
+    /// Failures are expected: a program may be missing, and both kinds of iptables use the same ipsets.
+    pub(super) async fn remove_others(&self) {
+        let own = if let Self::Iptables(iptables) = self { Some(*iptables) } else { None };
+        if own.is_some() {
+            nftables::remove().await.ok();
+        }
+        for other in [Iptables::Default, Iptables::Legacy] {
+            if !other.is_the_same_as(own).await {
+                other.remove().await.ok();
+            }
+        }
+    }
 }
 
 impl fmt::Display for Firewall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Nftables(_) => f.write_str("nftables"),
-            Self::Iptables(Iptables { variant }) => write!(f, "iptables{variant}"),
+            Self::Iptables(iptables) => f.write_str(&iptables.program(Family::V4)),
         }
     }
 }

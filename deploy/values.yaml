@@ -1,5 +1,0 @@
-# Values for KubeEdge's cloudcore chart.
-cloudCore:
-  modules:
-    cloudStream:
-      enable: false

@@ -1,0 +1,70 @@
+//! The DaemonSet that runs the relay. Its deletion is what tells an uninstall from a restart.
+//!
+//! An uninstall deletes the relay's rights at the same moment, so asking when the signal comes would be too late.
+//! A watch that is already open goes on without them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use k8s_openapi::api::apps::v1::DaemonSet;
+use kube::Api;
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use crate::kube::{Cluster, Update, call, follow, only};
+
+const ASK_EVERY: Duration = Duration::from_secs(15);
+/// An API server that is starting can refuse a good token for a moment.
+const REFUSALS_TO_GIVE_UP: u32 = 4;
+
+pub(super) struct Owner {
+    api: Api<DaemonSet>,
+    name: String,
+    /// `None` until the first listing.
+    exists: watch::Sender<Option<bool>>,
+}
+
+impl Owner {
+    pub(super) fn new(cluster: &Cluster, name: String) -> Arc<Self> {
+        let api = Api::namespaced(cluster.client.clone(), &cluster.namespace);
+        Arc::new(Self { api, name, exists: watch::Sender::new(None) })
+    }
+
+    pub(super) async fn follow(self: Arc<Self>) {
+        let apply = |update: Update<DaemonSet>| {
+            self.exists.send_modify(|exists| match update {
+                Update::Put(_, owner) => *exists = Some(owner.metadata.deletion_timestamp.is_none()),
+                Update::Gone(_) => *exists = Some(false),
+                Update::Listed => *exists = exists.or(Some(false)),
+            });
+        };
+        follow(self.api.clone(), only(&self.name), apply).await;
+    }
+
+    pub(super) fn is_deleted(&self) -> bool {
+        *self.exists.borrow() == Some(false)
+    }
+
+    pub(super) async fn deleted(&self) {
+        self.exists.subscribe().wait_for(|exists| *exists == Some(false)).await.ok();
+    }
+
+    pub(super) async fn recreated(&self) {
+        self.exists.subscribe().wait_for(|exists| *exists == Some(true)).await.ok();
+    }
+
+    /// Resolves when the API server has stopped knowing the relay's account.
+    ///
+    /// A relay that was cut off during the uninstall learns nothing more than that. It is no proof, so the rules are
+    /// not removed, but the relay must stop renewing them.
+    pub(super) async fn disowned(&self) -> anyhow::Error {
+        let mut refusals = 0;
+        while refusals < REFUSALS_TO_GIVE_UP {
+            sleep(ASK_EVERY).await;
+            let answer = call(self.api.get_metadata(&self.name)).await;
+            refusals = if answer.is_err_and(|error| error.code() == Some(401)) { refusals + 1 } else { 0 };
+        }
+        anyhow!("the API server no longer accepts the relay's token, so the rules are left to their lease")
+    }
+}
