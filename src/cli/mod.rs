@@ -41,7 +41,7 @@ enum Command {
     Doctor(doctor::Arguments),
     Nodes(nodes::Arguments),
     Approve(approve::Arguments),
-    Relay(relay::Arguments),
+    Relay(Box<relay::Arguments>),
     #[command(hide = true)]
     OwnStateFolder(state_folder::Arguments),
     #[command(hide = true)]
