@@ -23,11 +23,12 @@ issuer:
 
 certificates:
   fleet: true
-  batches: false
   addressRanges: []
 
 clients:
-  reviewEachNode: false
+  reviewEachNode: true
+  addressRanges: []
+  relayRanges: []
   # caFile: FILE                # default: the client CA that the cluster publishes
 
 tunnel:
@@ -73,6 +74,7 @@ limits:
   callerSilence: 10m
   tunnelMessage: 1MiB
   streamsPerNode: 256
+  reachStreamsPerNode: 256
   streamBuffer: 256KiB
   spoolPerStream: 1GiB
   spoolTotal: 4GiB

@@ -29,7 +29,7 @@ rules:
     verbs: [patch]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get]
+    verbs: [get, list]
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]

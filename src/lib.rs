@@ -46,7 +46,7 @@ pub mod internals {
     pub use crate::sim::{Caller, Dial, Dialler, Identity, Page, Request, Setup, TestCa, runtime};
     pub use crate::wire::http::{BodyDecoder, Head};
     pub use crate::wire::port_forward::PortForward;
-    pub use crate::wire::proxy::{parse_proxy_header, proxy_header};
+    pub use crate::wire::proxy::{ProxyHeader, RelayId};
     pub use crate::wire::spdy::FIN;
     pub use crate::wire::tunnel::{EdgePath, EdgeRequest};
     pub use crate::wire::{Address, Protocol, sha256, tunnel, websocket};

@@ -74,7 +74,7 @@ relay:
   # Also capture port 10250, where prometheus-operator scrapes.
   capture10250: false
   # With settings.reach, the CIDR ranges in which edges' and their pods' addresses are captured.
-  # Default: the private ranges.
+  # With none, nothing is captured. Leave out every range that the cloud uses.
   reachRanges: []
   # With settings.reach, the CA that signs kubelets' serving certificates, as PEM text
   # (--set-file relay.reachCa=ca.crt). Default: the one that signs the API server's.

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use edgegate::internals::{Address, FirstHead, LongQuery, parse_proxy_header};
+use edgegate::internals::{Address, FirstHead, LongQuery, ProxyHeader};
 use futures::FutureExt;
 use tokio::io::AsyncReadExt;
 
@@ -29,13 +29,13 @@ fn read_head(wire: &[u8], split: usize, limit: usize) -> Option<Option<LongQuery
 
 libfuzzer_sys::fuzz_target!(|input: (u16, u16, Option<u8>, &[u8])| {
     let (split, limit, padded_at, sent) = input;
-    parse_proxy_header(&[PROXY_SIGNATURE, sent].concat()).ok();
+    ProxyHeader::parse(&[PROXY_SIGNATURE, sent].concat()).ok();
     // The addresses are read only behind a length that fits, which the fuzzer seldom guesses.
     if let [family, rest @ ..] = sent
         && let Ok(length) = u16::try_from(rest.len())
     {
         let header = [PROXY_SIGNATURE, &[PROXY_COMMAND, *family], &length.to_be_bytes(), rest].concat();
-        let destination = parse_proxy_header(&header).ok().and_then(|origin| origin.destination);
+        let destination = ProxyHeader::parse(&header).ok().and_then(|header| Some(header.addresses?.1));
         assert!(destination.is_none_or(|address| address.ip() == address.ip().to_canonical()));
     }
 

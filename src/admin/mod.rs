@@ -3,7 +3,6 @@
 mod plain;
 mod status;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -14,7 +13,7 @@ pub(crate) use status::{NodeStatus, Status};
 
 use self::plain::PlainServer;
 use crate::auth::Access;
-use crate::https::{Body, Caller, Handler, HttpsServer, Refusal, RequestAudit, ServingCertificate, reply};
+use crate::https::{Body, Caller, Handler, Hello, HttpsServer, Refusal, RequestAudit, ServingCertificate, reply};
 use crate::net::Listener;
 use crate::nodes::{Directory, NO_PORT};
 use crate::pki::CertificateCache;
@@ -157,14 +156,14 @@ impl Admin {
         audit.record.user = Some(identity.name.clone());
         let page = page?;
         match self.server.context.auth.gatekeeper.allows_on_all_nodes(&identity, page.access()).await? {
-            true => Ok(page),
+            true => audit.caller.admit(&identity.name).map(|()| page),
             false => Err(Refusal::forbidden(&identity.name, page.access())),
         }
     }
 }
 
 impl Handler for Admin {
-    async fn certificate(&self, _: Option<&str>, _: Option<SocketAddr>) -> anyhow::Result<ServingCertificate> {
+    async fn certificate(&self, _: Hello<'_>) -> anyhow::Result<ServingCertificate> {
         Ok(ServingCertificate {
             key: (self.own_certificate)(),
             because: "it dialled the admin port",

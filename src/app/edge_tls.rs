@@ -23,7 +23,7 @@ impl EdgeTls {
         Ok(Self {
             ca,
             certificate,
-            stand_in: Arc::new(self_signed("edgegate")?),
+            stand_in: Arc::new(self_signed(&["edgegate"])?),
             config: parking_lot::Mutex::default(),
         })
     }
@@ -43,6 +43,14 @@ impl TunnelTls for EdgeTls {
         }
     }
 
+    fn trusts(&self, ca_digest: &[u8; 32]) -> bool {
+        self.ca.get().is_some_and(|trust| trust.has_ca(ca_digest))
+    }
+
+    fn generation(&self) -> u64 {
+        self.ca.generation()
+    }
+
     fn verify(&self, chain: &[CertificateDer<'_>]) -> Result<VerifiedEdge, Rejection> {
         let stranger = |reason: &str| Rejection::OfStranger(reason.into());
         let (leaf, intermediates) = (chain.split_first()).ok_or_else(|| {
@@ -50,13 +58,13 @@ impl TunnelTls for EdgeTls {
         })?;
         let summary = Summary::of(leaf).ok_or_else(|| stranger("its certificate cannot be parsed"))?;
         let verified = self.ca.get().ok_or(Distrust::NoCaYet).and_then(|ca| ca.verify_client(leaf, intermediates));
-        let Err(distrust) = verified else {
-            let description = summary.to_string();
-            return Ok(VerifiedEdge {
-                common_name: summary.common_name.unwrap_or_default(),
-                key_digest: summary.key_digest,
-                description,
-            });
+        let distrust = match verified {
+            Ok(ca_digest) => {
+                let description = summary.to_string();
+                let common_name = summary.common_name.unwrap_or_default();
+                return Ok(VerifiedEdge { common_name, key_digest: summary.key_digest, ca_digest, description });
+            }
+            Err(distrust) => distrust,
         };
         let reason = |fix: &str| format!("its certificate {summary} is rejected: {distrust}. {fix}");
         Err(match distrust {

@@ -79,7 +79,7 @@ impl App {
             Arc::new(EdgeTls::new(parts.material.trust.edges.clone(), parts.material.tunnel_certificate.clone())?);
         let (callers, edges) = (parts.callers()?, parts.edges(edge_tls.clone())?);
         let (server, gateway) =
-            (callers.clone(), parts.gateway(certificates.clone(), ports.addresses().kubelet.port(), &mut background));
+            (callers.clone(), parts.gateway(certificates.clone(), ports.addresses().kubelet.port(), &mut background)?);
         serving
             .spawn(ports.kubelet.clone().keep(move |listener| server.clone().accept_from(listener, gateway.clone())));
         // Only a gateway that edges can reach writes to their Nodes.
@@ -140,7 +140,7 @@ impl App {
 
     async fn drain(mut self) {
         let https::Context { limits, telemetry, shutdown, .. } = &*self.callers.context;
-        let (https::Telemetry { audit, metrics }, https::Shutdown { tasks, draining }) = (telemetry, shutdown);
+        let (https::Telemetry { audit, metrics }, https::Shutdown { tasks, draining, .. }) = (telemetry, shutdown);
         info!("draining {} streams, for at most {:?}", metrics.streams.get(), limits.drain);
         self.is_leaving.cancel();
         self.accepting.shutdown().await;

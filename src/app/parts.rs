@@ -5,21 +5,21 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use tokio::sync::broadcast::error::RecvError;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::edge_tls::EdgeTls;
 use super::material::Material;
-use crate::auth::{Gatekeeper, Reviewer};
+use crate::auth::{Gatekeeper, Insiders, Reviewer};
 use crate::config::{Config, Port};
 use crate::https::{self, HttpsServer};
 use crate::kube::Cluster;
 use crate::kubelet::{Gateway, Locator, Reach};
-use crate::net::{HandshakeLimiter, PendingConnections};
+use crate::net::{HandshakeLimiter, PendingConnections, Places};
 use crate::nodes::{self, Directory, Node, PodTable, Pods, Publisher, TunnelChange};
-use crate::pki::{self, Authority, CertificateCache, CsrIssuer, Live, Sharing, Store, Subject};
+use crate::pki::{self, Authority, CertificateCache, CsrIssuer, Live, OUTSIDER_NAMES, Store, Subject};
 use crate::telemetry::{AuditLog, Metrics, Throttle};
 use crate::tunnel::{self, Registry, SpoolSpace, TunnelServer};
 
@@ -58,10 +58,8 @@ impl Parts {
     pub(super) fn certificates(&self, background: &mut JoinSet<()>) -> anyhow::Result<Arc<CertificateCache>> {
         let Self { config, directory, metrics, .. } = self;
         let fleet_limit = config.certificates.fleet.then_some(config.limits.fleet_addresses);
-        // A local CA signs too fast for batches to be of use.
-        let sharing =
-            Sharing { fleet_limit, batches: config.certificates.batches && self.material.authority.is_none() };
-        let cache = |issuer, store| CertificateCache::new(directory.clone(), issuer, store, sharing, metrics.clone());
+        let cache =
+            |issuer, store| CertificateCache::new(directory.clone(), issuer, store, fleet_limit, metrics.clone());
         let cache = match &self.material.authority {
             Some(authority) => cache(Authority::issuer(authority.clone(), config.issuer.lifetime()), None)?,
             None => {
@@ -88,12 +86,17 @@ impl Parts {
             None => Gatekeeper::Subjects(config.clients.allowed_subjects.iter().cloned().collect()),
         };
         let audit = AuditLog::open(&config.audit, self.metrics.audit_dropped.clone())?;
+        let insiders = Insiders::new(&config.clients, self.directory.clone(), self.pods());
         let context = https::Context {
-            auth: https::Auth { trust: self.material.trust.clone(), gatekeeper },
+            auth: https::Auth { trust: self.material.trust.clone(), gatekeeper, insiders },
             limits: config.limits.clone(),
             telemetry: https::Telemetry { audit, metrics: self.metrics.clone() },
-            shutdown: https::Shutdown { tasks: self.tasks.clone(), draining: CancellationToken::new() },
-            connections: Arc::new(Semaphore::new(config.limits.connections)),
+            shutdown: https::Shutdown {
+                tasks: self.tasks.clone(),
+                draining: CancellationToken::new(),
+                departures: https::Departures::default(),
+            },
+            connections: Places::new(config.limits.connections),
         };
         Ok(HttpsServer::new(context, PendingConnections::new(config.limits.unauthenticated_connections, HELLO_GRACE)))
     }
@@ -107,7 +110,6 @@ impl Parts {
             directory: self.directory.clone(),
             registry: self.tunnels.clone(),
             context: Arc::new(tunnel::Context {
-                capacity: tunnel::Capacity { streams: limits.streams_per_node, has_reach: self.config.reach.is_on() },
                 limits,
                 spool,
                 metrics: self.metrics.clone(),
@@ -126,7 +128,7 @@ impl Parts {
         certificates: Arc<CertificateCache>,
         port: u16,
         background: &mut JoinSet<()>,
-    ) -> Arc<Gateway> {
+    ) -> anyhow::Result<Arc<Gateway>> {
         let Self { config, directory, tunnels, .. } = self;
         let labelled_pods = Arc::new(PodTable::default());
         if let Some(cluster) = self.cluster.as_ref().filter(|_| config.reach.pods) {
@@ -136,12 +138,25 @@ impl Parts {
         let locator = Locator {
             directory: directory.clone(),
             shared_ports: config.shared_address_ports.clone().map(|range| range.0),
-            pods: self.cluster.as_ref().map(|cluster| Pods::new(cluster.client.clone())),
+            pods: self.pods(),
             labelled_pods,
-            own_ports: config.cluster.kubelet_port.map(Port::get).into_iter().chain([port]).collect(),
+            listen_port: port,
+            published_port: config.cluster.kubelet_port.map(Port::get),
             node_ports: config.reach.node_ports.clone(),
         };
-        Arc::new(Gateway { locator, certificates, tunnels: tunnels.clone(), edge: config.edge.clone(), reach })
+        let for_outsiders = Arc::new(pki::self_signed(&OUTSIDER_NAMES)?);
+        Ok(Arc::new(Gateway {
+            locator,
+            certificates,
+            for_outsiders,
+            tunnels: tunnels.clone(),
+            edge: config.edge.clone(),
+            reach,
+        }))
+    }
+
+    fn pods(&self) -> Option<Pods> {
+        self.cluster.as_ref().map(|cluster| Pods::new(cluster.client.clone()))
     }
 }
 

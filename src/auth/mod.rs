@@ -1,22 +1,31 @@
 //! Who is calling, and whether they may.
 
 mod cache;
+mod insiders;
 mod review;
+mod turns;
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 
+pub(crate) use insiders::Insiders;
 pub(crate) use review::Reviewer;
 
+use crate::nodes::Directory;
 use crate::telemetry::printable;
 use crate::wire::NodeName;
+use crate::wire::proxy::RELAY_AUDIENCE;
 
 /// An open stream's right is looked up this often, which the cache mostly answers.
 const RECHECK_EVERY: Duration = Duration::from_secs(10);
+const RELAY_RIGHT: Access = Access { verb: "create", subresources: &["relay"] };
+/// From Kubernetes 1.30, a pod's token names its node.
+const TOKEN_NODE: &str = "authentication.kubernetes.io/node-name";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub(crate) struct Identity {
@@ -61,15 +70,23 @@ impl Permit {
         &self.node
     }
 
+    pub(crate) fn user(&self) -> &str {
+        &self.caller.name
+    }
+
     pub(crate) fn target(&self) -> &Target {
         &self.target
     }
 }
 
-/// The API server could not be asked, so nothing is allowed.
+/// There is no answer from the API server, so nothing is allowed.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct ReviewFailed(Arc<str>);
+pub(crate) enum ReviewFailed {
+    #[error("{0}")]
+    Unanswered(Arc<str>),
+    #[error("too many tokens from {0} wait to be checked, or have failed; try again later")]
+    Crowded(IpAddr),
+}
 
 pub(crate) enum Gatekeeper {
     /// With no cluster: these common names may do everything, and nobody else anything.
@@ -78,11 +95,23 @@ pub(crate) enum Gatekeeper {
 }
 
 impl Gatekeeper {
-    pub(crate) async fn identify_token(&self, token: &str) -> Result<Option<Arc<Identity>>, ReviewFailed> {
+    pub(crate) async fn identify_token(
+        &self,
+        token: &str,
+        source: IpAddr,
+    ) -> Result<Option<Arc<Identity>>, ReviewFailed> {
         match self {
             Self::Subjects(_) => Ok(None),
-            Self::Cluster(reviewer) => reviewer.token(token).await,
+            Self::Cluster(reviewer) => reviewer.token(token, None, source).await,
         }
+    }
+
+    async fn is_relay_token(&self, token: &str, source: IpAddr, directory: &Directory) -> bool {
+        let Self::Cluster(reviewer) = self else { return false };
+        let Ok(Some(relay)) = Box::pin(reviewer.token(token, Some(RELAY_AUDIENCE), source)).await else { return false };
+        let node = relay.extra.as_ref().and_then(|extra| extra.get(TOKEN_NODE)?.first());
+        node.is_none_or(|node| directory.is_cloud_node(node))
+            && matches!(Box::pin(reviewer.allows(&relay, RELAY_RIGHT, None)).await, Ok(true))
     }
 
     pub(crate) async fn authorize(

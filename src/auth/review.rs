@@ -1,9 +1,8 @@
 //! TokenReviews and SubjectAccessReviews, cached as a kubelet caches them.
 
 use std::fmt::Debug;
-use std::pin::pin;
+use std::net::IpAddr;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
@@ -13,12 +12,15 @@ use kube::{Api, Client, Resource};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
 use tracing::warn;
 
 use super::cache::{ExpiringCache, Key};
+use super::turns::Turns;
 use super::{Access, Identity, ReviewFailed};
 use crate::kube::call_retrying;
-use crate::telemetry::Throttle;
+use crate::net::Places;
+use crate::telemetry::{Throttle, printable};
 use crate::wire::{NodeName, sha256};
 
 const TOKEN_LIFETIME: Duration = Duration::from_mins(2);
@@ -26,20 +28,26 @@ const TOKEN_LIFETIME: Duration = Duration::from_mins(2);
 const ALLOW_LIFETIME: Duration = Duration::from_secs(280);
 const DENY_LIFETIME: Duration = Duration::from_secs(30);
 const CACHED_TOKENS: usize = 32_768;
-/// A right to all nodes takes one entry. This is for callers with rights to single nodes.
+/// One for each caller, node and subresource.
 const CACHED_DECISIONS: usize = 131_072;
 /// Each kind has its own, so that a flood of tokens holds up nobody who has authenticated.
 const CONCURRENT_REVIEWS: usize = 32;
 /// Anyone can send a token, and each request holds its head while it waits.
-const WAITING_TOKENS: usize = 1024;
+const WAITING_TOKENS: usize = 1536;
+/// How many of the concurrent reviews one source of tokens may have, and one user.
+const REVIEWS_PER_SOURCE: usize = 4;
+const REVIEWS_PER_USER: usize = 24;
+const TURN_WAIT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Reviewer {
     client: Client,
-    /// For an authorizer that can allow all nodes and still deny one.
+    /// Without this, a right to all nodes is enough, although an authorizer may still deny one of them.
     reviews_each_node: bool,
     tokens: ExpiringCache<Result<Option<Arc<Identity>>, ReviewFailed>>,
     decisions: ExpiringCache<Result<bool, ReviewFailed>>,
-    waiting_tokens: Semaphore,
+    waiting_tokens: Arc<Places<IpAddr>>,
+    sources: Turns<IpAddr>,
+    users: Turns<String>,
     token_reviews: Semaphore,
     access_reviews: Semaphore,
     warnings: Throttle,
@@ -56,7 +64,9 @@ struct Question<'a> {
 
 impl Question<'_> {
     fn key(&self) -> Result<Key, ReviewFailed> {
-        serde_json::to_vec(self).map(|text| sha256(&text)).map_err(|error| ReviewFailed(error.to_string().into()))
+        serde_json::to_vec(self)
+            .map(|text| sha256(&text))
+            .map_err(|error| ReviewFailed::Unanswered(error.to_string().into()))
     }
 }
 
@@ -67,36 +77,49 @@ impl Reviewer {
             reviews_each_node,
             tokens: ExpiringCache::new(CACHED_TOKENS),
             decisions: ExpiringCache::new(CACHED_DECISIONS),
-            waiting_tokens: Semaphore::new(WAITING_TOKENS),
+            waiting_tokens: Places::new(WAITING_TOKENS),
+            sources: Turns::new(REVIEWS_PER_SOURCE),
+            users: Turns::new(REVIEWS_PER_USER),
             token_reviews: Semaphore::new(CONCURRENT_REVIEWS),
             access_reviews: Semaphore::new(CONCURRENT_REVIEWS),
             warnings: Throttle::default(),
         }
     }
 
-    pub(super) async fn token(&self, token: &str) -> Result<Option<Arc<Identity>>, ReviewFailed> {
+    /// With no `audience`, the token must be meant for the API server.
+    pub(super) async fn token(
+        &self,
+        token: &str,
+        audience: Option<&str>,
+        source: IpAddr,
+    ) -> Result<Option<Arc<Identity>>, ReviewFailed> {
+        let key = sha256(format!("{audience:?}{token}").as_bytes());
+        if let Some(known) = self.tokens.peek(&key) {
+            return known;
+        }
+        let crowded = || ReviewFailed::Crowded(source);
+        let _waiting = self.waiting_tokens.take(source).ok_or_else(crowded)?;
+        let turn = timeout(TURN_WAIT, self.sources.wait(source)).await.map_err(|_| crowded())?;
         let fetch = async {
-            let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: None };
+            turn.charge();
+            let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: audience.map(|it| vec![it.into()]) };
             let reviewed = self.create(&self.token_reviews, TokenReview { spec, ..TokenReview::default() }).await;
             let identity = reviewed.map(|review| {
-                let user = review.status.filter(|status| status.authenticated == Some(true))?.user?;
+                let status = review.status.filter(|status| status.authenticated == Some(true))?;
+                let is_meant = audience.is_none_or(|wanted| status.audiences.iter().flatten().any(|it| it == wanted));
+                let user = status.user.filter(|_| is_meant)?;
                 let groups = user.groups.unwrap_or_default();
                 Some(Arc::new(Identity { name: user.username?, uid: user.uid, groups, extra: user.extra }))
             });
+            if !matches!(identity, Ok(None)) {
+                turn.refund();
+            }
             let lifetime = lifetime(identity.as_ref().map(Option::is_some).ok(), TOKEN_LIFETIME);
             (identity, lifetime)
         };
-        let mut answer = pin!(self.tokens.get(sha256(token.as_bytes()), fetch));
-        if let Poll::Ready(cached) = futures::poll!(&mut answer) {
-            return cached;
-        }
-        let _waiting = self.waiting_tokens.try_acquire().map_err(|_| {
-            self.failure(format!("{WAITING_TOKENS} requests already wait for the API server to review a token"))
-        })?;
-        answer.await
+        self.tokens.get(key, fetch).await
     }
 
-    /// Asks about all nodes first, so that the calls for a scraper do not grow with the fleet.
     pub(super) async fn allows(
         &self,
         caller: &Identity,
@@ -146,9 +169,20 @@ impl Reviewer {
                 }),
                 non_resource_attributes: None,
             };
+            let _turn = self.users.wait(caller.name.clone()).await;
             let reviewed =
                 self.create(&self.access_reviews, SubjectAccessReview { spec, ..SubjectAccessReview::default() }).await;
-            let allowed = reviewed.map(|review| review.status.is_some_and(|status| status.allowed));
+            let allowed = reviewed.and_then(|review| {
+                let status = review.status.unwrap_or_default();
+                // An authorizer that could not decide has not said no, so that must revoke nothing.
+                match status
+                    .evaluation_error
+                    .filter(|error| !error.is_empty() && !status.allowed && status.denied != Some(true))
+                {
+                    Some(error) => Err(self.failure(format!("the API server could not decide: {}", printable(&error)))),
+                    None => Ok(status.allowed),
+                }
+            });
             let lifetime = lifetime(allowed.clone().ok(), ALLOW_LIFETIME);
             (allowed, lifetime)
         };
@@ -170,7 +204,7 @@ impl Reviewer {
         if self.warnings.allow() {
             warn!("{reason}");
         }
-        ReviewFailed(reason.into())
+        ReviewFailed::Unanswered(reason.into())
     }
 }
 

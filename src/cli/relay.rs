@@ -14,7 +14,6 @@ use crate::nodes::NamePolicy;
 use crate::relay::{Backend, Policy, ReachPolicy, Relay, SteeringPolicy};
 use crate::telemetry::init_logging;
 
-const PRIVATE_RANGES: &str = "10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10,fc00::/7";
 const SHORTEST_LEASE: Duration = Duration::from_secs(10);
 const LONGEST_LEASE: Duration = Duration::from_hours(24);
 
@@ -22,7 +21,7 @@ const LONGEST_LEASE: Duration = Duration::from_hours(24);
 #[derive(clap::Args)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
 #[command(
-    after_help = "Examples:\n  edgegate relay --kubeconfig relay.kubeconfig\n  edgegate relay --capture-10250   for prometheus-operator\n  edgegate relay --reach-port 9100 --reach-pods   for node-exporter and labelled pods"
+    after_help = "Examples:\n  edgegate relay --kubeconfig relay.kubeconfig\n  edgegate relay --capture-10250   for prometheus-operator\n  edgegate relay --reach-port 9100 --reach-pods --reach-range 192.168.0.0/16   for node-exporter and labelled pods"
 )]
 pub(super) struct Arguments {
     /// Default: the pod's service account
@@ -55,8 +54,8 @@ pub(super) struct Arguments {
     /// Also capture the declared ports of edge pods labelled edgegate/reach=true, as with the gateway's reach.pods
     #[arg(long)]
     reach_pods: bool,
-    /// Capture those ports only at addresses in these ranges; repeatable
-    #[arg(long, value_name = "CIDR", value_parser = crate::config::address_range, value_delimiter = ',', default_value = PRIVATE_RANGES)]
+    /// The ranges of edges' and their pods' addresses, in which those ports are captured; repeatable
+    #[arg(long, value_name = "CIDR", value_parser = crate::config::address_range, value_delimiter = ',')]
     reach_range: Vec<IpNet>,
     /// The CA that signs kubelets' serving certificates [default: the one that signs the API server's]
     #[arg(long, value_name = "FILE")]
@@ -88,6 +87,9 @@ pub(super) struct Arguments {
     /// How long the rules stay in force without a relay, once no gateway answers through them either
     #[arg(long, value_name = "DURATION", value_parser = lease, default_value = "5m")]
     lease: Duration,
+    /// A token for the audience edgegate-relay, which proves to gateways that a relay is at this address
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
     /// For the chart's probes
     #[arg(long, hide = true)]
     probe_socket: Option<PathBuf>,
@@ -117,6 +119,11 @@ impl Arguments {
         let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace)?;
         let node_ports: Vec<_> = self.reach_port.into_iter().map(NonZeroU16::get).collect();
         let is_reaching = self.reach_pods || !node_ports.is_empty();
+        anyhow::ensure!(
+            !is_reaching || !self.reach_range.is_empty(),
+            "--reach-port and --reach-pods need --reach-range. Edges report their own addresses, and could otherwise \
+             draw connections meant for any other host. Give the ranges of edges and their pods, as in 192.168.0.0/16"
+        );
         let credentials = is_reaching.then(|| Credentials::of(&cluster, self.reach_ca.as_deref())).transpose()?;
         let reach = ReachPolicy { node_ports, pods: self.reach_pods, ranges: self.reach_range };
         let relay = Relay {
@@ -134,6 +141,7 @@ impl Arguments {
             gateway_service: self.gateway_service,
             hands_over: self.hand_over,
             probe_socket: self.probe_socket,
+            token_file: self.token_file,
             host_addresses: self.host_address,
             names: NamePolicy { address_ranges: self.address_range },
             policy: Policy {

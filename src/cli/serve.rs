@@ -8,7 +8,9 @@ use crate::telemetry::init_logging;
 
 /// Run the gateway
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  edgegate serve   in a pod, with every default\n  edgegate serve --config edgegate.yaml")]
+#[command(
+    after_help = "Examples:\n  edgegate serve   in a pod, with every default\n  edgegate serve --config edgegate.yaml"
+)]
 pub(super) struct Arguments {
     /// The settings file [default: every setting's default, with the pod's service account]
     #[arg(long, value_name = "FILE")]

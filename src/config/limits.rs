@@ -26,6 +26,8 @@ pub struct Limits {
     pub tunnel_message: Size,
     #[serde(deserialize_with = "count")]
     pub streams_per_node: usize,
+    #[serde(deserialize_with = "count")]
+    pub reach_streams_per_node: usize,
     pub stream_buffer: Size,
     pub spool_per_stream: Size,
     pub spool_total: Size,
@@ -53,6 +55,7 @@ impl Default for Limits {
             caller_silence: Duration::from_mins(10),
             tunnel_message: Size::kib(1 << 10),
             streams_per_node: 256,
+            reach_streams_per_node: 256,
             stream_buffer: Size::kib(256),
             spool_per_stream: Size::kib(1 << 20),
             spool_total: Size::kib(4 << 20),
@@ -86,6 +89,7 @@ impl Limits {
         }
         for (key, count) in [
             ("streamsPerNode", self.streams_per_node),
+            ("reachStreamsPerNode", self.reach_streams_per_node),
             ("fleetAddresses", self.fleet_addresses),
             ("unauthenticatedConnections", self.unauthenticated_connections),
             ("connections", self.connections),

@@ -134,25 +134,39 @@ pub enum Approve {
 pub struct Certificates {
     #[serde(deserialize_with = "units::switch")]
     pub fleet: bool,
-    #[serde(deserialize_with = "units::switch")]
-    pub batches: bool,
     #[serde(deserialize_with = "units::ranges")]
     pub address_ranges: Vec<IpNet>,
 }
 
 impl Default for Certificates {
     fn default() -> Self {
-        Self { fleet: true, batches: false, address_ranges: Vec::new() }
+        Self { fleet: true, address_ranges: Vec::new() }
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Clients {
     pub ca_file: Option<PathBuf>,
     pub allowed_subjects: Vec<String>,
     #[serde(deserialize_with = "units::switch")]
     pub review_each_node: bool,
+    #[serde(deserialize_with = "units::ranges")]
+    pub address_ranges: Vec<IpNet>,
+    #[serde(deserialize_with = "units::ranges")]
+    pub relay_ranges: Vec<IpNet>,
+}
+
+impl Default for Clients {
+    fn default() -> Self {
+        Self {
+            ca_file: None,
+            allowed_subjects: Vec::new(),
+            review_each_node: true,
+            address_ranges: Vec::new(),
+            relay_ranges: Vec::new(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -192,12 +206,6 @@ pub struct Reach {
     pub node_ports: Vec<u16>,
     #[serde(deserialize_with = "units::switch")]
     pub pods: bool,
-}
-
-impl Reach {
-    pub fn is_on(&self) -> bool {
-        self.pods || !self.node_ports.is_empty()
-    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

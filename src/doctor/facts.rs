@@ -6,18 +6,19 @@ use std::time::{Duration, SystemTime};
 use http::Request;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Csr;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{self as core, ConfigMap, Pod, ServiceAccount};
+use k8s_openapi::api::core::v1::{self as core, ConfigMap, ServiceAccount};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 
+use super::api_server::ApiServerProcess;
 use super::attempt::Attempt;
-use super::local::{Rules, api_server_arguments};
+use super::local::Rules;
 use super::probe::Probe;
 use super::setup::SetupFacts;
 use super::symptom::Symptom;
-use super::workloads::{GATEWAY, Workloads, address_of};
+use super::workloads::{GATEWAY, Workloads, address_of, addresses_of};
 use super::{Doctor, rights};
 use crate::config::EDGED_PORT;
 use crate::kube::{CLOUDCORE, Cluster, call};
@@ -40,7 +41,7 @@ pub(super) struct ClusterFacts {
     /// How far this host's clock is ahead of the API server's, in seconds.
     pub clock_ahead: Option<i64>,
     pub is_on_api_host: bool,
-    pub api_server_arguments: Option<Vec<String>>,
+    pub api_server: Option<ApiServerProcess>,
     pub rules: Option<Rules>,
     pub gateway_user: String,
     pub missing_rights: Option<Vec<String>>,
@@ -78,9 +79,9 @@ impl ClusterFacts {
         let settings = workloads.and_then(|workloads| workloads.settings()?.ok());
         let clock_ahead = clock_ahead(cluster).await;
         Self {
-            api_server_arguments: static_pod_arguments(cluster)
+            api_server: ApiServerProcess::in_static_pod(cluster)
                 .await
-                .or_else(|| is_on_api_host.then(api_server_arguments).flatten()),
+                .or_else(|| is_on_api_host.then(ApiServerProcess::on_this_host).flatten()),
             rules: if is_on_api_host { Rules::read().await } else { None },
             missing_rights: if user_exists {
                 rights::missing(cluster, &gateway_user, settings.as_ref()).await.ok()
@@ -107,8 +108,14 @@ impl ClusterFacts {
 
     /// The value of one of the API server's flags: `None` if they cannot be seen.
     pub(super) fn flag(&self, name: &str) -> Option<&str> {
-        let mut arguments = self.api_server_arguments.as_ref()?.iter().rev();
-        Some(arguments.find_map(|argument| argument.strip_prefix(name)?.strip_prefix('=')).unwrap_or_default())
+        Some(self.api_server.as_ref()?.flag(name))
+    }
+
+    /// Whether the API server or a cloud node has this address too.
+    pub(super) fn is_cloud_host(&self, address: &Address) -> bool {
+        let mut of_nodes = self.workloads().into_iter().flat_map(|it| &it.cloud_nodes).flat_map(addresses_of);
+        address.ip().is_some_and(|ip| self.api_addresses.contains(&ip))
+            || of_nodes.any(|text| text.parse().is_ok_and(|held: Address| held == *address))
     }
 }
 
@@ -119,14 +126,6 @@ async fn clock_ahead(cluster: &Cluster) -> Option<i64> {
         .parse_timestamp(response.headers().get("date")?.as_bytes())
         .ok()?;
     Some(Timestamp::now().as_second() - theirs.as_second())
-}
-
-async fn static_pod_arguments(cluster: &Cluster) -> Option<Vec<String>> {
-    let pods = Api::<Pod>::namespaced(cluster.client.clone(), "kube-system");
-    let pod =
-        call(pods.list(&ListParams::default().labels("component=kube-apiserver").limit(1))).await.ok()?.items.pop()?;
-    let container = pod.spec?.containers.into_iter().next()?;
-    Some(container.command.into_iter().chain(container.args).flatten().collect())
 }
 
 async fn pending_request(cluster: &Cluster, clock_ahead: i64) -> Option<(String, bool)> {
@@ -147,6 +146,8 @@ pub(super) struct NodeFacts {
     pub clock_ahead: Option<Duration>,
     /// The address that the API server is expected to dial.
     pub address: Option<Address>,
+    /// The host of the proxy that the API server's environment gives it for that address.
+    pub https_proxy: Option<String>,
     pub symptom: Symptom,
     /// What the API server answered.
     pub answer: String,
@@ -169,19 +170,22 @@ impl NodeFacts {
                 Address::Ip(ip) if cluster.is_on_api_host => {
                     Probe::of(SocketAddr::new(*ip, node.kubelet_port?), None).await
                 }
-                Address::Ip(ip) if cluster.has_chart() => {
-                    Probe::as_relayed(gateway?, SocketAddr::new(*ip, node.kubelet_port?)).await
-                }
+                // The relay would name the node, and only a relay may.
+                Address::Ip(_) if cluster.has_chart() => Probe::of(gateway?, Some(&node.name)).await,
                 Address::Ip(_) => Probe::of(gateway?, None).await,
                 Address::Dns(name) => Probe::of(gateway?, Some(name)).await,
             })
         };
         let (Attempt { symptom, answer }, gateway, as_dialled) =
             tokio::join!(Attempt::make(&doctor.cluster, name, ATTEMPT), by_name, as_dialled);
+        let https_proxy = address.as_ref().and_then(|address| proxy_to(address, &node, cluster));
+        let dials_as_we_do =
+            https_proxy.is_none() && cluster.api_server.as_ref().is_some_and(ApiServerProcess::shows_environment);
         // If a connection can be made, a timeout means that edged is silent and not that the network is at
         // fault.
         let symptom = symptom.unwrap_or(match &as_dialled {
-            Some(Probe::Answered { .. }) if cluster.is_on_api_host => Symptom::EdgedFailed,
+            Some(Probe::Answered { .. }) if cluster.is_on_api_host && dials_as_we_do => Symptom::EdgedFailed,
+            Some(Probe::Answered { .. }) if cluster.is_on_api_host => Symptom::Unknown,
             _ => Symptom::NoConnection,
         });
         let lease = call(Api::<Lease>::namespaced(client.clone(), "kube-node-lease").get(name)).await.ok();
@@ -190,6 +194,7 @@ impl NodeFacts {
         Some(Self {
             is_ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
             clock_ahead: renewed.and_then(|renewed| renewed.duration_since(SystemTime::now()).ok()),
+            https_proxy,
             node,
             address,
             symptom,
@@ -198,6 +203,13 @@ impl NodeFacts {
             as_dialled,
         })
     }
+}
+
+fn proxy_to(address: &Address, node: &Node, cluster: &ClusterFacts) -> Option<String> {
+    let port = node.kubelet_port?;
+    let authority =
+        address.ip().map_or_else(|| format!("{address}:{port}"), |ip| SocketAddr::new(ip, port).to_string());
+    cluster.api_server.as_ref()?.proxy_to(&format!("https://{authority}").parse().ok()?)
 }
 
 fn dialled_address(node: &core::Node, cluster: &ClusterFacts) -> Option<Address> {

@@ -2,6 +2,7 @@
 //!
 //! The API server's own attempt says how far a request gets. The other facts say why it stops.
 
+use super::api_server::ApiServerProcess;
 use super::facts::{ClusterFacts, NodeFacts};
 use super::platform::NO_EGRESS_PROXY;
 use super::probe::Probe;
@@ -9,9 +10,10 @@ use super::report::{Finding, Hop};
 use super::setup::{INSTALL, UPGRADE};
 use super::symptom::Symptom;
 use crate::config::EDGED_PORT;
-use crate::nodes::Holder;
+use crate::nodes::{Holder, SECOND_ADDRESS};
 
 const SKEW_SECONDS: u64 = 60;
+const NO_PROXY: &str = "Add the edges' address ranges to NO_PROXY in the API server's environment, and restart it.";
 const SYNC_CLOCKS: &str = "Synchronize the clocks of the API server, the gateway and the edge, with NTP for example.";
 
 type Check = fn(&ClusterFacts, &NodeFacts) -> Finding;
@@ -95,7 +97,22 @@ fn clocks(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
 }
 
 fn address(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
+    if let Some(proxy) = facts.https_proxy.as_ref().filter(|_| facts.symptom > Symptom::NotTried) {
+        let detail = format!("HTTPS_PROXY has the API server dial the node through {proxy}: {}", facts.answer);
+        return Finding::broken("https-proxy", detail, NO_PROXY).broken_only_if(facts.symptom < Symptom::NotValidYet);
+    }
     match (facts.symptom, &facts.address) {
+        (Symptom::HttpsProxy, _) => Finding::broken(
+            "https-proxy",
+            format!("the API server dials the node through its HTTPS_PROXY: {}", facts.answer),
+            NO_PROXY,
+        ),
+        (_, Some(address)) if cluster.is_cloud_host(address) => Finding::broken(
+            "address-taken",
+            format!("{address} is also the API server's or a cloud node's, so the node gets no certificate for it"),
+            SECOND_ADDRESS,
+        )
+        .broken_only_if(facts.symptom != Symptom::Healthy),
         (Symptom::Unresolved, _) => Finding::broken(
             "hostname-unresolved",
             format!("the API server dials the node by a name that it cannot resolve: {}", facts.answer),
@@ -115,9 +132,7 @@ fn address(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
             "Set modules.edged.nodeIP on the edge.",
         )
         .broken_only_if(facts.symptom <= Symptom::NoConnection),
-        (_, Some(address)) if cluster.api_server_arguments.is_some() => {
-            Finding::ok(format!("the API server dials {address}"))
-        }
+        (_, Some(address)) if cluster.api_server.is_some() => Finding::ok(format!("the API server dials {address}")),
         (_, Some(address)) => {
             Finding::ok(format!("the API server probably dials {address}; its flags cannot be seen from here"))
         }
@@ -177,6 +192,28 @@ fn port(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
 }
 
 fn redirect(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
+    let hint = match cluster.api_server.as_ref().is_some_and(ApiServerProcess::shows_environment) {
+        true => "",
+        false => {
+            " The API server's environment cannot be seen from here; an HTTPS_PROXY in it must not apply to edges."
+        }
+    };
+    if facts.symptom == Symptom::Unknown {
+        return Finding::broken(
+            "unknown",
+            format!("doctor does not know why the request fails: {}", facts.answer),
+            format!(
+                "Look for the request in the gateway's log. If it is not there, something on the way answers.{hint}"
+            ),
+        );
+    }
+    if facts.symptom == Symptom::ProxyInFront {
+        return Finding::broken(
+            "proxy-in-front",
+            format!("a proxy or a load balancer answers in the gateway's place: {}", facts.answer),
+            "Have it pass TCP through to the gateway's port unchanged, without ending TLS and without a PROXY header.",
+        );
+    }
     if facts.symptom != Symptom::NoConnection {
         return passed(facts, Symptom::NoConnection, "the API server's connection reaches a listener");
     }
@@ -184,10 +221,11 @@ fn redirect(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
         .rules
         .as_ref()
         .map(|rules| rules.has_relay || facts.node.kubelet_port.is_some_and(|port| rules.dnat_target(port).is_some()));
-    let caveat = if has_rule.is_some() {
-        ""
-    } else {
-        " The rules cannot be seen from here; run doctor as root on the API server's host to be sure."
+    let caveat = match has_rule {
+        Some(_) => hint.into(),
+        None => format!(
+            " The rules cannot be seen from here; run doctor as root on the API server's host to be sure.{hint}"
+        ),
     };
     let dead = facts.gateway.as_ref().and_then(|(target, probe)| Some((target, probe.failure()?)));
     match (has_rule, dead) {
@@ -278,12 +316,18 @@ fn certificate(cluster: &ClusterFacts, facts: &NodeFacts) -> Finding {
         Symptom::NoCertificate => Finding::broken(
             "no-certificate",
             format!("the handshake ends without a certificate: {}", facts.answer),
-            "The gateway's log says why. With certificates.fleet off, run `edgegate relay` on the API server's host.",
+            "The gateway's log says why. With certificates.fleet off, run `edgegate relay` on the API server's host. \
+             A relay on a host that is neither that one nor a Node must be in clients.relayRanges.",
         ),
         Symptom::Expired => Finding::broken(
             "certificate-expired",
             rejected,
             format!("The gateway's log says why it was not renewed. {SYNC_CLOCKS}"),
+        ),
+        Symptom::TakenForOutsider => Finding::broken(
+            "outsider",
+            format!("the gateway does not know the address that the API server dials from: {}", facts.answer),
+            "Add that address, which the gateway's log names, to clients.addressRanges.",
         ),
         Symptom::WrongName if is_edgegate => {
             Finding::broken("certificate-lacks-address", rejected, "`edgegate nodes` says why the address is left out.")
@@ -364,7 +408,8 @@ fn client(_: &ClusterFacts, facts: &NodeFacts) -> Finding {
 }
 
 fn tunnel(_: &ClusterFacts, facts: &NodeFacts) -> Finding {
-    const REFUSALS: [(&str, &str); 4] = [
+    const REFUSALS: [(&str, &str); 5] = [
+        ("fails at the tunnel port", "proxy-in-front"),
         ("allowSharedIdentity", "shared-identity"),
         ("it has expired", "expired-identity"),
         ("not valid yet", "clock-skew"),

@@ -4,15 +4,6 @@ use std::net::SocketAddr;
 
 use crate::relay::run_program;
 
-/// The command line of a kube-apiserver that runs here.
-pub(super) fn api_server_arguments() -> Option<Vec<String>> {
-    std::fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
-        let command = std::fs::read_to_string(process.path().join("cmdline")).ok()?;
-        let arguments: Vec<_> = command.split('\0').map(String::from).collect();
-        arguments.first()?.ends_with("kube-apiserver").then_some(arguments)
-    })
-}
-
 #[derive(Debug, Default)]
 pub(super) struct Rules {
     listing: String,

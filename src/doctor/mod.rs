@@ -1,5 +1,6 @@
 //! Why a node is unreachable. Facts are gathered first; each hop is then a plain function of them.
 
+mod api_server;
 mod attempt;
 mod before;
 mod cloud_stream;

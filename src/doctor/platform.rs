@@ -6,6 +6,7 @@ use kube::ResourceExt;
 use super::report::Finding;
 use super::workloads::Workloads;
 use crate::config::Config;
+use crate::nodes::EDGE_LABEL;
 
 const OLDEST_MINOR: u32 = 22;
 /// From this KubeEdge release on, an edge's certificate names its node.
@@ -85,6 +86,19 @@ pub(super) fn old_edges(edges: &[Node], settings: &Config) -> Option<Finding> {
             "Set tunnel.allowSharedIdentity, which lets any such edge claim the name of another; see docs/security.md.",
         )
     })
+}
+
+pub(super) fn unlabelled_edges(workloads: &Workloads) -> Option<Finding> {
+    let (first, count) = (workloads.unlabelled_edges.first()?.name_any(), workloads.unlabelled_edges.len());
+    Some(Finding::warning(
+        "unlabelled-edge",
+        format!(
+            "nodes that KubeEdge has written and that lack the edge label are not served: {count}, such as {first}"
+        ),
+        format!(
+            "kubectl label node {first} {EDGE_LABEL}= (if it runs a kubelet now, delete the Node and join it again)"
+        ),
+    ))
 }
 
 /// The minor and patch numbers of `v1.MINOR.PATCH…`.

@@ -7,16 +7,14 @@ use std::time::Duration;
 
 use http::StatusCode;
 use rustls::pki_types::ServerName;
-use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use crate::net::fetch;
-use crate::pki::{Summary, inspecting_client};
+use crate::pki::{OUTSIDER_NAMES, Summary, inspecting_client};
 use crate::wire::NodeName;
-use crate::wire::proxy::proxy_header;
 
 const STEP: Duration = Duration::from_secs(3);
 
@@ -30,29 +28,13 @@ pub(crate) enum Probe {
 
 impl Probe {
     pub(crate) async fn of(address: SocketAddr, server_name: Option<&NodeName>) -> Self {
-        Self::connect(address, server_name, None).await
-    }
-
-    /// Behind the PROXY header that a relay would send for `destination`.
-    pub(crate) async fn as_relayed(gateway: SocketAddr, destination: SocketAddr) -> Self {
-        Self::connect(gateway, None, Some(destination)).await
-    }
-
-    async fn connect(address: SocketAddr, server_name: Option<&NodeName>, destination: Option<SocketAddr>) -> Self {
-        let mut socket = match timeout(STEP, TcpStream::connect(address)).await {
+        let socket = match timeout(STEP, TcpStream::connect(address)).await {
             Ok(Ok(socket)) => socket,
             Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => return Self::Closed,
             Ok(Err(error)) => return Self::Unreachable(error.to_string()),
             Err(_) => return Self::Unreachable(format!("no answer in {STEP:?}")),
         };
-        let talk = async {
-            if let Some(destination) = destination {
-                let source = socket.local_addr().ok().filter(|own| own.is_ipv4() == destination.is_ipv4());
-                socket.write_all(&proxy_header(source.unwrap_or(destination), destination).ok()?).await.ok()?;
-            }
-            converse(socket, address, server_name).await
-        };
-        timeout(STEP, talk).await.ok().flatten().unwrap_or(Self::NoHandshake)
+        timeout(STEP, converse(socket, address, server_name)).await.ok().flatten().unwrap_or(Self::NoHandshake)
     }
 
     /// Why no connection could be made.
@@ -64,8 +46,11 @@ impl Probe {
         }
     }
 
+    /// `None` also where the gateway takes this host for an outsider.
     pub(crate) fn certificate(&self) -> Option<&Summary> {
-        if let Self::Answered { certificate, .. } = self { Some(certificate) } else { None }
+        let Self::Answered { certificate, .. } = self else { return None };
+        let is_outsiders = certificate.addresses.iter().any(|name| OUTSIDER_NAMES.contains(&name.to_string().as_str()));
+        (!is_outsiders).then_some(certificate)
     }
 }
 

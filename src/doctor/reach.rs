@@ -80,7 +80,8 @@ fn judge(what: &str, answer: Option<String>) -> Finding {
         _ => Finding::warning(
             "reach-not-captured",
             format!("{what} does not answer the API server"),
-            "Check that the relay has --reach-port or --reach-pods, that the address is within its --reach-range, \
+            "Check that the relay has --reach-port or --reach-pods, that the address is within its --reach-range \
+             (the chart's relay.reachRanges), \
              and that nothing in the cloud holds that address.",
         ),
     }

@@ -11,12 +11,13 @@ use crate::kube::{ApiError, Cluster, call};
 /// Verb, API group, resource, and the object as `NAMESPACE/NAME`, where `~` is KubeEdge's namespace.
 type Right = (&'static str, &'static str, &'static str, &'static str);
 
-const ALWAYS: [Right; 7] = [
+const ALWAYS: [Right; 8] = [
     ("watch", "", "nodes", "/"),
     ("watch", "", "services", "/"),
     ("watch", "discovery.k8s.io", "endpointslices", "default/kubernetes"),
     ("patch", "", "nodes/status", "/"),
     ("get", "", "pods", "/"),
+    ("list", "", "pods", "/"),
     ("create", "authentication.k8s.io", "tokenreviews", "/"),
     ("create", "authorization.k8s.io", "subjectaccessreviews", "/"),
 ];

@@ -83,6 +83,7 @@ impl SetupFacts {
             ("network", platform::cilium(workloads)),
             ("egress", platform::egress_proxy(workloads)),
             ("edges", workloads.chart.as_ref().and(platform::old_edges(around.edges, &self.settings))),
+            ("labels", platform::unlabelled_edges(workloads)),
             ("cloudcore", self.cloudcore()),
             ("cloudstream", self.cloud_stream()),
             ("settings", self.settings()),
@@ -179,8 +180,8 @@ impl SetupFacts {
             return (workloads.cloudcore.is_none() && !around.has_local_relay).then(|| {
                 Finding::warning(
                     "no-relay",
-                    "no relay is in sight, so a user who may create nodes/proxy on one edge node can port-forward to a pod on any other",
-                    "Run `edgegate relay` on the API server's host, or give that right only to administrators.",
+                    "no relay is in sight, so port-forward is refused unless the gateway can tell which node was dialled",
+                    "Run `edgegate relay` on the API server's host.",
                 )
             });
         }

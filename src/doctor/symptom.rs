@@ -4,17 +4,23 @@
 
 use http::StatusCode;
 
+use crate::pki::OUTSIDER_NAMES;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Symptom {
     // In the order of the path, so that `>` reads as "got further than".
     NoPodToTry,
     NotTried,
+    Unknown,
     Unresolved,
     EgressProxy,
+    HttpsProxy,
     NoConnection,
+    ProxyInFront,
     NoCertificate,
     NotValidYet,
     Expired,
+    TakenForOutsider,
     WrongName,
     UnknownIssuer,
     ClientRejected,
@@ -27,14 +33,22 @@ pub(crate) enum Symptom {
     Healthy,
 }
 
-const BY_TEXT: [(&str, Symptom); 25] = [
+const BY_TEXT: [(&str, Symptom); 32] = [
     ("has no tunnel", Symptom::NoTunnel),
     ("limits.streamsPerNode", Symptom::Full),
     ("limits.connections", Symptom::Full),
     ("deploy/rbac.yaml", Symptom::GatewayLacksRights),
     ("edgegate: user", Symptom::ClientForbidden),
+    ("a proxy in front ends TLS", Symptom::ProxyInFront),
     ("edgegate: give a valid", Symptom::ClientRejected),
     ("edgegate:", Symptom::EdgedFailed),
+    ("proxyconnect tcp", Symptom::HttpsProxy),
+    ("does not look like a TLS handshake", Symptom::ProxyInFront),
+    ("gave HTTP response to HTTPS client", Symptom::ProxyInFront),
+    // The error pages of nginx, HAProxy and Apache, and Envoy's words.
+    ("</html>", Symptom::ProxyInFront),
+    ("upstream connect error", Symptom::ProxyInFront),
+    ("no healthy upstream", Symptom::ProxyInFront),
     ("proxy error from", Symptom::EgressProxy),
     ("No agent available", Symptom::EgressProxy),
     ("no such host", Symptom::Unresolved),
@@ -59,10 +73,39 @@ impl Symptom {
     pub(crate) fn of(status: StatusCode, text: &str) -> Self {
         match (status, BY_TEXT.iter().find(|(marker, _)| text.contains(marker))) {
             (StatusCode::OK, _) => Self::Healthy,
+            _ if OUTSIDER_NAMES.iter().any(|name| text.contains(&format!("valid for {name},"))) => {
+                Self::TakenForOutsider
+            }
             (_, Some((_, symptom))) => *symptom,
-            (StatusCode::NOT_FOUND, None) => Self::NotEdgegate,
-            (StatusCode::INTERNAL_SERVER_ERROR, None) => Self::EdgedFailed,
-            (_, None) => Self::NoConnection,
+            (StatusCode::NOT_FOUND, None) if text.contains("404 page not found") => Self::NotEdgegate,
+            // edged's own health check lists what failed.
+            (StatusCode::INTERNAL_SERVER_ERROR, None) if text.contains("check failed") => Self::EdgedFailed,
+            (_, None) => Self::Unknown,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_proxy_is_named_by_its_words_and_nothing_else_is_guessed() {
+        for (status, text, symptom) in [
+            (
+                503,
+                "error trying to reach service: proxyconnect tcp: dial tcp 10.0.0.9:3128: refused",
+                Symptom::HttpsProxy,
+            ),
+            (502, "<html><body><h1>502 Bad Gateway</h1><center>nginx</center></body></html>", Symptom::ProxyInFront),
+            (503, "tls: first record does not look like a TLS handshake", Symptom::ProxyInFront),
+            (503, "x509: certificate is valid for 0.0.0.0, not 192.168.1.100", Symptom::TakenForOutsider),
+            (503, "x509: certificate is valid for 10.0.0.0, not 192.168.1.100", Symptom::WrongName),
+            (503, "error trying to reach service: Forbidden", Symptom::Unknown),
+            (404, "no route", Symptom::Unknown),
+            (500, "oops", Symptom::Unknown),
+        ] {
+            assert_eq!(Symptom::of(status.try_into().unwrap(), text), symptom, "{text}");
         }
     }
 }

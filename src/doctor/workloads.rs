@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use crate::config::Config;
 use crate::kube::{ApiError, CLOUDCORE, CloudcoreSettings, Cluster, call};
-use crate::nodes::EDGE_LABEL;
+use crate::nodes::{EDGE_LABEL, Role};
 
 /// The chart's Deployment and account, and the gateway's container.
 pub(super) const GATEWAY: &str = "edgegate";
@@ -25,6 +25,7 @@ pub(super) struct Workloads {
     /// As in `v1.34.3+k3s1`.
     pub kubernetes: String,
     pub cloud_nodes: Vec<Node>,
+    pub unlabelled_edges: Vec<Node>,
     pub cloudcore: Option<Deployment>,
     pub cloudcore_config: Option<ConfigMap>,
     pub cloudcore_pods: Vec<Pod>,
@@ -39,7 +40,9 @@ pub(super) struct Workloads {
 impl Workloads {
     pub(super) async fn read(cluster: &Cluster) -> Result<Self, ApiError> {
         let not_edges = ListParams::default().labels(&format!("!{EDGE_LABEL}"));
-        let cloud_nodes = call(Api::<Node>::all(cluster.client.clone()).list(&not_edges)).await?.items;
+        let others = call(Api::<Node>::all(cluster.client.clone()).list(&not_edges)).await?;
+        let (cloud_nodes, unlabelled_edges): (Vec<_>, _) =
+            others.into_iter().partition(|node| Role::of(node) == Role::Cloud);
         // An edge can create pods with any labels on itself, so those are left out.
         let pods = async |namespace: &str, labels: &str| {
             let api = Api::<Pod>::namespaced(cluster.client.clone(), namespace);
@@ -72,6 +75,7 @@ impl Workloads {
             cilium_config: call(system_maps.get_opt("cilium-config")).await?,
             cloudcore,
             cloud_nodes,
+            unlabelled_edges,
         })
     }
 

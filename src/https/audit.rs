@@ -1,7 +1,7 @@
 //! One request's audit line and metrics. They are written on drop, so a cancelled request counts too.
 
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use http::Response;
 
@@ -18,7 +18,7 @@ impl RequestAudit {
     pub(crate) fn new(caller: Arc<Caller>, route: &'static str) -> Self {
         let record = AuditRecord {
             peer: Some(caller.peer),
-            claimed_source: caller.claimed_source,
+            claimed_source: Some(caller.source).filter(|source| *source != caller.peer),
             protocol: Some(caller.protocol),
             route,
             ..AuditRecord::default()
@@ -44,6 +44,7 @@ impl RequestAudit {
     }
 
     pub(crate) fn refuse(mut self, refusal: Refusal, is_upgrade: bool) -> Response<Body> {
+        self.caller.slot.protect_for(Duration::ZERO);
         self.end(refusal.ending, Some(refusal.message.clone()));
         let response = refusal.into_response(is_upgrade);
         self.record.status = Some(response.status().as_u16());

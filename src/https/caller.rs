@@ -1,23 +1,24 @@
 //! One caller's connection, and who is at the other end.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderName, StatusCode};
 use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Context, Refusal};
-use crate::auth::Identity;
-use crate::net::PendingSlot;
+use crate::auth::{Identity, Permit, ReviewFailed};
+use crate::net::{PendingSlot, Place};
 use crate::nodes::Claim;
 use crate::pki::{CallerTrust, Summary};
 use crate::telemetry::Held;
 use crate::wire::Protocol;
+use crate::wire::opening::Intermediary;
+use crate::wire::proxy::RelayId;
 
 /// An OIDC token with hundreds of groups fits.
 const MAX_TOKEN: usize = 32 << 10;
@@ -25,10 +26,15 @@ const MAX_TOKEN: usize = 32 << 10;
 const HEAD_WITHOUT_CERTIFICATE: usize = 96 << 10;
 /// A browser cannot set a header on a WebSocket, so it passes its token as a subprotocol.
 const TOKEN_SUBPROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
+/// How long a known caller is safe from being closed to make room, while its right is looked up.
+const REVIEW_GRACE: Duration = Duration::from_secs(10);
+const RELAY_STOPS: &str = "the relay that carries it is stopping";
 
 pub(crate) struct Caller {
     pub peer: SocketAddr,
-    pub claimed_source: Option<SocketAddr>,
+    /// The caller's own end, which is the peer unless that is a relay.
+    pub source: SocketAddr,
+    pub(super) relays: Vec<RelayId>,
     pub claims: Vec<Claim>,
     pub(super) slot: Arc<PendingSlot>,
     pub context: Arc<Context>,
@@ -36,7 +42,13 @@ pub(crate) struct Caller {
     pub(super) certificate: Option<Result<ClientCertificate, String>>,
     /// As in `HTTP/1.1`.
     pub(super) protocol: &'static str,
-    pub(super) admitted: Mutex<Option<(OwnedSemaphorePermit, Held)>>,
+    pub(super) admitted: Mutex<Option<Admission>>,
+}
+
+/// A connection's place under one of two limits.
+pub(super) enum Admission {
+    User { _place: Place<String>, _counted: Held },
+    Anonymous { _place: Place<IpAddr>, _counted: Held },
 }
 
 pub(super) struct ClientCertificate {
@@ -68,29 +80,75 @@ impl Caller {
     pub(crate) async fn authenticate(&self, headers: &HeaderMap) -> Result<Arc<Identity>, Refusal> {
         let identity = match (self.certificate_identity(), bearer_token(headers)) {
             (Some(identity), _) => Some(identity),
-            (None, Some(token)) => self.context.auth.gatekeeper.identify_token(&token).await.map_err(|_| {
-                Refusal::new(
-                    StatusCode::INTERNAL_SERVER_ERROR,
-                    "the token could not be checked; the gateway's log says why",
-                )
-            })?,
+            (None, Some(token)) => {
+                let reviewed = self.context.auth.gatekeeper.identify_token(&token, self.source.ip()).await;
+                reviewed.map_err(|error| match error {
+                    ReviewFailed::Unanswered(_) => Refusal::new(
+                        StatusCode::INTERNAL_SERVER_ERROR,
+                        "the token could not be checked; the gateway's log says why",
+                    ),
+                    ReviewFailed::Crowded(_) => error.into(),
+                })?
+            }
             (None, None) => None,
         };
         let identity = identity.ok_or_else(|| {
-            let rejection = self.certificate.as_ref().and_then(|shown| shown.as_ref().err());
+            let rejection = match &self.certificate {
+                Some(shown) => shown.as_ref().err().cloned(),
+                // The API server adds such headers itself, and says so with one more.
+                None if headers.contains_key("x-forwarded-uri") && !headers.contains_key("via") => None,
+                None => Intermediary::by_headers(headers.keys().map(HeaderName::as_str)).map(|it| it.to_string()),
+            };
             let rejection = rejection.map(|why| format!("; {why}")).unwrap_or_default();
             Refusal::new(
                 StatusCode::UNAUTHORIZED,
                 format!("give a valid client certificate or bearer token{rejection}"),
             )
         })?;
-        self.admit()?;
+        self.slot.protect_for(REVIEW_GRACE);
         Ok(identity)
     }
 
-    /// Counts the connection against another limit from now on, in place of `limits.connections`.
-    pub(crate) fn move_to(&self, place: OwnedSemaphorePermit, counted: Held) {
-        *self.admitted.lock() = Some((place, counted));
+    /// Gives the connection a place in `limits.connections`. Call it once a request is authorized.
+    pub(crate) fn admit(&self, user: &str) -> Result<(), Refusal> {
+        let mut admitted = self.admitted.lock();
+        if admitted.is_none() {
+            let place = self.context.connections.take(user.to_owned()).ok_or_else(|| {
+                Refusal::new(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    "this user has its share of the gateway's connections (limits.connections)",
+                )
+            })?;
+            let counted = Held::new(&self.context.telemetry.metrics.connections);
+            *admitted = Some(Admission::User { _place: place, _counted: counted });
+            self.slot.admitted();
+        }
+        Ok(())
+    }
+
+    /// For a connection that a relay hands to an anonymous caller, which counts against another limit.
+    pub(crate) fn admit_anonymous(&self, place: Place<IpAddr>) {
+        let counted = Held::new(&self.context.telemetry.metrics.reach_connections);
+        *self.admitted.lock() = Some(Admission::Anonymous { _place: place, _counted: counted });
+        self.slot.admitted();
+    }
+
+    pub(crate) fn is_anonymous(&self) -> bool {
+        matches!(*self.admitted.lock(), Some(Admission::Anonymous { .. }))
+    }
+
+    /// Resolves, with the reason, when a stream must be cut although both its ends are still there.
+    pub(crate) async fn cut_off(&self, permit: &Permit) -> String {
+        tokio::select! {
+            reason = self.context.auth.gatekeeper.revocation(permit) => reason,
+            () = self.context.shutdown.departures.of_any(&self.relays) => RELAY_STOPS.into(),
+        }
+    }
+
+    /// Resolves when the connection should close after its open requests.
+    pub(crate) async fn closing(&self) {
+        let shutdown = &self.context.shutdown;
+        shutdown.draining.run_until_cancelled(shutdown.departures.of_any(&self.relays)).await;
     }
 
     pub(super) fn has_certificate(&self) -> bool {
@@ -103,7 +161,7 @@ impl Caller {
         if self.has_certificate() { limit } else { limit.min(HEAD_WITHOUT_CERTIFICATE) }
     }
 
-    /// Whether any request on the connection has authenticated.
+    /// Whether any request on the connection was authorized.
     pub(super) fn is_admitted(&self) -> bool {
         self.admitted.lock().is_some()
     }
@@ -130,18 +188,6 @@ impl Caller {
             *verified_under = generation;
         }
         Some(certificate.identity.clone())
-    }
-
-    fn admit(&self) -> Result<(), Refusal> {
-        let mut admitted = self.admitted.lock();
-        if admitted.is_none() {
-            let place = self.context.connections.clone().try_acquire_owned().map_err(|_| {
-                Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway has too many callers (limits.connections)")
-            })?;
-            *admitted = Some((place, Held::new(&self.context.telemetry.metrics.connections)));
-            self.slot.authenticated();
-        }
-        Ok(())
     }
 }
 

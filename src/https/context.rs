@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::auth::Gatekeeper;
+use super::Departures;
+use crate::auth::{Gatekeeper, Insiders};
 use crate::config::Limits;
+use crate::net::Places;
 use crate::pki::CallerTrust;
 use crate::telemetry::{AuditLog, Metrics};
 
@@ -16,8 +17,8 @@ pub(crate) struct Context {
     pub limits: Limits,
     pub telemetry: Telemetry,
     pub shutdown: Shutdown,
-    /// One permit for each authenticated connection.
-    pub connections: Arc<Semaphore>,
+    /// A place for each connection with an authorized request, held by that request's user.
+    pub connections: Arc<Places<String>>,
 }
 
 pub(crate) struct Auth {
@@ -25,6 +26,8 @@ pub(crate) struct Auth {
     pub trust: CallerTrust,
     /// Verifies tokens, and decides what a caller may do.
     pub gatekeeper: Gatekeeper,
+    /// Decides who may be a relay, and who may see which nodes there are.
+    pub insiders: Insiders,
 }
 
 pub(crate) struct Telemetry {
@@ -37,4 +40,5 @@ pub(crate) struct Shutdown {
     pub tasks: TaskTracker,
     /// Once this is cancelled, connections close after their open requests.
     pub draining: CancellationToken,
+    pub departures: Departures,
 }

@@ -1,22 +1,32 @@
 //! What the server asks of the service behind it. The kubelet port and the admin port each have one.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::{Request, Response};
 use rustls::sign::CertifiedKey;
 
+use super::origin::Origin;
 use super::{Body, Caller};
+use crate::auth::Insiders;
 use crate::nodes::Claim;
 
 pub(crate) trait Handler: Send + Sync + 'static {
-    fn certificate(
-        &self,
-        server_name: Option<&str>,
-        destination: Option<SocketAddr>,
-    ) -> impl Future<Output = anyhow::Result<ServingCertificate>> + Send;
+    fn certificate(&self, hello: Hello<'_>) -> impl Future<Output = anyhow::Result<ServingCertificate>> + Send;
 
     fn handle(&self, request: Request<()>, caller: Arc<Caller>) -> impl Future<Output = Response<Body>> + Send;
+}
+
+/// What is known of a caller when its certificate has to be chosen.
+pub(crate) struct Hello<'a> {
+    pub server_name: Option<&'a str>,
+    pub origin: &'a Origin,
+    pub(super) insiders: &'a Insiders,
+}
+
+impl Hello<'_> {
+    pub(crate) async fn is_from_insider(&self) -> bool {
+        self.origin.is_on_own_host || self.insiders.includes(self.origin.source.ip()).await
+    }
 }
 
 pub(crate) struct ServingCertificate {

@@ -31,7 +31,11 @@ pub(super) async fn serve(
 ) -> anyhow::Result<()> {
     let context = caller.context.clone();
     let reading = timeout(context.limits.request_head, FirstHead::read(&mut socket, caller.head_limit()));
-    let Some(first) = context.shutdown.draining.run_until_cancelled(reading).await else { return Ok(()) };
+    let first = tokio::select! {
+        biased;
+        first = reading => first,
+        () = caller.closing() => return Ok(()),
+    };
     let (is_too_long, long_query);
     (socket.read_ahead, long_query, is_too_long) = match first? {
         Ok(FirstHead::Read { bytes, query }) => (bytes, Mutex::new(query), false),
@@ -55,7 +59,7 @@ pub(super) async fn serve(
             Ok::<_, Infallible>(response.map(|body| ending_apart(body, flushed)))
         })
     });
-    // A caller that fails to authenticate loses its connection, so only known ones get the long wait.
+    // A caller that is refused loses its connection, so only known ones get the long wait.
     let mut connection = pin!(
         Builder::new()
             .timer(TokioTimer::new())
@@ -64,9 +68,10 @@ pub(super) async fn serve(
             .serve_connection(TokioIo::new(socket), service)
             .with_upgrades()
     );
-    let served = match context.shutdown.draining.run_until_cancelled(connection.as_mut()).await {
-        Some(served) => served,
-        None => {
+    let served = tokio::select! {
+        biased;
+        served = connection.as_mut() => served,
+        () = caller.closing() => {
             connection.as_mut().graceful_shutdown();
             connection.await
         }

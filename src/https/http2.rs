@@ -4,6 +4,7 @@
 //! and has no deadline for a stream that is not read.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -35,6 +36,8 @@ const SEND_BUFFER: usize = 128 << 10;
 const EARLY_RESETS: usize = STREAMS as usize;
 /// Streams that we have had to reset for a breach of the protocol. One more ends the connection.
 const FORCED_RESETS: usize = 100;
+/// How long the last stream's end may take to go out.
+const LAST_FRAMES: Duration = Duration::from_secs(2);
 
 pub(super) async fn serve(socket: CallerSocket, caller: Arc<Caller>, handler: Arc<impl Handler>) -> anyhow::Result<()> {
     let preface = Builder::new()
@@ -47,50 +50,98 @@ pub(super) async fn serve(socket: CallerSocket, caller: Arc<Caller>, handler: Ar
         .max_local_error_reset_streams(Some(FORCED_RESETS))
         .handshake(socket);
     let strangers_deadline = Instant::now() + caller.idle_limit();
-    let mut idle_until = strangers_deadline;
     let mut connection = timeout(caller.idle_limit(), preface).await??;
-    let (mut streams, mut is_closing) = (FuturesUnordered::new(), false);
+    // Each stream holds a clone while its answer is under way.
+    let answering = Arc::new(());
+    let (mut streams, mut phase) = (FuturesUnordered::new(), Phase::Open { idle_until: strangers_deadline });
+    let mut closing = pin!(caller.closing());
     loop {
-        let should_close = tokio::select! {
+        let outcome = tokio::select! {
             accepted = connection.accept() => {
-                let Some((request, respond)) = accepted.transpose()? else { return Ok(()) };
-                // Boxed, because an idle connection would otherwise keep room for one.
-                streams.push(Box::pin(answer(request.map(drop), respond, &caller, &*handler)));
+                let Some((request, mut respond)) = accepted.transpose()? else { return Ok(()) };
+                match phase {
+                    Phase::Closing { last_request, .. } if Instant::now() >= last_request => {
+                        respond.send_reset(Reason::REFUSED_STREAM);
+                    }
+                    // Boxed, because an idle connection would otherwise keep room for one.
+                    _ => streams.push(Box::pin(answer(request.map(drop), respond, &caller, &*handler, &answering))),
+                }
                 continue;
             }
-            Some(should_close) = streams.next() => should_close,
+            Some(outcome) = streams.next() => outcome,
             () = sleep_until(strangers_deadline), if !caller.is_admitted() => match caller.is_admitted() {
                 true => continue,
-                false => bail!("the caller did not authenticate within limits.requestHead"),
+                false => bail!("no request was authorized within limits.requestHead"),
             },
-            () = caller.context.shutdown.draining.cancelled(), if !is_closing => true,
-            () = sleep_until(idle_until), if streams.is_empty() => match is_closing {
-                true => bail!("the caller did not answer our GOAWAY"),
-                false => true,
+            () = &mut closing, if phase.is_open() => Outcome::Last,
+            () = sleep_until(phase.deadline()), if phase.is_open() || streams.is_empty() => match phase {
+                Phase::Closing { .. } => bail!("the caller did not answer our GOAWAY"),
+                Phase::Open { .. } if Arc::strong_count(&answering) > 1 => Outcome::Answered,
+                Phase::Open { .. } => Outcome::Last,
             },
         };
-        // Open streams go on. The connection ends after the last one.
-        if should_close && !std::mem::replace(&mut is_closing, true) {
-            connection.graceful_shutdown();
+        let now = Instant::now();
+        match (&mut phase, outcome) {
+            (Phase::Open { .. }, Outcome::Reset) => {}
+            (Phase::Open { idle_until }, Outcome::Answered) => *idle_until = now + caller.idle_limit(),
+            // Open streams go on. The connection ends after the last one.
+            (Phase::Open { .. }, Outcome::Last) => {
+                connection.graceful_shutdown();
+                let last_request = now + caller.context.limits.request_head;
+                phase = Phase::Closing { last_request, close_at: last_request };
+            }
+            (Phase::Closing { close_at, .. }, _) => *close_at = (*close_at).max(now + LAST_FRAMES),
         }
-        idle_until = Instant::now() + caller.idle_limit();
     }
 }
 
-/// Returns whether the connection should take no more requests, as with `Connection: close`. That
-/// sends a caller whose node has moved to another replica back through the relay.
+#[derive(Clone, Copy)]
+enum Phase {
+    Open {
+        idle_until: Instant,
+    },
+    /// A caller can ignore our GOAWAY, so its further requests are refused after a fixed time.
+    Closing {
+        last_request: Instant,
+        close_at: Instant,
+    },
+}
+
+impl Phase {
+    fn is_open(self) -> bool {
+        matches!(self, Self::Open { .. })
+    }
+
+    fn deadline(self) -> Instant {
+        let (Self::Open { idle_until: deadline } | Self::Closing { close_at: deadline, .. }) = self;
+        deadline
+    }
+}
+
+/// What a stream's end means for its connection.
+enum Outcome {
+    /// The caller gave up before it was known to have the right, so that earns the connection no time.
+    Reset,
+    Answered,
+    /// It should take no more requests, as with `Connection: close`. That sends a caller whose node has moved to
+    /// another replica back through the relay.
+    Last,
+}
+
 async fn answer(
     request: Request<()>,
     mut respond: SendResponse<Bytes>,
     caller: &Arc<Caller>,
     handler: &impl Handler,
-) -> bool {
+    answering: &Arc<()>,
+) -> Outcome {
     let wants_body = request.method() != Method::HEAD;
     let (mut head, body) = tokio::select! {
         response = handler.handle(request, caller.clone()) => response.into_parts(),
-        _ = poll_fn(|cx| respond.poll_reset(cx)) => return false,
+        _ = poll_fn(|cx| respond.poll_reset(cx)) => return Outcome::Reset,
     };
-    let should_close = head.headers.remove(CONNECTION).is_some();
+    let _answering = answering.clone();
+    let outcome = if head.headers.remove(CONNECTION).is_some() { Outcome::Last } else { Outcome::Answered };
     head.headers.extend(httpdate::fmt_http_date(SystemTime::now()).try_into().map(|date| (DATE, date)));
     if let Some(length @ 1..) = body.size_hint().exact() {
         head.headers.insert(CONTENT_LENGTH, length.into());
@@ -99,15 +150,25 @@ async fn answer(
     if head.status.is_client_error() && !body.is_end_stream() {
         head.headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("text/plain; charset=utf-8"));
     }
+    let limits = &caller.context.limits;
     let has_body = wants_body && !body.is_end_stream();
     if let Ok(mut stream) = respond.send_response(Response::from_parts(head, ()), !has_body)
         && has_body
-        && let Err(error) = send_body(body, &mut stream, caller.context.limits.caller_silence).await
     {
-        debug!(peer = %caller.peer, "a stream ended: {error:#}");
-        stream.send_reset(Reason::INTERNAL_ERROR);
+        let sending = send_body(body, &mut stream, limits.caller_silence);
+        let sent = match outcome {
+            // A refusal is short, and a caller must not keep its connection by not taking it.
+            Outcome::Last => {
+                timeout(limits.request_head, sending).await.context("the caller stopped reading").flatten()
+            }
+            Outcome::Reset | Outcome::Answered => sending.await,
+        };
+        if let Err(error) = sent {
+            debug!(peer = %caller.peer, "a stream ended: {error:#}");
+            stream.send_reset(Reason::INTERNAL_ERROR);
+        }
     }
-    should_close
+    outcome
 }
 
 async fn send_body(mut body: Body, stream: &mut SendStream<Bytes>, silence: Duration) -> anyhow::Result<()> {

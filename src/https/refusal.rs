@@ -55,7 +55,11 @@ impl Refusal {
 
 impl From<ReviewFailed> for Refusal {
     fn from(error: ReviewFailed) -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
+        let status = match error {
+            ReviewFailed::Unanswered(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            ReviewFailed::Crowded(_) => StatusCode::TOO_MANY_REQUESTS,
+        };
+        Self::new(status, error.to_string())
     }
 }
 

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context as _, anyhow};
+use anyhow::{Context as _, anyhow, bail};
 use parking_lot::Mutex;
 use rustls::server::Acceptor;
 use tokio::net::TcpStream;
@@ -14,13 +14,14 @@ use tokio_rustls::server::TlsStream;
 use tracing::{debug, warn};
 
 use super::caller::ClientCertificate;
+use super::origin::Origin;
 use super::socket::{CallerSocket, linger, resets_after};
-use super::{Caller, Context, Handler, ServingCertificate, http1, http2};
-use crate::net::{Listener, PendingConnections, PendingSlot, bound_kernel_buffers, detect_dead_peer, read_origin};
+use super::{Caller, Context, Handler, Hello, ServingCertificate, http1, http2};
+use crate::net::{Listener, PendingConnections, PendingSlot, bound_kernel_buffers, detect_dead_peer};
 use crate::nodes::Claim;
 use crate::pki::{HTTP_1, HTTP_2, Summary, server_config};
 use crate::telemetry::{AuditRecord, Ending, Metrics, Throttle, timestamp};
-use crate::wire::proxy::Origin;
+use crate::wire::opening::{FIRST_BYTES, Intermediary};
 
 /// How long a handshake is safe from being closed to make room. A second is ample within the cloud.
 const HANDSHAKE_GRACE: Duration = Duration::from_secs(1);
@@ -50,12 +51,13 @@ impl HttpsServer {
     }
 
     pub(crate) async fn spawn(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr, handler: Arc<impl Handler>) {
-        let Some(slot) = self.pending.admit(peer.ip()).await else { return };
+        let source = Origin::likely_source(&socket, peer, &self.context.auth);
+        let Some(slot) = self.pending.admit(source).await else { return };
         let (server, slot) = (self.clone(), Arc::new(slot));
         self.context.shutdown.tasks.spawn(async move {
             tokio::select! {
                 () = server.serve(socket, peer, slot.clone(), handler) => {}
-                () = slot.evicted() => debug!(%peer, "closed to make room: it had not authenticated"),
+                () = slot.evicted() => debug!(%peer, "closed to make room: no request of its was authorized"),
             }
         });
     }
@@ -71,7 +73,7 @@ impl HttpsServer {
             .context
             .shutdown
             .draining
-            .run_until_cancelled(Box::pin(self.handshake(socket, &slot, &*handler)))
+            .run_until_cancelled(Box::pin(self.handshake(socket, peer, &slot, &*handler)))
             .await
         else {
             return;
@@ -94,7 +96,8 @@ impl HttpsServer {
         let is_http_2 = tls.get_ref().1.alpn_protocol() == Some(HTTP_2);
         let caller = Arc::new(Caller {
             peer,
-            claimed_source: origin.claimed_source,
+            source: origin.source,
+            relays: origin.relays,
             claims,
             slot,
             context: self.context.clone(),
@@ -111,32 +114,40 @@ impl HttpsServer {
         }
     }
 
-    /// `None` for a peer that closes without a word, as port probes do.
+    /// `None` for a peer that closes without a word, as port probes do, and for a relay's notice.
     async fn handshake(
         &self,
         mut socket: TcpStream,
+        peer: SocketAddr,
         slot: &PendingSlot,
         handler: &impl Handler,
     ) -> anyhow::Result<Option<Handshake>> {
-        let deadline = Instant::now() + self.context.limits.handshake;
+        let Context { auth, limits, shutdown, .. } = &*self.context;
+        let deadline = Instant::now() + limits.handshake;
         let hello = async {
-            if socket.peek(&mut [0]).await? == 0 {
+            let Some(origin) = Origin::read(&mut socket, peer, auth, &shutdown.departures).await? else {
+                return Ok(None);
+            };
+            slot.attribute_to(origin.source.ip());
+            let mut first = [0; FIRST_BYTES];
+            if socket.peek(&mut first).await? == 0 {
                 return Ok(None);
             }
-            let origin = read_origin(&mut socket).await?;
-            std::io::Result::Ok(Some((origin, LazyConfigAcceptor::new(Acceptor::default(), socket).await?)))
+            if let Some(intermediary) = Intermediary::by_first_bytes(&first) {
+                bail!("it sent no TLS: {intermediary}");
+            }
+            let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await;
+            Ok(Some((origin, start.context("it sent no usable TLS 1.2 or 1.3 ClientHello")?)))
         };
         let hello = timeout_at(deadline, hello).await.context("no ClientHello within limits.handshake")?;
-        let Some((origin, start)) = hello.context("it sent no usable TLS 1.2 or 1.3 ClientHello")? else {
-            return Ok(None);
-        };
+        let Some((origin, start)) = hello? else { return Ok(None) };
         slot.protect_for(HANDSHAKE_GRACE);
 
         let server_name = start.client_hello().server_name().map(str::to_owned);
-        let ServingCertificate { key, because, claims } =
-            timeout_at(deadline, handler.certificate(server_name.as_deref(), origin.destination))
-                .await
-                .context("the issuer gave no certificate within limits.handshake")??;
+        let hello = Hello { server_name: server_name.as_deref(), origin: &origin, insiders: &auth.insiders };
+        let ServingCertificate { key, because, claims } = timeout_at(deadline, handler.certificate(hello))
+            .await
+            .context("the issuer gave no certificate within limits.handshake")??;
 
         let finishing =
             timeout_at(deadline, start.into_stream(server_config(key.clone(), &[HTTP_2, HTTP_1])?).into_fallible());
@@ -151,7 +162,7 @@ impl HttpsServer {
             Err(_) => "it did not finish within limits.handshake".into(),
         };
         let shown = key.cert.first().map(|leaf| Summary::describe(leaf)).unwrap_or_default();
-        let source = origin.claimed_source.map(|source| format!(". Its PROXY header claims the source {source}"));
+        let source = (origin.source != peer).then(|| format!(". A relay carries it for {}", origin.source));
         Err(anyhow!("{failure}. It was shown {shown}, because {because}{}", source.unwrap_or_default()))
     }
 

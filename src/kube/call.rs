@@ -1,6 +1,4 @@
 //! Deadlines and retries for requests to the API server.
-//!
-//! kube's own retry layer is off. It applies to every request, and `doctor` must see a 503 as it is.
 
 use std::time::Duration;
 

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow};
 use kube::{Client, Config};
 
-use super::call::CALL_TIMEOUT;
 use super::error::explain;
-use super::kubeconfig;
 use super::v1_identity::accept_version_1_identities;
+use super::{kubeconfig, transport};
 
 #[derive(Clone)]
 pub(crate) struct Cluster {
@@ -40,14 +39,13 @@ impl Cluster {
         }
     }
 
-    fn new(mut config: Config, namespace: &str) -> anyhow::Result<Self> {
-        config.connect_timeout = Some(CALL_TIMEOUT);
-        // `call_retrying` takes its place.
-        config.default_retry = false;
+    fn new(config: Config, namespace: &str) -> anyhow::Result<Self> {
         let host = config.cluster_url.host().unwrap_or_default().to_owned();
         accept_version_1_identities();
-        let client = Client::try_from(config.clone())
-            .map_err(|error| anyhow!("the kubeconfig's credentials are unusable: {}", explain(error)))?;
+        let client = transport::client(&config).map_err(|error| match error.downcast() {
+            Ok(error) => anyhow!("the kubeconfig's credentials are unusable: {}", explain(error)),
+            Err(error) => error.context("the kubeconfig's cluster is unusable"),
+        })?;
         Ok(Self { client, host, namespace: namespace.to_owned(), config: Arc::new(config) })
     }
 

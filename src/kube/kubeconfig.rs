@@ -102,7 +102,7 @@ fn url(text: &str, default_scheme: &str) -> Result<Uri, http::uri::InvalidUri> {
 }
 
 /// The proxy that Go's HTTP client would take from the environment.
-fn proxy_for(server: &Uri, environment: impl Fn(&str) -> Option<String>) -> anyhow::Result<Option<Uri>> {
+pub(crate) fn proxy_for(server: &Uri, environment: impl Fn(&str) -> Option<String>) -> anyhow::Result<Option<Uri>> {
     let variable = |name: &str| {
         [name.to_owned(), name.to_lowercase()].iter().find_map(|name| environment(name).filter(|text| !text.is_empty()))
     };

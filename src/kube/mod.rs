@@ -7,6 +7,8 @@ mod credentials;
 mod error;
 mod events;
 mod kubeconfig;
+mod pinning;
+mod transport;
 mod v1_identity;
 mod watch;
 
@@ -16,4 +18,5 @@ pub(crate) use cloudcore::{CLOUDCORE, CloudcoreSettings, StreamPorts};
 pub(crate) use credentials::Credentials;
 pub(crate) use error::ApiError;
 pub(crate) use events::record_warning;
+pub(crate) use kubeconfig::proxy_for;
 pub(crate) use watch::{Update, follow, only};

@@ -8,6 +8,7 @@ use futures::StreamExt;
 use kube::runtime::watcher::{self, Config, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
+use tokio::time::timeout;
 use tracing::warn;
 
 use super::ApiError;
@@ -17,6 +18,9 @@ const RETRY_MILLIS: std::ops::Range<u64> = 1000..3000;
 const COMPLAIN_EVERY: Duration = Duration::from_secs(30);
 /// Bounds the memory that listing a large fleet takes.
 const PAGE_SIZE: u32 = 250;
+/// The API server is asked to end each watch after this many seconds. One that lasts 5 s more has gone silent.
+const WATCH_SECONDS: u32 = 30;
+const PAGE_WAIT: Duration = Duration::from_secs(35);
 
 pub(crate) enum Update<K> {
     /// With its key: `NAMESPACE/NAME`, or `NAME` for an object without a namespace.
@@ -26,16 +30,27 @@ pub(crate) enum Update<K> {
     Listed,
 }
 
-pub(crate) async fn follow<K>(api: Api<K>, config: Config, mut apply: impl FnMut(Update<K>))
+pub(crate) async fn follow<K>(api: Api<K>, mut config: Config, mut apply: impl FnMut(Update<K>))
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    let mut events = watcher::watcher(api, config.page_size(PAGE_SIZE)).boxed();
+    config.timeout.get_or_insert(WATCH_SECONDS);
+    let start = || watcher::watcher(api.clone(), config.clone().page_size(PAGE_SIZE)).boxed();
+    let (mut events, mut is_listing) = (start(), true);
     let (mut known, mut not_relisted) = (HashSet::new(), HashSet::new());
     let mut complained: Option<Instant> = None;
-    while let Some(event) = events.next().await {
+    loop {
+        let Ok(event) = timeout(if is_listing { PAGE_WAIT } else { Duration::MAX }, events.next()).await else {
+            warn!("cannot list {}: no answer in {PAGE_WAIT:?}; retrying", K::plural(&()));
+            events = start();
+            continue;
+        };
+        let Some(event) = event else { return };
         match event {
-            Ok(Event::Init) => not_relisted.extend(known.drain()),
+            Ok(Event::Init) => {
+                is_listing = true;
+                not_relisted.extend(known.drain());
+            }
             Ok(Event::InitApply(object) | Event::Apply(object)) => {
                 let key = key(&object);
                 not_relisted.remove(&key);
@@ -47,6 +62,7 @@ where
                 apply(Update::Gone(key(&object)));
             }
             Ok(Event::InitDone) => {
+                is_listing = false;
                 std::mem::take(&mut not_relisted).into_iter().for_each(|key| apply(Update::Gone(key)));
                 apply(Update::Listed);
             }

@@ -1,6 +1,7 @@
 //! Reads an HTTP answer from the edge, and passes its body on so that a cut never looks complete.
 
 use std::io;
+use std::time::SystemTime;
 
 use bytes::{Bytes, BytesMut};
 use futures::future::BoxFuture;
@@ -8,6 +9,7 @@ use futures::stream::unfold;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 
+use super::log_text::LogText;
 use crate::https::{Body, RequestAudit, whole};
 use crate::telemetry::Ending;
 use crate::tunnel::Stream;
@@ -65,11 +67,11 @@ impl EdgeBody {
     }
 
     /// The audit line is written when the caller has taken the body, or has left.
-    pub(super) fn stream(self, audit: RequestAudit, is_log_text: bool) -> Body {
+    pub(super) fn stream(self, audit: RequestAudit, log_text: Option<LogText>) -> Body {
         if self.is_done() {
             return finished(Bytes::new(), audit);
         }
-        let frames = unfold(StreamedBody { body: self, audit, is_log_text }, async |mut streamed| {
+        let frames = unfold(StreamedBody { body: self, audit, log_text }, async |mut streamed| {
             Some((streamed.next().await?.map(Frame::data), streamed))
         });
         StreamBody::new(frames).boxed_unsync()
@@ -121,7 +123,7 @@ impl Source for EdgeBody {
 struct StreamedBody {
     body: EdgeBody,
     audit: RequestAudit,
-    is_log_text: bool,
+    log_text: Option<LogText>,
 }
 
 impl StreamedBody {
@@ -131,6 +133,9 @@ impl StreamedBody {
             match self.body.next().await {
                 Ok(piece) => {
                     self.audit.record.bytes_to_caller += piece.as_ref().map_or(0, |piece| piece.len() as u64);
+                    if let Some((text, piece)) = self.log_text.as_mut().zip(piece.as_ref()) {
+                        text.note(piece);
+                    }
                     if self.body.is_done() {
                         self.audit.end(Ending::Complete, None);
                     }
@@ -138,9 +143,9 @@ impl StreamedBody {
                 }
                 Err(cut) => {
                     self.audit.end(Ending::Cut, Some(cut.to_string()));
-                    // The API server hides a broken connection from `kubectl logs`, so say it in the text too.
-                    if self.is_log_text {
-                        return Some(Ok(format!("\nedgegate: this log is cut short: {cut}\n").into()));
+                    let line = self.log_text.map(|text| text.cut_line(&cut.to_string(), SystemTime::now()));
+                    if let Some(line) = line.filter(|line| !line.is_empty()) {
+                        return Some(Ok(line));
                     }
                 }
             }

@@ -12,12 +12,13 @@ use tokio::time::timeout;
 
 use super::body::{EdgeBody, Source, finished, read_head};
 use super::inflate::Inflated;
+use super::log_text::LogText;
 use super::refusal;
 use super::request::Outbound;
 use super::route::PodAction;
 use super::upgrade::{Splice, Upgraded, carry};
 use crate::auth::Permit;
-use crate::https::{Body, Context, Refusal, RequestAudit, whole};
+use crate::https::{Body, Caller, Refusal, RequestAudit, whole};
 use crate::tunnel::{Purpose, Registry, Stream};
 use crate::wire::http::{BodyDecoder, Head};
 use crate::wire::tunnel::EdgeRequest;
@@ -52,7 +53,7 @@ enum Rest {
     RefusedUpgrade(Bytes),
     Streamed {
         body: EdgeBody,
-        is_log_text: bool,
+        log_text: Option<LogText>,
     },
 }
 
@@ -72,12 +73,12 @@ impl Answer {
         permit: Permit,
         outbound: Outbound,
         tunnels: &Registry,
-        context: &Arc<Context>,
+        caller: &Arc<Caller>,
     ) -> Result<Self, Refusal> {
-        let node = &permit.node().clone();
+        let (node, context) = (&permit.node().clone(), &caller.context);
         let mut stream = open_stream(&permit, &outbound.request, &outbound.purpose, tunnels)?;
-        let watching = context.clone();
-        stream.cut_when(async move { watching.auth.gatekeeper.revocation(&permit).await });
+        let watching = caller.clone();
+        stream.cut_when(async move { watching.cut_off(&permit).await });
         let opened = Instant::now();
         match timeout(context.limits.first_byte, Self::read(stream, &outbound)).await {
             Ok(Ok(answer)) => {
@@ -111,17 +112,16 @@ impl Answer {
             (false, None) if outbound.inflates && headers.get(CONTENT_ENCODING).is_some_and(|name| name == "gzip") => {
                 headers.remove(CONTENT_ENCODING);
                 let inflated = Inflated::new(EdgeBody::new(stream, input, BodyDecoder::of(&head)?));
-                Rest::Streamed {
-                    body: EdgeBody::new(inflated, BytesMut::new(), BodyDecoder::UntilEnd),
-                    is_log_text: false,
-                }
+                Rest::Streamed { body: EdgeBody::new(inflated, BytesMut::new(), BodyDecoder::UntilEnd), log_text: None }
             }
             (_, None) => {
                 let mut answer = Self::plain(&head, headers, stream, input, outbound.request.method == "HEAD")?;
-                if let Rest::Streamed { is_log_text, .. } = &mut answer.rest {
-                    *is_log_text = outbound.action == Some(PodAction::Logs)
-                        && !answer.headers.contains_key(CONTENT_LENGTH)
-                        && !answer.headers.contains_key(CONTENT_ENCODING);
+                if let Rest::Streamed { log_text, .. } = &mut answer.rest
+                    && outbound.action == Some(PodAction::Logs)
+                    && !answer.headers.contains_key(CONTENT_LENGTH)
+                    && !answer.headers.contains_key(CONTENT_ENCODING)
+                {
+                    *log_text = Some(LogText::asked_for(&outbound.request.query));
                 }
                 return Ok(answer);
             }
@@ -143,7 +143,7 @@ impl Answer {
             headers.insert(CONTENT_LENGTH, length.into());
         }
         let body = EdgeBody::new(source, input, if is_for_head { BodyDecoder::Done } else { decoder });
-        Ok(Self { status: head.status, headers, rest: Rest::Streamed { body, is_log_text: false } })
+        Ok(Self { status: head.status, headers, rest: Rest::Streamed { body, log_text: None } })
     }
 
     pub(super) fn into_response(self, upgrade: OnUpgrade, mut audit: RequestAudit) -> Response<Body> {
@@ -158,7 +158,7 @@ impl Answer {
                 whole(Bytes::new())
             }
             Rest::RefusedUpgrade(bytes) => finished(bytes, audit),
-            Rest::Streamed { body, is_log_text } => body.stream(audit, is_log_text),
+            Rest::Streamed { body, log_text } => body.stream(audit, log_text),
         };
         let mut response = Response::new(body);
         (*response.status_mut(), *response.headers_mut()) = (self.status, self.headers);

@@ -1,11 +1,11 @@
 //! One request, step by step: authenticate, parse, find the node, authorize, forward.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::anyhow;
 use http::header::UPGRADE;
 use http::{Request, Response};
+use rustls::sign::CertifiedKey;
 
 use super::forward::Answer;
 use super::locate::Locator;
@@ -15,14 +15,17 @@ use super::request::{Outbound, query_of};
 use super::route::{OptionalRoutes, PodAction, Route};
 use crate::auth::{Permit, Target};
 use crate::config;
-use crate::https::{Body, Caller, Handler, Refusal, RequestAudit, ServingCertificate};
-use crate::pki::{CertificateCache, Choice, choose};
+use crate::https::{Body, Caller, Handler, Hello, Refusal, RequestAudit, ServingCertificate};
+use crate::nodes::Claim;
+use crate::pki::{CertificateCache, Choice, Subject, choose};
 use crate::telemetry::Decision;
 use crate::tunnel::Registry;
 
 pub(crate) struct Gateway {
     pub locator: Locator,
     pub certificates: Arc<CertificateCache>,
+    /// Self-signed, and the same whatever is asked for.
+    pub for_outsiders: Arc<CertifiedKey>,
     pub tunnels: Arc<Registry>,
     pub edge: config::Edge,
     pub reach: Arc<Reach>,
@@ -34,16 +37,22 @@ enum Outcome {
 }
 
 impl Handler for Gateway {
-    async fn certificate(
-        &self,
-        server_name: Option<&str>,
-        destination: Option<SocketAddr>,
-    ) -> anyhow::Result<ServingCertificate> {
+    async fn certificate(&self, hello: Hello<'_>) -> anyhow::Result<ServingCertificate> {
         let Locator { directory, shared_ports, .. } = &self.locator;
         if !directory.is_complete() {
             directory.completed().await;
         }
-        let Choice { subject, because, claims } = choose(server_name, destination, directory, shared_ports.as_ref());
+        let Choice { mut subject, mut because, mut claims } =
+            choose(hello.server_name, hello.origin.destination, directory, shared_ports.as_ref());
+        if let Some(node) = &hello.origin.node {
+            (subject, because) = (Subject::Node(node.clone()), "its relay names that node");
+            claims.push(Claim::Named(node.clone(), None));
+        }
+        if !hello.is_from_insider().await {
+            let because = "its address is not known to be the cloud's. If it may see which edge nodes there are, add \
+                           it to clients.addressRanges";
+            return Ok(ServingCertificate { key: self.for_outsiders.clone(), because, claims });
+        }
         match self.certificates.get(&subject).await {
             Ok(serving) => Ok(ServingCertificate { key: serving.key.clone(), because, claims }),
             Err(unavailable) => Err(anyhow!("it needs {subject}, because {because}, but {unavailable}")),
@@ -81,6 +90,9 @@ impl Gateway {
         audit: &mut RequestAudit,
     ) -> Result<Outcome, Refusal> {
         let (route, permit) = self.authorize(head, route, audit).await?;
+        if !matches!(route, Route::Relayed(_)) {
+            audit.caller.admit(permit.user())?;
+        }
         match &route {
             Route::Reach(_, path) => {
                 let request = reach::Request::on_kubelet_port(head, path);
@@ -91,11 +103,11 @@ impl Gateway {
             }
             Route::Pod(..) | Route::Fixed { .. } | Route::NodeLogs(_) => {
                 audit.record.decision = Decision::Allow;
-                let outbound = Outbound::new(&route, head, self.edge.port_of(permit.node()))?;
+                let outbound = Outbound::new(&route, head, permit.user(), self.edge.port_of(permit.node()))?;
                 if !matches!(route, Route::Fixed { .. }) {
                     audit.record_start();
                 }
-                Answer::fetch(permit, outbound, &self.tunnels, &audit.caller.context).await.map(Outcome::Answered)
+                Answer::fetch(permit, outbound, &self.tunnels, &audit.caller).await.map(Outcome::Answered)
             }
         }
     }

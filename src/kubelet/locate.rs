@@ -9,14 +9,14 @@ use std::sync::Arc;
 use http::header::{CONNECTION, HOST, UPGRADE};
 use http::request::Parts;
 use http::uri::Authority;
-use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 
 use super::request::query_of;
 use super::route::{PodTarget, Route};
 use crate::auth::Target;
 use crate::config::{EDGED_PORT, STANDARD_KUBELET_PORT};
 use crate::https::Refusal;
-use crate::nodes::{Candidates, Claim, Directory, Names, Node, PodTable, Pods, some_names};
+use crate::nodes::{Candidates, Claim, Directory, Names, PodTable, Pods, some_names};
 use crate::wire::NodeName;
 
 /// KubeEdge numbers its cloudcores from edged's port up, and a caller may still know an earlier one.
@@ -29,15 +29,16 @@ pub(crate) struct Locator {
     /// `None` with no cluster.
     pub pods: Option<Pods>,
     pub labelled_pods: Arc<PodTable>,
-    /// The ports that the gateway listens on and writes on Nodes.
-    pub own_ports: Vec<u16>,
+    pub listen_port: u16,
+    /// `cluster.kubeletPort`, which the gateway writes on Nodes.
+    pub published_port: Option<u16>,
     /// `reach.nodePorts`, where other programs listen.
     pub node_ports: Vec<u16>,
 }
 
 impl Locator {
     pub(crate) async fn locate(&self, route: &Route, connection: &[Claim], head: &Parts) -> Result<NodeName, Refusal> {
-        let in_header = header_claim(head)?;
+        let in_header = header_claim(head)?.filter(|claim| !self.is_gateways_own(claim));
         let name = self.choose(route, connection, in_header.as_ref(), head).await?;
         match connection.iter().chain(&in_header).find_map(|claim| self.foreign_port(claim, &name)) {
             None => Ok(name),
@@ -51,6 +52,11 @@ impl Locator {
         }
     }
 
+    /// An edge can run on a gateway's host. A caller that dials the gateway there does not mean that edge.
+    fn is_gateways_own(&self, claim: &Claim) -> bool {
+        matches!(claim, Claim::Dialled(address, Some(port)) if *port == self.listen_port && self.directory.is_gateway(address))
+    }
+
     /// The port that was dialled at one of the node's addresses, unless a kubelet is expected there.
     fn foreign_port(&self, claim: &Claim, name: &NodeName) -> Option<u16> {
         let port = match claim {
@@ -62,7 +68,7 @@ impl Locator {
         let current = self.directory.node(name.as_str())?.kubelet_port;
         let is_usual = (if current.is_some() { RECENT_KUBELET_PORTS } else { ANY_KUBELET_PORT }).contains(&port)
             || port == STANDARD_KUBELET_PORT
-            || self.own_ports.contains(&port)
+            || [Some(self.listen_port), self.published_port].contains(&Some(port))
             || self.shared_ports.as_ref().is_some_and(|range| range.contains(&port));
         (current != Some(port) && (!is_usual || self.node_ports.contains(&port))).then_some(port)
     }
@@ -80,7 +86,9 @@ impl Locator {
         let candidates = match (candidates, route) {
             // With only one edge node, a pod route can go there at once. If the pod runs elsewhere, edged
             // answers 404.
-            (Candidates::Any, Route::Pod(..)) if self.directory.count() == 1 => {
+            (Candidates::Any, Route::Pod(..))
+                if self.directory.count() == 1 && (self.pods.is_none() || !may_be_from_node_proxy(route, head)) =>
+            {
                 Candidates::Among(Names::Many(self.directory.names().into()))
             }
             (candidates, _) => candidates,
@@ -94,14 +102,8 @@ impl Locator {
             {
                 Ok(pod.node.clone())
             }
-            (_, Route::Pod(..), Some(_)) if is_from_node_proxy(route, head) => Err(Refusal::new(
-                StatusCode::FORBIDDEN,
-                "this upgrade does not show which node it is for. Use the pod's own subresource, not nodes/NAME/proxy",
-            )),
-            (_, Route::Pod(_, pod), Some(pods)) => {
-                let dialled_other_port = |node: &Node| route.upgrades() && self.has_other_port(node, connection);
-                self.node_of(pod, pods, |node| candidates.includes(&node.name) && !dialled_other_port(node)).await
-            }
+            (_, Route::Pod(..), Some(_)) if may_be_from_node_proxy(route, head) => Err(unknown_node(&candidates)),
+            (_, Route::Pod(_, pod), Some(pods)) => self.node_of(pod, pods, &candidates).await,
             (Candidates::Among(names), ..) => Err(ambiguous(names)),
             (Candidates::Any, ..) => Err(Refusal::new(
                 StatusCode::NOT_FOUND,
@@ -110,26 +112,13 @@ impl Locator {
         }
     }
 
-    /// Whether the node has its own port from `sharedAddressPorts`, and the caller dialled another.
-    fn has_other_port(&self, node: &Node, connection: &[Claim]) -> bool {
-        let own = node.kubelet_port.filter(|port| self.shared_ports.as_ref().is_some_and(|range| range.contains(port)));
-        own.is_some_and(|own| {
-            connection.iter().any(|claim| matches!(claim, Claim::Dialled(_, Some(port)) if *port != own))
-        })
-    }
-
-    async fn node_of(
-        &self,
-        pod: &PodTarget,
-        pods: &Pods,
-        may_be_meant: impl Fn(&Node) -> bool,
-    ) -> Result<NodeName, Refusal> {
+    async fn node_of(&self, pod: &PodTarget, pods: &Pods, candidates: &Candidates) -> Result<NodeName, Refusal> {
         let problem =
             |status, problem: String| Refusal::new(status, format!("pod {}/{} {problem}", pod.namespace, pod.name));
         match pods.node_of(&pod.namespace, &pod.name).await {
             Err(error) => Err(problem(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot be looked up: {error}"))),
             Ok(None) => Err(problem(StatusCode::NOT_FOUND, "does not exist, or has no node yet".into())),
-            Ok(Some(node)) if self.directory.node(node.as_str()).is_some_and(|node| may_be_meant(&node)) => Ok(node),
+            Ok(Some(node)) if self.directory.node(node.as_str()).is_some() && candidates.includes(&node) => Ok(node),
             Ok(Some(node)) => Err(problem(
                 StatusCode::NOT_FOUND,
                 format!("runs on {node}, which is not the edge node that was dialled"),
@@ -138,11 +127,21 @@ impl Locator {
     }
 }
 
-/// The API server passes on an upgrade through `nodes/NAME/proxy` without NAME, so the pod must not choose the
-/// node for it. Two forms can only come that way: an upgrade on a route that takes none, and a GET upgrade with
-/// no query. A POST looks like kubectl's own port-forward, so only the dialled address can tell those apart.
-fn is_from_node_proxy(route: &Route, head: &Parts) -> bool {
-    is_upgrade(&head.headers) && (!route.upgrades() || (head.method == Method::GET && query_of(head).is_empty()))
+/// The API server passes on an upgrade through `nodes/NAME/proxy` with neither NAME nor the query, so the pod must
+/// not choose the node for it. kubectl's own port-forward looks the same, and only the dialled address tells them apart.
+fn may_be_from_node_proxy(route: &Route, head: &Parts) -> bool {
+    is_upgrade(&head.headers) && (!route.upgrades() || query_of(head).is_empty())
+}
+
+fn unknown_node(candidates: &Candidates) -> Refusal {
+    let remedy = match candidates {
+        Candidates::Any => "Run the relay on the API server's host, with the chart or as `edgegate relay`",
+        Candidates::Among(_) => {
+            "Several nodes share the address. With the relay and sharedAddressPorts, each gets a port of its own \
+             seconds after it connects"
+        }
+    };
+    Refusal::new(StatusCode::FORBIDDEN, format!("this upgrade does not show which node it is for. {remedy}"))
 }
 
 /// The API server goes by `Connection` alone.

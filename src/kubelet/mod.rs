@@ -6,6 +6,7 @@ mod forward;
 mod gateway;
 mod inflate;
 mod locate;
+mod log_text;
 mod reach;
 mod refusal;
 mod request;

@@ -1,5 +1,6 @@
 //! The request that edged gets, built from the authorized route.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
@@ -38,7 +39,7 @@ pub(super) struct Outbound {
 }
 
 impl Outbound {
-    pub(super) fn new(route: &Route, head: &Parts, port: u16) -> Result<Self, Refusal> {
+    pub(super) fn new(route: &Route, head: &Parts, user: &str, port: u16) -> Result<Self, Refusal> {
         let upgrade = match head.headers.get(UPGRADE) {
             _ if !route.upgrades() => None,
             asked => Some(asked.and_then(Protocol::named).ok_or_else(|| {
@@ -68,24 +69,30 @@ impl Outbound {
         };
         // An upgrade that is only passed through has this header.
         let hides_its_client = upgrade == Some(Protocol::Spdy) && !head.headers.contains_key("x-forwarded-for");
-        Ok(Self { request, upgrade, action, purpose: purpose(route, query_of(head)), hides_its_client, inflates })
+        Ok(Self { request, upgrade, action, purpose: purpose(route, user, query_of(head)), hides_its_client, inflates })
     }
 }
 
-fn purpose(route: &Route, query: &str) -> Purpose {
+fn purpose(route: &Route, user: &str, query: &str) -> Purpose {
+    let share = |kind, namespace| Share { kind, caller: user.into(), namespace };
     let Route::Pod(action, pod) = route else {
-        return Purpose { share: Share { kind: RequestKind::Node, namespace: None }, is_endless: false };
+        return Purpose { share: share(RequestKind::Node, None), is_endless: false };
     };
-    let follow = || form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "follow");
     let (kind, is_endless) = match action {
-        // As Kubernetes reads a flag.
-        PodAction::Logs => {
-            (RequestKind::Logs, follow().is_some_and(|(_, value)| value != "0" && !value.eq_ignore_ascii_case("false")))
-        }
+        PodAction::Logs => (RequestKind::Logs, flag(query, "follow")),
         PodAction::Exec | PodAction::Attach => (RequestKind::Interactive, false),
         PodAction::PortForward => (RequestKind::Interactive, true),
     };
-    Purpose { share: Share { kind, namespace: Some(pod.namespace.clone()) }, is_endless }
+    Purpose { share: share(kind, Some(pod.namespace.clone())), is_endless }
+}
+
+pub(super) fn parameter<'a>(query: &'a str, name: &str) -> Option<Cow<'a, str>> {
+    form_urlencoded::parse(query.as_bytes()).find(|(given, _)| given == name).map(|(_, value)| value)
+}
+
+/// As Kubernetes reads a flag.
+pub(super) fn flag(query: &str, name: &str) -> bool {
+    parameter(query, name).is_some_and(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
 }
 
 pub(super) fn query_of(head: &Parts) -> &str {
@@ -127,7 +134,7 @@ mod tests {
             .header("Sec-WebSocket-Protocol", "base64url.bearer.authorization.k8s.io.secret, v4.channel.k8s.io");
         let (head, ()) = request.body(()).unwrap().into_parts();
         let route = Route::parse(&head.method, head.uri.path(), OptionalRoutes::default()).unwrap();
-        let payload = Outbound::new(&route, &head, 10350).unwrap().request.payload(7);
+        let payload = Outbound::new(&route, &head, "user", 10350).unwrap().request.payload(7);
         let expected = serde_json::json!({
             "MessID": 7,
             "method": "GET",

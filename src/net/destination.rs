@@ -1,32 +1,40 @@
-//! Where a connection was going before it was redirected here.
+//! Where a connection came from and was going, before it was redirected or relayed here.
 
 use std::io;
 use std::net::SocketAddr;
 
 use ppp::v2;
+use rustix::net::{RecvFlags, recv};
 use socket2::SockRef;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
-use crate::wire::proxy::{MAX_PROXY_HEADER, Origin, PROXY_FIXED_PART, canonical, parse_proxy_header};
+use crate::wire::proxy::{MAX_PROXY_HEADER, PROXY_FIXED_PART, ProxyHeader, canonical};
 
-/// Takes a PROXY v2 header off the stream if there is one, and else asks conntrack.
-pub(crate) async fn read_origin(stream: &mut TcpStream) -> io::Result<Origin> {
+/// Takes a PROXY v2 header off the stream, if that is what comes next.
+pub(crate) async fn read_proxy_header(stream: &mut TcpStream) -> io::Result<Option<ProxyHeader>> {
     let mut first = [0];
     stream.peek(&mut first).await?;
     if !v2::PROTOCOL_PREFIX.starts_with(&first) {
-        return Ok(Origin { destination: original_destination(stream), claimed_source: None });
+        return Ok(None);
     }
     let mut fixed = [0; PROXY_FIXED_PART];
     stream.read_exact(&mut fixed).await?;
     let [.., high, low] = fixed;
     let rest = u16::from_be_bytes([high, low]);
     if !fixed.starts_with(v2::PROTOCOL_PREFIX) || usize::from(rest) > MAX_PROXY_HEADER {
-        return Err(io::Error::other("neither TLS nor a PROXY v2 header of at most 4 KiB"));
+        return Err(io::Error::other("neither TLS nor a PROXY v2 header of at most 8 KiB"));
     }
     let mut header = fixed.to_vec();
     stream.take(rest.into()).read_to_end(&mut header).await?;
-    parse_proxy_header(&header)
+    ProxyHeader::parse(&header).map(Some)
+}
+
+/// The header, if all of it has arrived. It stays on the stream.
+pub(crate) fn peek_proxy_header(stream: &TcpStream) -> Option<ProxyHeader> {
+    let mut bytes = [0; PROXY_FIXED_PART + MAX_PROXY_HEADER];
+    let (size, _) = recv(stream, &mut bytes, RecvFlags::PEEK | RecvFlags::DONTWAIT).ok()?;
+    ProxyHeader::parse(bytes.get(..size)?).ok()
 }
 
 /// After a DNAT on another host, conntrack here has no entry, or one with our own address.

@@ -112,17 +112,41 @@ pub(crate) fn bound_kernel_buffers(stream: &TcpStream, size: usize) {
     }
 }
 
-/// Asks the kernel, and sends nothing. Binding alone would pass with `ip_nonlocal_bind`, but a
-/// route from an address exists only if it is ours.
+/// False only if the kernel says that it has no IPv6.
+pub(crate) fn has_ipv6() -> bool {
+    !UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_err_and(|error| lacks_ipv6(&error))
+}
+
+/// False if the kernel cannot be asked.
 pub(crate) fn is_local_address(ip: IpAddr) -> bool {
-    let bound = UdpSocket::bind((ip, 0)).and_then(|socket| socket.connect(socket.local_addr()?));
-    // IPv6 routes from foreign addresses too, but picks a local destination as its own source.
-    let own_source = || -> io::Result<bool> {
+    ask_if_local(ip).unwrap_or(false)
+}
+
+/// True if the kernel cannot be asked.
+pub(crate) fn may_be_local_address(ip: IpAddr) -> bool {
+    ask_if_local(ip).unwrap_or(true)
+}
+
+/// Sends nothing. Binding alone would pass with `ip_nonlocal_bind`, but a route from an address exists only if it
+/// is ours.
+fn ask_if_local(ip: IpAddr) -> io::Result<bool> {
+    let ask = || {
+        let socket = UdpSocket::bind((ip, 0))?;
+        socket.connect(socket.local_addr()?)?;
+        if ip.is_ipv4() {
+            return Ok(true);
+        }
+        // IPv6 routes from foreign addresses too, but picks a local destination as its own source.
         let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
         socket.connect((ip, 1))?;
         Ok(socket.local_addr()?.ip() == ip)
     };
-    bound.is_ok() && (ip.is_ipv4() || own_source().unwrap_or(false))
+    ask().or_else(|error: io::Error| match Errno::from_io_error(&error) {
+        Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT | Errno::NETUNREACH | Errno::HOSTUNREACH | Errno::INVAL) => {
+            Ok(false)
+        }
+        _ => Err(error),
+    })
 }
 
 /// Each tunnel and caller takes a descriptor, and the usual soft limit is 1,024.

@@ -5,14 +5,18 @@ mod fetch;
 mod limiter;
 mod listener;
 mod pending;
+mod places;
 mod probe;
 mod refusal;
 
-pub(crate) use destination::{original_destination, read_origin};
+pub(crate) use destination::{original_destination, peek_proxy_header, read_proxy_header};
 pub(crate) use fetch::{fetch, read_text};
 pub(crate) use limiter::HandshakeLimiter;
 pub use listener::raise_descriptor_limit;
-pub(crate) use listener::{Listener, bound_kernel_buffers, detect_dead_peer, is_local_address};
+pub(crate) use listener::{
+    Listener, bound_kernel_buffers, detect_dead_peer, has_ipv6, is_local_address, may_be_local_address,
+};
 pub(crate) use pending::{PendingConnections, PendingSlot};
+pub(crate) use places::{Place, Places};
 pub(crate) use probe::{answer_probes, ask_readiness};
 pub(crate) use refusal::{OPENING_SIZE, explain_refusal};

@@ -1,4 +1,4 @@
-//! The connections that have not authenticated yet, of which there may be only so many.
+//! The connections that have not been admitted yet, of which there may be only so many.
 //!
 //! If every new connection were refused at the limit, anyone could lock the API server out with idle ones. If
 //! old ones were closed freely, a burst of honest handshakes would close each other. So each connection is
@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::raise_descriptor_limit;
 
-/// How long an address that holds most of the slots may hold up the accept queue, while nobody authenticates.
+/// How long an address that holds most of the slots may hold up the accept queue, while nobody is admitted.
 /// Its further connections are then refused, so that those behind them get in.
 const LONGEST_STALL: Duration = Duration::from_secs(1);
 
@@ -115,41 +115,49 @@ impl PendingConnections {
         table.arrivals += 1;
         let (key, eviction) = ((now + self.grace, table.arrivals), CancellationToken::new());
         table.insert(source, key, eviction.clone());
-        Ok(PendingSlot { pending: self.clone(), source, key: Mutex::new(key), eviction })
+        Ok(PendingSlot { pending: self.clone(), entry: Mutex::new((source, key)), eviction })
     }
 }
 
 pub(crate) struct PendingSlot {
     pending: Arc<PendingConnections>,
-    source: IpAddr,
-    key: Mutex<Key>,
+    entry: Mutex<(IpAddr, Key)>,
     eviction: CancellationToken,
 }
 
 impl PendingSlot {
-    /// Resolves when the connection must close to make room. That cannot happen once it has authenticated.
+    /// Resolves when the connection must close to make room. That cannot happen once it is admitted.
     pub(crate) async fn evicted(&self) {
         self.eviction.cancelled().await;
     }
 
     /// Replaces the connection's protection with one that lasts `time` from now.
     pub(crate) fn protect_for(&self, time: Duration) {
-        let (mut key, mut table) = (self.key.lock(), self.pending.table.lock());
-        if let Some(eviction) = table.remove(self.source, *key) {
-            key.0 = Instant::now() + time;
-            table.insert(self.source, *key, eviction);
+        self.refile(|(_, (protected_until, _))| *protected_until = Instant::now() + time);
+    }
+
+    /// Counts the connection against the caller behind a relay.
+    pub(crate) fn attribute_to(&self, source: IpAddr) {
+        self.refile(|entry| entry.0 = source);
+    }
+
+    fn refile(&self, change: impl FnOnce(&mut (IpAddr, Key))) {
+        let (mut entry, mut table) = (self.entry.lock(), self.pending.table.lock());
+        if let Some(eviction) = table.remove(entry.0, entry.1) {
+            change(&mut entry);
+            table.insert(entry.0, entry.1, eviction);
             self.pending.vacated.notify_one();
         }
     }
 
-    pub(crate) fn authenticated(&self) {
+    pub(crate) fn admitted(&self) {
         self.pending.table.lock().stall_left = (LONGEST_STALL, Instant::now());
         self.leave();
     }
 
     fn leave(&self) {
-        let key = *self.key.lock();
-        if self.pending.table.lock().remove(self.source, key).is_some() {
+        let (source, key) = *self.entry.lock();
+        if self.pending.table.lock().remove(source, key).is_some() {
             self.pending.vacated.notify_one();
         }
     }
@@ -182,7 +190,7 @@ mod tests {
     async fn at_the_limit_only_the_busiest_address_oldest_connection_is_closed() {
         let pending = PendingConnections::new(3, GRACE);
         let authenticated = admit(&pending, 2).await.unwrap();
-        authenticated.authenticated();
+        authenticated.admitted();
         let [slow, oldest, younger] = [1, 2, 2].map(|host| admit(&pending, host).now_or_never().flatten().unwrap());
         assert!(admit(&pending, 2).now_or_never().is_none());
         let _newcomer = admit(&pending, 2).await.unwrap();

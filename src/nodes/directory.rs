@@ -1,6 +1,6 @@
 //! The set of edge nodes, indexed by name and by address.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use tracing::warn;
 
 use super::index::Index;
 use super::service_ports::ServicePorts;
-use super::{Changes, LeftOut, Listing, NamePolicy, Names, Node, Owner, Subscription};
+use super::{Changes, EDGE_LABEL, LeftOut, Listing, NamePolicy, Names, Node, Owner, Subscription};
 use crate::wire::{Address, NodeName};
 
 pub struct Directory {
@@ -23,6 +23,7 @@ pub struct Directory {
     address_generation: watch::Sender<u64>,
     /// The ranges from which each cloud node's pods get their addresses.
     cloud_pod_ranges: RwLock<HashMap<String, Vec<IpNet>>>,
+    unlabelled_edges: RwLock<HashSet<String>>,
     service_ports: RwLock<ServicePorts>,
     complete: watch::Sender<bool>,
 }
@@ -37,6 +38,7 @@ impl Directory {
             address_changes: Changes::default(),
             address_generation: watch::Sender::new(0),
             cloud_pod_ranges: RwLock::default(),
+            unlabelled_edges: RwLock::default(),
             service_ports: RwLock::default(),
             complete: watch::Sender::new(false),
         }
@@ -68,7 +70,7 @@ impl Directory {
         self.announce(&affected, old.iter().chain(new).flat_map(|node| &node.addresses), has_moved);
     }
 
-    /// Replaces what `owner` holds. No edge may be known by those addresses.
+    /// Replaces what `owner` holds. No edge may be known by those addresses, unless they are only a gateway's.
     pub fn reserve(&self, owner: &Owner, addresses: &[Address]) {
         let mut index = self.index.write();
         if index.holdings.get(owner).map_or(&[][..], Vec::as_slice) == addresses {
@@ -87,6 +89,14 @@ impl Directory {
             true => self.cloud_pod_ranges.write().remove(node),
             false => self.cloud_pod_ranges.write().insert(node.to_owned(), ranges),
         };
+    }
+
+    pub(crate) fn set_unlabelled_edge(&self, node: &str, is_one: bool) {
+        let mut edges = self.unlabelled_edges.write();
+        let has_changed = if is_one { edges.insert(node.to_owned()) } else { edges.remove(node) };
+        if has_changed && is_one {
+            warn!(%node, "it looks like a KubeEdge node, but lacks the label {EDGE_LABEL}, so it is neither served nor trusted");
+        }
     }
 
     pub(crate) fn set_service_ports(&self, key: &str, service: &Service) {
@@ -151,6 +161,23 @@ impl Directory {
         self.index.read().holdings.contains_key(&Owner::CloudNode(name.to_owned()))
     }
 
+    pub fn is_unlabelled_edge(&self, name: &str) -> bool {
+        self.unlabelled_edges.read().contains(name)
+    }
+
+    /// Whether the API server or a cloud node has this address.
+    pub fn is_cloud_host(&self, ip: IpAddr) -> bool {
+        self.index.read().owners_of(&ip.into()).iter().any(Owner::is_host)
+    }
+
+    pub fn is_gateway(&self, address: &Address) -> bool {
+        self.index.read().owners_of(address).contains(&Owner::Gateways)
+    }
+
+    pub fn is_in_cloud_pod_range(&self, ip: IpAddr) -> bool {
+        self.cloud_pod_ranges.read().values().flatten().any(|range| range.contains(&ip))
+    }
+
     pub fn count(&self) -> usize {
         self.index.read().nodes.len()
     }
@@ -184,7 +211,7 @@ impl Directory {
 
     /// Whether something in the cloud holds `address`.
     pub fn is_reserved(&self, address: &Address) -> bool {
-        self.index.read().owner_of(address).is_some()
+        !self.index.read().owners_of(address).is_empty()
     }
 
     /// Whether a Service offers this port at an external address or on its load balancer.
@@ -252,6 +279,15 @@ mod tests {
         assert!(directory.fleet_addresses(9).is_empty());
         directory.reserve(&owner, &[]);
         assert_eq!(minted(&directory, "a"), ["10.0.0.1", "a"]);
+    }
+
+    #[test]
+    fn an_edge_may_share_a_gateways_host_unless_the_api_server_does_too() {
+        let (directory, host) = (Directory::of(&[("a", &["10.0.0.1"])]), addresses(&["10.0.0.1"]));
+        directory.reserve(&Owner::Gateways, &host);
+        assert_eq!(minted(&directory, "a"), ["10.0.0.1", "a"]);
+        directory.reserve(&Owner::ApiServer(String::new()), &host);
+        assert_eq!(minted(&directory, "a"), ["a"]);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
 
-use super::{Directory, TunnelChange, TunnelEvent};
+use super::{Directory, LeftOut, SECOND_ADDRESS, TunnelChange, TunnelEvent};
 use crate::kube::{Cluster, record_warning};
 use crate::telemetry::Throttle;
 use crate::wire::{NodeName, sha256};
@@ -46,9 +46,11 @@ pub(crate) async fn report_left_out_addresses(cluster: Cluster, directory: Arc<D
     let (mut reported, mut candidates) = (HashMap::new(), directory.names());
     loop {
         for node in candidates {
-            let left_out = directory.listing(node.as_str()).into_iter().flat_map(|listing| listing.left_out);
-            let reasons: Vec<_> = left_out.map(|(address, why)| format!("{address}, because {why}")).collect();
-            let message = format!("The node cannot be reached at {}", reasons.join("; nor at "));
+            let left_out = directory.listing(node.as_str()).map(|listing| listing.left_out).unwrap_or_default();
+            let is_on_a_host = left_out.iter().any(|(_, why)| matches!(why, LeftOut::Owned(owner) if owner.is_host()));
+            let remedy = if is_on_a_host { format!(". {SECOND_ADDRESS}") } else { String::new() };
+            let reasons: Vec<_> = left_out.iter().map(|(address, why)| format!("{address}, because {why}")).collect();
+            let message = format!("The node cannot be reached at {}{remedy}", reasons.join("; nor at "));
             let digest = sha256(message.as_bytes());
             if reasons.is_empty() {
                 reported.remove(&node);

@@ -12,12 +12,11 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::gateways::{GatewayPod, ServiceEndpoints};
-use super::{Directory, HOLDER_ANNOTATION, Node, Owner, RECORD_NAME, TunnelPorts, parse_record};
+use super::{Directory, HOLDER_ANNOTATION, Node, Owner, RECORD_NAME, Role, TunnelPorts, parse_record};
 use crate::config::EDGED_PORT;
 use crate::kube::{Cluster, Update, follow, only};
 use crate::wire::Address;
 
-pub(crate) const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";
 /// Not KubeEdge's proposed `EdgeTunnelIP`, which holds cloudcore's address.
 const OWN_ADDRESS_TYPES: [&str; 5] = ["InternalIP", "ExternalIP", "Hostname", "InternalDNS", "ExternalDNS"];
 const MAX_HOLDER: usize = 256;
@@ -63,12 +62,8 @@ pub(crate) async fn feed_directory(
 
     let nodes = follow(Api::all(client()), Config::default(), |update| {
         match update {
-            Update::Put(name, node) => put_node(&directory, name, &node),
-            Update::Gone(name) => {
-                directory.remove(&name);
-                directory.set_cloud_pod_ranges(&name, Vec::new());
-                directory.reserve(&Owner::CloudNode(name), &[]);
-            }
+            Update::Put(name, node) => put_node(&directory, name, Some(&node)),
+            Update::Gone(name) => put_node(&directory, name, None),
             Update::Listed => nodes_listed.cancel(),
         }
         if gateway_service.is_some() {
@@ -124,7 +119,7 @@ pub(crate) async fn feed_directory(
 }
 
 pub(crate) fn edge_node(node: &core::Node) -> Option<Node> {
-    let name = node.name_any().parse().ok().filter(|_| node.labels().contains_key(EDGE_LABEL))?;
+    let name = node.name_any().parse().ok().filter(|_| Role::of(node) == Role::Edge)?;
     let mut edge = Node::new(name, reported_addresses(node));
     let endpoint = node.status.as_ref().and_then(|status| status.daemon_endpoints.as_ref()?.kubelet_endpoint.as_ref());
     edge.kubelet_port = endpoint.and_then(|endpoint| endpoint.port.try_into().ok());
@@ -135,20 +130,22 @@ pub(crate) fn edge_node(node: &core::Node) -> Option<Node> {
     Some(edge)
 }
 
-fn put_node(directory: &Directory, name: String, node: &core::Node) {
-    match edge_node(node) {
-        Some(edge) => {
-            directory.set_cloud_pod_ranges(&name, Vec::new());
-            directory.reserve(&Owner::CloudNode(name), &[]);
-            directory.upsert(edge);
-        }
-        None => {
-            directory.remove(&name);
-            let held = addresses(reported_addresses(node).chain([name.as_str()]));
-            let pod_ranges = node.spec.iter().flat_map(|spec| spec.pod_cidrs.iter().flatten());
-            directory.set_cloud_pod_ranges(&name, pod_ranges.filter_map(|range| range.parse().ok()).collect());
-            directory.reserve(&Owner::CloudNode(name), &held);
-        }
+fn put_node(directory: &Directory, name: String, node: Option<&core::Node>) {
+    let role = node.map(Role::of);
+    // An edge can also delete its addresses, and with them cloudcore's record of having written them.
+    let cloud = node.filter(|node| role == Some(Role::Cloud) && reported_addresses(node).next().is_some());
+    let pod_ranges = cloud.iter().flat_map(|node| &node.spec).flat_map(|spec| spec.pod_cidrs.iter().flatten());
+    let held = cloud.iter().flat_map(|node| reported_addresses(node).chain([name.as_str()]));
+    let edge = node.and_then(edge_node);
+    directory.set_unlabelled_edge(&name, role == Some(Role::UnlabelledEdge));
+    if edge.is_none() {
+        directory.remove(&name);
+    }
+    directory.set_cloud_pod_ranges(&name, pod_ranges.filter_map(|range| range.parse().ok()).collect());
+    let held = addresses(held);
+    directory.reserve(&Owner::CloudNode(name), &held);
+    if let Some(edge) = edge {
+        directory.upsert(edge);
     }
 }
 

@@ -116,13 +116,15 @@ impl Index {
         self.claimants.keys().map_while(Address::ip).filter(|ip| self.complete && self.check(&(*ip).into()).is_ok())
     }
 
-    pub(super) fn owner_of(&self, address: &Address) -> Option<&Owner> {
-        self.owners.get(address)?.first()
+    pub(super) fn owners_of(&self, address: &Address) -> &[Owner] {
+        self.owners.get(address).map_or(&[], Vec::as_slice)
     }
 
     pub(super) fn check(&self, address: &Address) -> Result<(), LeftOut> {
         self.policy.check(address)?;
-        self.owner_of(address).map_or(Ok(()), |owner| Err(LeftOut::Owned(owner.clone())))
+        // Only gateways hold the keys, so a certificate for a gateway's own address lets nobody pose as anything.
+        let owner = self.owners_of(address).iter().find(|owner| **owner != Owner::Gateways);
+        owner.map_or(Ok(()), |owner| Err(LeftOut::Owned(owner.clone())))
     }
 
     fn node_named(&self, address: &Address) -> Option<&NodeName> {

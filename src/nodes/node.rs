@@ -65,6 +65,12 @@ pub enum Owner {
     Gateways,
 }
 
+impl Owner {
+    pub(super) fn is_host(&self) -> bool {
+        matches!(self, Self::ApiServer(_) | Self::CloudNode(_))
+    }
+}
+
 impl fmt::Display for Owner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

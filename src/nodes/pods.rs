@@ -1,11 +1,13 @@
 //! Which node a pod runs on.
 
+use std::net::IpAddr;
+
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::GetParams;
+use kube::api::{GetParams, ListParams};
 use kube::{Api, Client};
 use tokio::sync::Semaphore;
 
-use crate::kube::{ApiError, call_retrying};
+use crate::kube::{ApiError, call, call_retrying};
 use crate::wire::NodeName;
 
 const CONCURRENT_LOOKUPS: usize = 32;
@@ -18,6 +20,15 @@ pub(crate) struct Pods {
 impl Pods {
     pub(crate) fn new(client: Client) -> Self {
         Self { client, turns: Semaphore::new(CONCURRENT_LOOKUPS) }
+    }
+
+    /// The nodes of the running pods that have `ip` as their first address, which is all that can be selected by.
+    pub(crate) async fn nodes_at(&self, ip: IpAddr) -> Result<Vec<String>, ApiError> {
+        let selection = format!("status.podIP={ip},status.phase!=Succeeded,status.phase!=Failed");
+        let pods =
+            call(Api::<Pod>::all(self.client.clone()).list(&ListParams::default().fields(&selection).match_any()))
+                .await?;
+        Ok(pods.into_iter().filter_map(|pod| pod.spec?.node_name).collect())
     }
 
     /// From the API server's cache, and never kept: a pod's name can come back on another node.

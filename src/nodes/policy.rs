@@ -8,6 +8,10 @@ use super::Owner;
 use crate::config::Config;
 use crate::wire::{Address, NodeName};
 
+/// For an edge at the address of the API server or of a cloud node, whose certificate would also be good for those.
+pub(crate) const SECOND_ADDRESS: &str = "If edgecore runs on that host, give the host a second address, for example with \
+    `ip address add 192.168.7.1/32 dev lo`, set it as modules.edged.nodeIP, and restart edgecore.";
+
 /// Why an address stays out of a node's certificate.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LeftOut {

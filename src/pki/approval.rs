@@ -117,7 +117,6 @@ fn judge_names(asked: &Spec, directory: &Directory) -> Verdict {
             },
             Subject::Shared(shared) => shared == address,
             Subject::Fleet => matches!(address, Address::Ip(_)),
-            Subject::Batch(_) => true,
         };
         if !fits {
             return Verdict::Deny(format!("{address} does not belong in {}", asked.subject));
@@ -168,9 +167,6 @@ mod tests {
             ("a", &["10.0.0.1", "a"][..], "Approve"),
             ("edgegate:fleet", &["10.0.0.1", "10.0.0.2"], "Approve"),
             ("edgegate:shared:10.0.0.1", &["10.0.0.1"], "Approve"),
-            ("edgegate:batch:0", &["10.0.0.1", "10.0.0.2", "a", "b"], "Approve"),
-            ("edgegate:batch:0", &["10.0.0.1", "10.0.0.9"], "Deny"),
-            ("edgegate:batch:0", &["10.0.0.1", "example.com"], "Undecided"),
             ("a", &["10.0.0.1", "10.0.0.2"], "Deny"),
             ("a", &["10.0.0.9"], "Deny"),
             ("a", &[], "Deny"),

@@ -1,7 +1,6 @@
-//! Serving certificates: issued once on first use, renewed in the background, dropped with the node.
+//! Serving certificates: issued once, ahead or on first use, renewed in the background, dropped with the node.
 
 mod agenda;
-mod batch;
 mod slot;
 mod upkeep;
 
@@ -23,10 +22,8 @@ use crate::telemetry::{Metrics, Throttle};
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The fleet certificate is issued no more often than this, however many nodes join.
 const FLEET_DEBOUNCE: Duration = Duration::from_secs(1);
-/// A larger fleet gets its certificates on first use, because many of them might never be shown.
-const ASK_AHEAD_UP_TO: usize = 256;
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
-// Handshakes and renewals have separate limits, so that a handshake never waits behind renewals.
+// Handshakes have a limit of their own, so that none waits behind the certificates that are asked for ahead.
 const CONCURRENT_FOR_HANDSHAKES: usize = 24;
 const CONCURRENT_IN_BACKGROUND: usize = 8;
 
@@ -49,20 +46,10 @@ pub(crate) struct CertificateCache {
     fleet: Mutex<(Option<u64>, Option<Arc<Spec>>)>,
     slots: DashMap<Subject, Arc<Slot>>,
     schedule: Mutex<upkeep::Schedule>,
-    /// `None` turns batch certificates off.
-    batches: Option<batch::Waiting>,
     for_handshakes: Arc<Semaphore>,
     in_background: Arc<Semaphore>,
     warnings: Throttle,
     metrics: Arc<Metrics>,
-}
-
-/// Which certificates may name several nodes.
-#[derive(Clone, Copy)]
-pub(crate) struct Sharing {
-    /// The most addresses in the fleet certificate. `None` turns it off.
-    pub fleet_limit: Option<usize>,
-    pub batches: bool,
 }
 
 impl CertificateCache {
@@ -70,7 +57,7 @@ impl CertificateCache {
         directory: Arc<Directory>,
         issuer: Arc<dyn Issuer>,
         store: Option<Store>,
-        Sharing { fleet_limit, batches }: Sharing,
+        fleet_limit: Option<usize>,
         metrics: Arc<Metrics>,
     ) -> anyhow::Result<Arc<Self>> {
         let stored = store.as_ref().map(Store::load).transpose()?.unwrap_or_default();
@@ -84,7 +71,6 @@ impl CertificateCache {
             fleet: Mutex::default(),
             slots: stored.into_iter().map(slot_of).collect(),
             schedule: Mutex::default(),
-            batches: batches.then(batch::Waiting::default),
             for_handshakes: Arc::new(Semaphore::new(CONCURRENT_FOR_HANDSHAKES)),
             in_background: Arc::new(Semaphore::new(CONCURRENT_IN_BACKGROUND)),
             warnings: Throttle::default(),
@@ -98,7 +84,7 @@ impl CertificateCache {
         let mut first_deadline = None;
         loop {
             let slot = self.slot_wanting(self.spec(subject)?);
-            let settled = slot.settled.notified();
+            let (settled, _waiting) = (slot.settled.notified(), slot.handshakes.clone());
             let fallback = {
                 let mut state = slot.state.lock();
                 if let Some(fitting) = state.fitting(self.issuer.epoch().as_ref()) {
@@ -109,14 +95,7 @@ impl CertificateCache {
                 }
                 match (state.issuing_since, state.unexpired().cloned()) {
                     (Some(since), Some(last_good)) => Some((since + PATIENCE, last_good)),
-                    (Some(_), None) => {
-                        if let Some(batches) =
-                            self.batches.as_ref().filter(|_| self.for_handshakes.available_permits() == 0)
-                        {
-                            batches.join(&slot, &mut state);
-                        }
-                        None
-                    }
+                    (Some(_), None) => None,
                     (None, Some(last_good)) => return Ok(last_good),
                     (None, None) => return Err(Unavailable::Failed(state.last_error.clone().unwrap_or_default())),
                 }
@@ -133,9 +112,7 @@ impl CertificateCache {
 
     /// Has the certificate issued in the background, before a handshake needs it.
     pub(crate) fn ask_ahead(&self, subject: &Subject) {
-        if self.slots.len() < ASK_AHEAD_UP_TO
-            && let Ok(spec) = self.spec(subject)
-        {
+        if let Ok(spec) = self.spec(subject) {
             self.slot_wanting(spec);
         }
     }
@@ -162,7 +139,16 @@ impl CertificateCache {
             }
             let _permit = match permit {
                 Some(permit) => Some(permit),
-                None => cache.for_handshakes.clone().acquire_owned().await.ok(),
+                None => {
+                    let permit = cache.for_handshakes.clone().acquire_owned().await.ok();
+                    let mut state = slot.state.lock();
+                    // Work for handshakes that have given up would hold up those that still wait.
+                    if Arc::strong_count(&slot.handshakes) == 1 {
+                        state.issuing_since = None;
+                        return cache.plan(&state);
+                    }
+                    permit
+                }
             };
             let (spec, started) = (slot.state.lock().wanted.clone(), Instant::now());
             let outcome = cache.issue(&spec).await;

@@ -7,6 +7,9 @@ use super::Subject;
 use crate::nodes::{Candidates, Claim, Directory};
 use crate::wire::Address;
 
+/// All that an outsider's certificate names. Go quotes these when it rejects one, and `doctor` looks for them.
+pub(crate) const OUTSIDER_NAMES: [&str; 2] = ["outsider.edgegate.invalid", "0.0.0.0"];
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct Choice {
     pub subject: Subject,

@@ -11,7 +11,6 @@ pub(super) const ORGANIZATION: &str = "system:nodes";
 const NODE_PREFIX: &str = "system:node:";
 // A Node's name has no colon, so none of these can be mistaken for a node.
 const FLEET: &str = "edgegate:fleet";
-const BATCH_PREFIX: &str = "edgegate:batch:";
 const SHARED_PREFIX: &str = "edgegate:shared:";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,8 +19,6 @@ pub enum Subject {
     /// An address that several nodes report.
     Shared(Address),
     Fleet,
-    /// Some nodes that wait for their own certificates. The number keeps the open requests apart.
-    Batch(u8),
 }
 
 impl Subject {
@@ -30,7 +27,6 @@ impl Subject {
             Self::Node(name) => format!("{NODE_PREFIX}{name}"),
             Self::Shared(address) => format!("{NODE_PREFIX}{SHARED_PREFIX}{address}"),
             Self::Fleet => format!("{NODE_PREFIX}{FLEET}"),
-            Self::Batch(number) => format!("{NODE_PREFIX}{BATCH_PREFIX}{number}"),
         }
     }
 
@@ -39,10 +35,7 @@ impl Subject {
         let subject = match name.strip_prefix(SHARED_PREFIX) {
             Some(address) => Self::Shared(address.parse().ok()?),
             None if name == FLEET => Self::Fleet,
-            None => match name.strip_prefix(BATCH_PREFIX) {
-                Some(number) => Self::Batch(number.parse().ok()?),
-                None => Self::Node(name.parse().ok()?),
-            },
+            None => Self::Node(name.parse().ok()?),
         };
         Some(subject).filter(|subject| subject.common_name() == common_name)
     }
@@ -54,7 +47,6 @@ impl fmt::Display for Subject {
             Self::Node(name) => write!(f, "the certificate of {name}"),
             Self::Shared(address) => write!(f, "the shared certificate of {address}"),
             Self::Fleet => f.write_str("the fleet certificate"),
-            Self::Batch(_) => f.write_str("a batch certificate"),
         }
     }
 }
@@ -72,7 +64,7 @@ impl Spec {
         let addresses = match subject {
             Subject::Node(name) => directory.listing(name.as_str())?.addresses,
             Subject::Shared(address) if directory.names_at(address)?.len() > 1 => vec![address.clone()],
-            Subject::Shared(_) | Subject::Batch(_) => return None,
+            Subject::Shared(_) => return None,
             Subject::Fleet => return Self::of_fleet(directory, usize::MAX),
         };
         (!addresses.is_empty()).then(|| Self { subject: subject.clone(), addresses })

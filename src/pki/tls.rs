@@ -57,9 +57,10 @@ pub(crate) fn serving_pair([certificate, key]: &[Vec<u8>; 2]) -> anyhow::Result<
     )
 }
 
-pub(crate) fn self_signed(name: &str) -> anyhow::Result<CertifiedKey> {
+pub(crate) fn self_signed(names: &[&str]) -> anyhow::Result<CertifiedKey> {
     let key = super::new_key()?;
-    certified_key(vec![rcgen::CertificateParams::new([name.to_owned()])?.self_signed(&key)?.into()], key.into())
+    let names: Vec<_> = names.iter().copied().map(String::from).collect();
+    certified_key(vec![rcgen::CertificateParams::new(names)?.self_signed(&key)?.into()], key.into())
 }
 
 /// Asks for a client certificate, and checks that the client holds its key.

@@ -11,6 +11,7 @@ use x509_parser::prelude::{X509Certificate, X509Version, parse_x509_certificate}
 
 use super::{Live, Summary, provider};
 use crate::telemetry::timestamp;
+use crate::wire::sha256;
 
 /// `Expired` and `NotValidYet` are said only of a certificate that a trusted CA signed.
 #[derive(Debug, thiserror::Error)]
@@ -63,11 +64,16 @@ impl Trust {
         keys.any(|key| other.anchors.iter().any(|anchor| anchor.subject_public_key_info == *key))
     }
 
+    pub(crate) fn has_ca(&self, digest: &[u8; 32]) -> bool {
+        self.anchors.iter().any(|anchor| digest_of(anchor) == *digest)
+    }
+
+    /// Returns the digest of the key of the CA that vouches for it.
     pub(crate) fn verify_client(
         &self,
         leaf: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
-    ) -> Result<(), Distrust> {
+    ) -> Result<[u8; 32], Distrust> {
         self.verify(leaf, intermediates, KeyUsage::client_auth())
     }
 
@@ -76,7 +82,7 @@ impl Trust {
         leaf: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
     ) -> Result<(), Distrust> {
-        self.verify(leaf, intermediates, KeyUsage::server_auth())
+        self.verify(leaf, intermediates, KeyUsage::server_auth()).map(drop)
     }
 
     fn verify(
@@ -84,16 +90,17 @@ impl Trust {
         leaf: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         usage: KeyUsage,
-    ) -> Result<(), Distrust> {
+    ) -> Result<[u8; 32], Distrust> {
         let algorithms = provider().signature_verification_algorithms.all;
         let verify_at = |time| {
             let leaf = EndEntityCert::try_from(leaf)?;
-            leaf.verify_for_usage(algorithms, &self.anchors, intermediates, time, usage, None, None).map(drop)
+            leaf.verify_for_usage(algorithms, &self.anchors, intermediates, time, usage, None, None)
+                .map(|path| digest_of(path.anchor()))
         };
         // webpki looks at the dates first, so anyone's certificate can fail on them.
-        let if_ever_valid = |time, distrust| Err(verify_at(time).map_or(Distrust::UnknownIssuer, |()| distrust));
+        let if_ever_valid = |time, distrust| Err(verify_at(time).map_or(Distrust::UnknownIssuer, |_| distrust));
         match verify_at(UnixTime::now()) {
-            Ok(()) => Ok(()),
+            Ok(ca) => Ok(ca),
             Err(webpki::Error::CertExpired { not_after, .. }) => if_ever_valid(not_after, Distrust::Expired),
             Err(webpki::Error::CertNotValidYet { not_before, .. }) => if_ever_valid(not_before, Distrust::NotValidYet),
             // A replaced CA often keeps its name, and then it is the signature that fails.
@@ -111,11 +118,11 @@ impl Trust {
 
     /// MicroK8s gives its API server such a certificate. It has no extensions to check, so only
     /// a direct signature by an unconstrained root will do.
-    fn verify_version_1(&self, leaf: &X509Certificate<'_>) -> Result<(), Distrust> {
+    fn verify_version_1(&self, leaf: &X509Certificate<'_>) -> Result<[u8; 32], Distrust> {
         if [OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA].contains(&leaf.signature_algorithm.algorithm) {
             return Err(Distrust::Unusable("it is signed with SHA-1".into()));
         }
-        let signed_by = |(root, anchor): (&CertificateDer<'_>, &TrustAnchor<'_>)| {
+        let signed_by = |(root, anchor): &(&CertificateDer<'_>, &TrustAnchor<'_>)| {
             parse_x509_certificate(root).is_ok_and(|(_, root)| {
                 anchor.name_constraints.is_none()
                     && root.subject().as_raw() == leaf.issuer().as_raw()
@@ -123,16 +130,19 @@ impl Trust {
             })
         };
         let now = x509_parser::time::ASN1Time::now();
-        if !self.roots.iter().zip(&self.anchors).any(signed_by) {
-            Err(Distrust::UnknownIssuer)
-        } else if now < leaf.validity().not_before {
+        let (_, anchor) = self.roots.iter().zip(&self.anchors).find(signed_by).ok_or(Distrust::UnknownIssuer)?;
+        if now < leaf.validity().not_before {
             Err(Distrust::NotValidYet)
         } else if now > leaf.validity().not_after {
             Err(Distrust::Expired)
         } else {
-            Ok(())
+            Ok(digest_of(anchor))
         }
     }
+}
+
+fn digest_of(anchor: &TrustAnchor<'_>) -> [u8; 32] {
+    sha256(&anchor.subject_public_key_info)
 }
 
 pub(super) fn version_1(der: &[u8]) -> Option<X509Certificate<'_>> {

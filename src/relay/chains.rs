@@ -123,7 +123,7 @@ pub(super) fn rules_of(ruleset: &Ruleset, family: Family) -> Vec<Rule> {
     if let Some(steering) = &ruleset.steering {
         rules.steer(steering);
         for entrance in [Entrance::Kubelet, Entrance::Tunnel] {
-            rules.deliver(steering, entrance, ruleset.port);
+            rules.deliver(steering, entrance, [redirect, for_pods]);
         }
         rules.guard(steering);
     }
@@ -154,24 +154,23 @@ impl Rules {
         self.at_each_entrance(Chain::Steer, steering, None, |entrance| Action::Jump(Chain::of(entrance)));
     }
 
-    fn deliver(&mut self, steering: &Steering, entrance: Entrance, relay_port: u16) {
+    /// `to_relay` is the way to the relay from loopback, and the one from anywhere else.
+    fn deliver(&mut self, steering: &Steering, entrance: Entrance, to_relay: [Action; 2]) {
         let loopback = match self.family {
             Family::V4 => IpNet::new_assert(IpAddr::from([127, 0, 0, 0]), 8),
             Family::V6 => IpAddr::from(std::net::Ipv6Addr::LOCALHOST).into(),
         };
-        let exits = [
-            (Some(Match::To(loopback)), steering.exit_without_a_rule(entrance)),
-            (None, steering.exit(entrance, self.family)),
-        ];
+        let exits =
+            [(Some(Match::To(loopback)), steering.exit_without_a_rule()), (None, steering.exit(entrance, self.family))];
         let chain = Chain::of(entrance);
-        for (condition, exit) in exits {
+        for ((condition, exit), to_relay) in exits.into_iter().zip(to_relay) {
             match &exit {
                 Exit::Here(gateways) | Exit::Elsewhere(gateways) => {
                     for (left, gateway) in (1..=gateways.len()).rev().zip(gateways) {
                         self.add(chain, (left > 1).then_some(Match::OneIn(left)), Action::Translate(*gateway));
                     }
                 }
-                Exit::Relay => self.add(chain, condition, Action::Redirect(relay_port)),
+                Exit::Relay => self.add(chain, condition, to_relay),
                 // Left alone, the connection would get kube-proxy's translation. The guard resets it at this port.
                 Exit::Refused => {
                     if let Some(guarded) = steering.host_ports.keys().next() {
@@ -195,7 +194,7 @@ impl Rules {
             self.add(chain, [], Action::Jump(Chain::Guard));
         }
         // A gateway that answers edges proves that edgegate is installed, even if the relay stays down for days.
-        for gateway in steering.tunnel_listeners() {
+        for gateway in steering.listeners(Entrance::Tunnel) {
             let matches = [Match::From(gateway), Match::IsNoReset, Match::IsReply, Match::IsLeased];
             self.add(Chain::Guard, matches, Action::RenewLease);
         }

@@ -12,7 +12,6 @@ use tokio::time::{sleep, timeout};
 use tracing::debug;
 
 use crate::net::{bound_kernel_buffers, detect_dead_peer};
-use crate::wire::proxy::proxy_header;
 
 pub(super) const LINGER: Duration = Duration::from_secs(5);
 pub(super) const BUFFER: usize = 16 << 10;
@@ -26,15 +25,6 @@ const MAX_ATTEMPTS: usize = 3;
 const GATEWAY_CLOSES_FIRST: Duration = Duration::from_millis(500);
 /// As long as the gateway's default for a caller that stops reading.
 const PEER_SILENCE: Duration = Duration::from_mins(10);
-
-/// Connects to the first kubelet port that answers, and tells it who dialled which address.
-pub(super) async fn dial(
-    gateways: &[SocketAddr],
-    peer: SocketAddr,
-    destination: SocketAddr,
-) -> anyhow::Result<TcpStream> {
-    connect(gateways, &proxy_header(peer, destination)?).await
-}
 
 /// Connects to the first gateway that answers, and sends it `header`.
 pub(super) async fn connect(gateways: &[SocketAddr], header: &[u8]) -> anyhow::Result<TcpStream> {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 use tracing::{debug, info, warn};
@@ -171,7 +172,16 @@ impl<'a> Keeper<'a> {
 async fn note_cloud_ranges(routes: &Routes) -> bool {
     let Some(reach) = routes.reach.as_ref().filter(|reach| reach.pods.is_complete()) else { return false };
     let on_link = on_link_ranges().await;
-    reach.set_cloud_ranges(routes.directory.cloud_pod_ranges().into_iter().chain(on_link))
+    let has_changed = reach.set_cloud_ranges(match &on_link {
+        Ok(on_link) => [&routes.directory.cloud_pod_ranges()[..], on_link].concat(),
+        Err(_) => vec![IpNet::V4(Ipv4Net::default()), IpNet::V6(Ipv6Net::default())],
+    });
+    if let (Err(error), true) = (on_link, has_changed) {
+        warn!(
+            "{error:#}. Any address may be a neighbour's, so none is captured for reach; let the relay read /proc/net"
+        );
+    }
+    has_changed
 }
 
 /// The addresses whose targets may have changed.

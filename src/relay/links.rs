@@ -2,12 +2,15 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
+use anyhow::Context;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-pub(super) async fn on_link_ranges() -> Vec<IpNet> {
-    // A host without IPv6 has no table for it.
-    let read = async |path| tokio::fs::read_to_string(path).await.unwrap_or_default();
-    parse(&read("/proc/net/route").await, &read("/proc/net/ipv6_route").await)
+use crate::net::has_ipv6;
+
+pub(super) async fn on_link_ranges() -> anyhow::Result<Vec<IpNet>> {
+    let read = async |path| tokio::fs::read_to_string(path).await.with_context(|| format!("cannot read {path}"));
+    let ipv6 = if has_ipv6() { read("/proc/net/ipv6_route").await? } else { String::new() };
+    Ok(parse(&read("/proc/net/route").await?, &ipv6))
 }
 
 /// A default route and one to loopback say nothing about who holds an address.

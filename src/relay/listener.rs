@@ -1,37 +1,56 @@
 //! Accepts captured connections, and sends each on its way.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::anyhow;
+use futures::future::join_all;
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 use tracing::warn;
 
+use super::introduction::Introduction;
 use super::routes::Routes;
+use super::steering::Entrance;
 use super::{hop, reach_hop};
 use crate::kube::Credentials;
-use crate::net::{Listener, original_destination};
+use crate::net::{Listener, Places, original_destination};
 
-/// For each kind of connection. The gateway ends idle and unauthenticated ones, which frees their places here.
+/// For each kind of connection. The gateway ends idle and unauthorized ones, which frees their places here.
 const MAX_CONNECTIONS: usize = 16_384;
 
 pub(super) struct Forwarder {
     routes: Arc<Routes>,
+    introduction: Arc<Introduction>,
     /// `None` without reach.
     credentials: Option<Credentials>,
-    to_kubelets: Semaphore,
-    to_other_ports: Semaphore,
-    tunnels: Semaphore,
+    to_kubelets: Arc<Places<IpAddr>>,
+    to_other_ports: Arc<Places<IpAddr>>,
+    steered: Arc<Places<IpAddr>>,
 }
 
 impl Forwarder {
-    pub(super) fn new(routes: Arc<Routes>, credentials: Option<Credentials>, descriptors: u64) -> Arc<Self> {
+    pub(super) fn new(
+        routes: Arc<Routes>,
+        introduction: Arc<Introduction>,
+        credentials: Option<Credentials>,
+        descriptors: u64,
+    ) -> Arc<Self> {
         // Each connection takes two descriptors, and anonymous callers must leave half to the API server.
         let anonymous = MAX_CONNECTIONS.min((descriptors / 8).try_into().unwrap_or(usize::MAX));
-        let [to_kubelets, to_other_ports, tunnels] = [MAX_CONNECTIONS, anonymous, anonymous].map(Semaphore::new);
-        Arc::new(Self { routes, credentials, to_kubelets, to_other_ports, tunnels })
+        let [to_kubelets, to_other_ports, steered] = [MAX_CONNECTIONS, anonymous, anonymous].map(Places::new);
+        Arc::new(Self { routes, introduction, credentials, to_kubelets, to_other_ports, steered })
+    }
+
+    /// Has the gateways end this relay's streams with the reason. If the relay closed them, an exec would exit 0.
+    pub(super) async fn say_farewell(&self) {
+        let tell = async |gateway| {
+            if let Err(error) = async { hop::connect(&[gateway], &self.introduction.farewell().encode()?).await }.await
+            {
+                warn!("{error:#}, so its streams end without a reason");
+            }
+        };
+        join_all(self.routes.gateways_for(&[], 0).into_iter().map(tell)).await;
     }
 
     pub(super) async fn accept_from(self: Arc<Self>, listener: Listener, connections: TaskTracker) {
@@ -51,23 +70,24 @@ impl Forwarder {
     }
 
     async fn forward(&self, caller: TcpStream, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<()> {
-        let full = |_| anyhow!("refused: too many connections of its kind are open");
+        let place_in = |places: &Arc<Places<IpAddr>>| {
+            places.take(peer.ip()).ok_or_else(|| anyhow!("refused: this address has its share of such connections"))
+        };
         hop::tune(&caller);
         let kubelets = self.routes.kubelets_at(destination);
-        if !kubelets.is_empty() {
-            let _place = self.to_kubelets.try_acquire().map_err(full)?;
+        let header = |destination| self.introduction.of_caller(peer, destination).encode();
+        let (_place, gateways, header) = if !kubelets.is_empty() {
             let gateways = self.routes.gateways_for(&kubelets, destination.port());
-            hop::copy(caller, hop::dial(&gateways, peer, destination).await?).await;
-            return Ok(());
-        }
-        if let Some(gateways) = self.routes.tunnel_listeners_for(destination) {
-            let _place = self.tunnels.try_acquire().map_err(full)?;
-            hop::copy(caller, hop::connect(&gateways, &[]).await?).await;
-            return Ok(());
-        }
-        let credentials =
-            self.credentials.as_ref().ok_or_else(|| anyhow!("it is no longer an edge node's kubelet port"))?;
-        let _place = self.to_other_ports.try_acquire().map_err(full)?;
-        Box::pin(reach_hop::carry(caller, peer, destination, &self.routes, credentials)).await
+            (place_in(&self.to_kubelets)?, gateways, header(Some(destination))?)
+        } else if let Some((entrance, gateways)) = self.routes.steered(destination) {
+            (place_in(&self.steered)?, gateways, if entrance == Entrance::Kubelet { header(None)? } else { Vec::new() })
+        } else {
+            let credentials =
+                self.credentials.as_ref().ok_or_else(|| anyhow!("it is no longer an edge node's kubelet port"))?;
+            let (_place, header) = (place_in(&self.to_other_ports)?, self.introduction.of_caller(peer, None));
+            return Box::pin(reach_hop::carry(caller, header, destination, &self.routes, credentials)).await;
+        };
+        hop::copy(caller, hop::connect(&gateways, &header).await?).await;
+        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 mod chains;
 mod firewall;
 mod hop;
+mod introduction;
 mod keeper;
 mod links;
 mod listener;
@@ -21,7 +22,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use arc_swap::ArcSwapOption;
-use futures::future::OptionFuture;
+use futures::future::{OptionFuture, join};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -34,6 +35,7 @@ pub(crate) use routes::Policy;
 pub(crate) use steering::SteeringPolicy;
 
 use self::firewall::Firewall;
+use self::introduction::Introduction;
 use self::keeper::{Fault, Keeper};
 use self::listener::Forwarder;
 use self::owner::Owner;
@@ -50,6 +52,8 @@ use crate::telemetry::Throttle;
 const PORT_RETRY: Duration = Duration::from_millis(100);
 const OTHER_RELAY: &str = "Stop the other relay";
 const DRAIN: Duration = Duration::from_secs(5);
+/// How long the gateways then get to end the remaining streams with the reason.
+const LAST_WORDS: Duration = Duration::from_secs(5);
 
 pub(crate) struct Relay {
     pub backend: Backend,
@@ -62,6 +66,7 @@ pub(crate) struct Relay {
     /// The gateway's state folder on this host, whose keys go when the DaemonSet does.
     pub state_folder: Option<PathBuf>,
     pub probe_socket: Option<PathBuf>,
+    pub token_file: Option<PathBuf>,
     pub host_addresses: Vec<IpAddr>,
     pub names: NamePolicy,
     pub policy: Policy,
@@ -101,7 +106,9 @@ impl Relay {
         }
 
         let (connections, mut accepting) = (TaskTracker::new(), JoinSet::new());
-        let forwarder = Forwarder::new(routes.clone(), credentials, descriptors);
+        let introduction = Introduction::new(self.token_file.clone()).await?;
+        watches.spawn(introduction.clone().follow_token());
+        let forwarder = Forwarder::new(routes.clone(), introduction, credentials, descriptors);
         let accept = |listener| forwarder.clone().accept_from(listener, connections.clone());
         let stop = async {
             let mut stop = pin!(async {
@@ -139,6 +146,7 @@ impl Relay {
 
         if let (Stop::Uninstall, Some(owner)) = (&stop, &owner) {
             fault.send_replace(Some("edgegate has been uninstalled".into()));
+            end_connections(&connections, &forwarder, Duration::ZERO).await;
             self.clean_host(&firewall).await?;
             // A process that exited now would be started again. The gateway may also still be writing keys.
             tokio::select! {
@@ -155,9 +163,7 @@ impl Relay {
                 Err(_) => has_successor = true,
             }
         }
-        // The rules stay meanwhile: taking them away would break the open connections too.
-        connections.close();
-        timeout(DRAIN, connections.wait()).await.ok();
+        end_connections(&connections, &forwarder, DRAIN).await;
         match &owner {
             Some(owner) if owner.is_deleted() => self.clean_host(&firewall).await?,
             None if !has_successor => firewall.remove().await.context("cannot remove the rules")?,
@@ -215,6 +221,14 @@ impl Relay {
 
     fn remove_keys(&self) -> anyhow::Result<()> {
         self.state_folder.as_deref().map_or(Ok(()), Store::empty)
+    }
+}
+
+/// Call it while the rules stand: taking them away breaks the open connections.
+async fn end_connections(connections: &TaskTracker, forwarder: &Forwarder, drain: Duration) {
+    connections.close();
+    if timeout(drain, connections.wait()).await.is_err() {
+        timeout(LAST_WORDS, join(forwarder.say_farewell(), connections.wait())).await.ok();
     }
 }
 

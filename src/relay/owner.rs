@@ -14,6 +14,8 @@ use tokio::time::sleep;
 
 use crate::kube::{Cluster, Update, call, follow, only};
 
+/// The longest that kube allows, because the next watch may find its right gone.
+const WATCH_SECONDS: u32 = 290;
 const ASK_EVERY: Duration = Duration::from_secs(15);
 /// An API server that is starting can refuse a good token for a moment.
 const REFUSALS_TO_GIVE_UP: u32 = 4;
@@ -39,7 +41,7 @@ impl Owner {
                 Update::Listed => *exists = exists.or(Some(false)),
             });
         };
-        follow(self.api.clone(), only(&self.name), apply).await;
+        follow(self.api.clone(), only(&self.name).timeout(WATCH_SECONDS), apply).await;
     }
 
     pub(super) fn is_deleted(&self) -> bool {

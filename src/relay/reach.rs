@@ -10,7 +10,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use parking_lot::RwLock;
 
-use crate::net::is_local_address;
+use crate::net::may_be_local_address;
 use crate::nodes::{Directory, NamePolicy, Names, Pod, PodTable, some_names};
 use crate::wire::NodeName;
 
@@ -59,7 +59,7 @@ impl ReachRoutes {
         let mut ports: Vec<_> =
             self.policy.node_ports.iter().filter(|_| nodes.is_some()).chain(of_pods).copied().collect();
         ports.retain(|port| !self.directory.is_service_port((ip, *port).into()));
-        if ports.is_empty() || is_local_address(ip) { Vec::new() } else { ports }
+        if ports.is_empty() || may_be_local_address(ip) { Vec::new() } else { ports }
     }
 
     /// The error is for the caller.
@@ -89,7 +89,8 @@ impl ReachRoutes {
 
     /// `None` if the address may be the cloud's.
     fn holders(&self, ip: IpAddr) -> Option<Holders> {
-        let pods = self.pods.at(ip);
+        let mut pods = self.pods.at(ip);
+        pods.retain(|pod| !self.directory.is_unlabelled_edge(pod.node.as_str()));
         let is_edges = self.policy.ranges.iter().any(|range| range.contains(&ip))
             && NamePolicy::default().check(&ip.into()).is_ok()
             && !self.directory.is_reserved(&ip.into())
@@ -162,6 +163,15 @@ mod tests {
         }
         let routes = routes(&[("real", "cloud", "192.168.201.1", false)]);
         assert!(routes.ports_at("192.168.201.1".parse().unwrap()).is_empty());
+    }
+
+    #[test]
+    fn a_pod_on_an_edge_without_its_label_is_not_the_clouds() {
+        let routes = routes(&[("web", "a", "10.201.0.2", true), ("twin", "stray", "10.201.0.2", false)]);
+        for (is_unlabelled_edge, ports) in [(false, &[][..]), (true, &[8080])] {
+            routes.directory.set_unlabelled_edge("stray", is_unlabelled_edge);
+            assert_eq!(routes.ports_at("10.201.0.2".parse().unwrap()), ports);
+        }
     }
 
     #[test]

@@ -3,7 +3,7 @@
 //! The caller is anonymous, as it would be at a cloud node's port. So the relay opens a TLS session of its own,
 //! proves who it is, and has the gateway switch that session to the caller's bytes.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -27,22 +27,24 @@ use super::routes::Routes;
 use crate::config::EDGED_PORT;
 use crate::kube::Credentials;
 use crate::net::{explain_refusal, read_text};
+use crate::nodes::Directory;
 use crate::telemetry::printable;
-use crate::wire::RELAY_PROTOCOL;
+use crate::wire::proxy::ProxyHeader;
+use crate::wire::{Address, NodeName, RELAY_PROTOCOL};
 
 /// Longer than the gateway's defaults for a handshake and for the edge's answer, so that its reason comes first.
 const OPENING: Duration = Duration::from_secs(45);
 
 pub(super) async fn carry(
     mut caller: TcpStream,
-    peer: SocketAddr,
+    header: ProxyHeader,
     destination: SocketAddr,
     routes: &Routes,
     credentials: &Credentials,
 ) -> anyhow::Result<()> {
     // Anything but a clean end resets the caller, even the relay's own exit. A cut must not look like the end of the data.
     caller.set_zero_linger()?;
-    let opening = timeout(OPENING, open(peer, destination, routes, credentials)).await;
+    let opening = timeout(OPENING, open(header, destination, routes, credentials)).await;
     let (is_clean, outcome) = match opening
         .unwrap_or_else(|_| Err(anyhow!("the gateway did not answer in {OPENING:?}")))
     {
@@ -61,7 +63,7 @@ pub(super) async fn carry(
 }
 
 async fn open(
-    peer: SocketAddr,
+    header: ProxyHeader,
     destination: SocketAddr,
     routes: &Routes,
     credentials: &Credentials,
@@ -72,12 +74,10 @@ async fn open(
     let port = listed.as_ref().and_then(|node| node.kubelet_port).unwrap_or(EDGED_PORT);
     let gateways = routes.gateways_for(listed.as_slice(), port);
 
-    // SNI names the node. A node that is named after its IP address has no SNI, and is named by the PROXY header.
-    let nowhere: IpAddr = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let dialled = SocketAddr::new(node.as_str().parse().unwrap_or(nowhere), port);
-    let source = if peer.is_ipv4() == dialled.is_ipv4() { peer } else { dialled };
-    let socket = hop::dial(&gateways, source, dialled).await?;
-    let tls = credentials.tls.connect(ServerName::try_from(node.to_string())?, socket).await.with_context(|| {
+    let name = name_in_certificate(&node, &routes.directory).context("the node has no usable address")?;
+    let header = ProxyHeader { node: Some(node.clone()), is_from_own_host: true, ..header };
+    let socket = hop::connect(&gateways, &header.encode()?).await?;
+    let tls = credentials.tls.connect(name, socket).await.with_context(|| {
         format!("the relay cannot verify the gateway as node {node}; if kubelets have a CA of their own, give it with --reach-ca")
     })?;
 
@@ -92,6 +92,14 @@ async fn open(
         bail!("{}", printable(text.trim().trim_start_matches("edgegate: ")));
     }
     Ok(hyper::upgrade::on(response).await?)
+}
+
+/// Kubernetes takes Node names that TLS does not, such as `123`, and some that no certificate gets. Any other address
+/// of the node does as well.
+fn name_in_certificate(node: &NodeName, directory: &Directory) -> Option<ServerName<'static>> {
+    let mut addresses = directory.listing(node.as_str())?.addresses;
+    addresses.sort_by_key(|address| *address != Address::Dns(node.clone()));
+    addresses.iter().find_map(|address| address.to_string().try_into().ok())
 }
 
 /// Either side may close first. The gateway marks a cut by leaving out TLS's own end, which is an error here.

@@ -67,7 +67,11 @@ impl Routes {
         let reached = self.reach.iter().flat_map(|reach| reach.ports_at(ip));
         let targets = nodes.flat_map(|node| self.ports_of(&node)).chain(reached).map(|port| SocketAddr::new(ip, port));
         // Capturing our own dial would loop.
-        targets.filter(|target| !self.policy.extra_gateways.contains(target)).collect()
+        let is_gateway = |target: &SocketAddr| {
+            self.policy.extra_gateways.contains(target)
+                || (target.port() == self.policy.gateway_port && self.directory.is_gateway(&ip.into()))
+        };
+        targets.filter(|target| !is_gateway(target)).collect()
     }
 
     fn ports_of(&self, node: &Node) -> impl Iterator<Item = u16> + use<> {
@@ -82,11 +86,11 @@ impl Routes {
         own.into_iter().chain(self.policy.capture_10250.then_some(STANDARD_KUBELET_PORT))
     }
 
-    /// The gateways' tunnel ports, if `destination` is where edges dial cloudStream.
-    pub(super) fn tunnel_listeners_for(&self, destination: SocketAddr) -> Option<Vec<SocketAddr>> {
+    /// Where the connection goes instead, if `destination` is one of cloudStream's.
+    pub(super) fn steered(&self, destination: SocketAddr) -> Option<(Entrance, Vec<SocketAddr>)> {
         let steering = self.steering.load_full()?;
-        let entrance = steering.entrance_at(destination, is_local_address);
-        (entrance == Some(Entrance::Tunnel)).then(|| steering.tunnel_listeners())
+        let entrance = steering.entrance_at(destination, is_local_address)?;
+        Some((entrance, steering.listeners(entrance)))
     }
 
     /// The nodes whose kubelet is expected at `destination`.

@@ -1,6 +1,6 @@
 //! A client that dials as the API server does, with verification on.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -18,9 +18,10 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::Identity;
+use super::edge::connect_from;
 use crate::pki::{Summary, provider};
 use crate::wire::pem::certificates;
-use crate::wire::proxy::proxy_header;
+use crate::wire::proxy::ProxyHeader;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Dial<'a> {
@@ -33,6 +34,10 @@ pub enum Dial<'a> {
 #[derive(Clone)]
 pub struct Caller {
     pub gateway: SocketAddr,
+    /// The address to dial from, if not the kernel's choice.
+    pub source: Option<Ipv4Addr>,
+    /// The PROXY headers that go before TLS.
+    headers: Vec<u8>,
     tls: Arc<ClientConfig>,
 }
 
@@ -48,7 +53,7 @@ impl Caller {
             None => builder.with_no_client_auth(),
         };
         config.resumption = rustls::client::Resumption::disabled();
-        Ok(Self { gateway, tls: Arc::new(config) })
+        Ok(Self { gateway, source: None, headers: Vec::new(), tls: Arc::new(config) })
     }
 
     /// The same caller, offering these protocols by ALPN.
@@ -59,13 +64,33 @@ impl Caller {
         self
     }
 
+    /// The same caller, behind one more relay.
+    #[cfg(feature = "internals")]
+    pub fn behind(mut self, header: &ProxyHeader) -> anyhow::Result<Self> {
+        self.headers.extend(header.encode()?);
+        Ok(self)
+    }
+
+    /// The same caller, with verification off.
+    #[cfg(feature = "internals")]
+    pub fn trusting_anyone(mut self) -> anyhow::Result<Self> {
+        let identity = self.tls.client_auth_cert_resolver.clone();
+        self.tls = Arc::new(crate::pki::inspecting_client()?.with_client_cert_resolver(identity));
+        Ok(self)
+    }
+
     pub async fn handshake(&self, dial: Dial<'_>) -> anyhow::Result<TlsStream<TcpStream>> {
-        let mut socket = TcpStream::connect(self.gateway).await?;
-        socket.set_nodelay(true)?;
+        let mut socket = connect_from(self.source, self.gateway).await?;
+        socket.write_all(&self.headers).await?;
         let name = match dial {
             Dial::Host(host) => ServerName::try_from(host.to_owned())?,
             Dial::Relayed(destination) => {
-                socket.write_all(&proxy_header(destination, destination)?).await?;
+                socket
+                    .write_all(
+                        &ProxyHeader { is_from_own_host: true, ..ProxyHeader::between(destination, destination) }
+                            .encode()?,
+                    )
+                    .await?;
                 destination.ip().into()
             }
         };

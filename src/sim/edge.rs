@@ -67,15 +67,7 @@ impl Dialler {
     }
 
     pub async fn handshake(&self) -> anyhow::Result<TlsStream<TcpStream>> {
-        let socket = match self.source {
-            Some(source) => {
-                let socket = TcpSocket::new_v4()?;
-                socket.bind((source, 0).into())?;
-                socket.connect(self.gateway).await?
-            }
-            None => TcpStream::connect(self.gateway).await?,
-        };
-        socket.set_nodelay(true)?;
+        let socket = connect_from(self.source, self.gateway).await?;
         Ok(self.tls.connect(self.gateway.ip().into(), socket).await?)
     }
 
@@ -116,6 +108,18 @@ impl Dialler {
         });
         Edge { observed, _task: AbortOnDropHandle::new(task) }
     }
+}
+
+pub(super) async fn connect_from(source: Option<Ipv4Addr>, gateway: SocketAddr) -> std::io::Result<TcpStream> {
+    let socket = match source {
+        Some(source) => {
+            let socket = TcpSocket::new_v4()?;
+            socket.bind((source, 0).into())?;
+            socket.connect(gateway).await?
+        }
+        None => TcpStream::connect(gateway).await?,
+    };
+    socket.set_nodelay(true).map(|()| socket)
 }
 
 /// Dropping it pulls the plug.

@@ -9,9 +9,9 @@ use anyhow::{anyhow, bail};
 use super::TestCa;
 use crate::config::Limits;
 use crate::nodes::{Directory, NamePolicy};
-use crate::pki::{Authority, CertificateCache, Live, Sharing, Subject, choose};
+use crate::pki::{Authority, CertificateCache, Live, Subject, choose};
 use crate::telemetry::Metrics;
-use crate::tunnel::{Capacity, Context, Registry, SpoolSpace};
+use crate::tunnel::{Context, Registry, SpoolSpace};
 use crate::wire::NodeName;
 
 pub struct Ledger {
@@ -25,12 +25,10 @@ impl Ledger {
     pub fn new() -> anyhow::Result<Self> {
         let (directory, metrics) = (Arc::new(Directory::new(NamePolicy::default())), Arc::new(Metrics::default()));
         let issuer = Authority::issuer(Live::new(Some(TestCa::new("ca")?.authority()?)), Duration::from_hours(24));
-        let sharing = Sharing { fleet_limit: None, batches: false };
-        let certificates = CertificateCache::new(directory.clone(), issuer, None, sharing, metrics.clone())?;
+        let certificates = CertificateCache::new(directory.clone(), issuer, None, None, metrics.clone())?;
         tokio::spawn(certificates.clone().maintain());
         let limits = Limits::default();
         let context = Context {
-            capacity: Capacity { streams: limits.streams_per_node, has_reach: false },
             spool: SpoolSpace::new(std::env::temp_dir(), &limits, metrics.spool_bytes.clone())?,
             limits,
             metrics: metrics.clone(),

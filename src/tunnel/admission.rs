@@ -19,6 +19,12 @@ pub(crate) trait TunnelTls: Send + Sync {
 
     /// Checks the chain against KubeEdge's CA. The error names the certificate, the cause and the fix.
     fn verify(&self, chain: &[CertificateDer<'_>]) -> Result<VerifiedEdge, Rejection>;
+
+    /// Whether the CA with the key that has this digest is still trusted.
+    fn trusts(&self, ca_digest: &[u8; 32]) -> bool;
+
+    /// Changes whenever the CAs do.
+    fn generation(&self) -> u64;
 }
 
 pub(crate) enum Rejection {
@@ -31,22 +37,24 @@ pub(crate) enum Rejection {
 pub(crate) struct VerifiedEdge {
     pub common_name: String,
     pub key_digest: [u8; 32],
+    pub ca_digest: [u8; 32],
     pub description: String,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Credential {
     pub key_digest: [u8; 32],
+    /// Of the key of the CA that vouched for it.
+    pub ca_digest: [u8; 32],
     /// Whether the certificate names no node in particular.
     pub shared: bool,
 }
 
 pub(super) fn admit(node: &NodeName, edge: &VerifiedEdge, allow_shared_identity: bool) -> Result<Credential, String> {
-    let VerifiedEdge { common_name, key_digest, description } = edge;
+    let VerifiedEdge { common_name, key_digest, ca_digest, description } = edge;
+    let credential = |shared| Credential { key_digest: *key_digest, ca_digest: *ca_digest, shared };
     match common_name.strip_prefix("system:node:") {
-        Some(named) if named.eq_ignore_ascii_case(node.as_str()) => {
-            Ok(Credential { key_digest: *key_digest, shared: false })
-        }
+        Some(named) if named.eq_ignore_ascii_case(node.as_str()) => Ok(credential(false)),
         Some(named) => Err(format!(
             "its certificate {description} names another node, {}. Correct hostnameOverride on that machine, \
              or delete its /etc/kubeedge/certs and join it again",
@@ -55,7 +63,7 @@ pub(super) fn admit(node: &NodeName, edge: &VerifiedEdge, allow_shared_identity:
         None if common_name != SHARED_NAME => {
             Err(format!("its certificate {description} names no node. Join the edge again"))
         }
-        None if allow_shared_identity => Ok(Credential { key_digest: *key_digest, shared: true }),
+        None if allow_shared_identity => Ok(credential(true)),
         None => Err(format!(
             "its certificate {description} has the shared identity of KubeEdge before 1.16. Upgrade the edge and \
              join it again, or set tunnel.allowSharedIdentity, which lets any such edge claim any name"

@@ -72,6 +72,9 @@ impl Delivery {
             Ok(()) => {}
             Err(Cut::Overflow(_)) if self.session.state.lock().mux.attached() == 1 => self.full = Some((id, inbox)),
             Err(cut) => {
+                if matches!(cut, Cut::Overflow(_) | Cut::Disk(_)) {
+                    self.session.context.spool.warn(&self.session.node, &cut);
+                }
                 inbox.discard(Err(cut));
                 self.session.abandon(id);
             }

@@ -186,9 +186,13 @@ impl Inbox {
         blocked.unwrap_or_default().min(self.silence())
     }
 
+    pub(super) fn since_last_heard(&self) -> Duration {
+        self.state.lock().last_heard.elapsed()
+    }
+
     /// How long the edge has sent nothing. It is zero while there is a backlog, since we may be holding the edge
     /// up.
-    pub(super) fn silence(&self) -> Duration {
+    fn silence(&self) -> Duration {
         let state = self.state.lock();
         match state.memory.is_empty() && state.spool.is_empty() {
             true => state.last_heard.elapsed(),

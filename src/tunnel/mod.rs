@@ -19,7 +19,7 @@ mod stream;
 pub(crate) use admission::{Rejection, TunnelTls, VerifiedEdge};
 pub(crate) use backlog::Backlog;
 pub(crate) use inbox::Cut;
-pub(crate) use quota::{Capacity, RequestKind, Share};
+pub(crate) use quota::{RequestKind, Share};
 pub(crate) use registry::{Absence, Registry};
 pub(crate) use server::TunnelServer;
 pub(crate) use session::{Context, OpenError, Purpose, Session};

@@ -8,8 +8,10 @@
 //! - at most one remove is sent, and nothing after it;
 //! - nothing is sent after the edge's remove;
 //! - a stream whose caller left gets time to end from the edge's side.
+//!
+//! A stream keeps its place until the edge has ended it, because until then it costs the edge a connection.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -19,6 +21,10 @@ use crate::wire::tunnel::{Kind, Message};
 
 /// How long to wait before removing an abandoned stream. A short response ends by itself in this time.
 const LINGER: Duration = Duration::from_secs(1);
+/// How long the edge then has to confirm the remove. One whose stdin is blocked, or whose dial failed, never does.
+const CONFIRMATION: Duration = Duration::from_secs(30);
+/// The same where no confirmation is expected.
+const UNLIKELY_CONFIRMATION: Duration = Duration::from_secs(1);
 /// Streams kept without a caller, mostly ones that the edge never answered.
 const MAX_ABANDONED: usize = 1024;
 
@@ -26,60 +32,84 @@ const MAX_ABANDONED: usize = 1024;
 #[error("it answered on stream {0}, which was never opened")]
 pub(super) struct NeverOpened(u64);
 
-pub(super) struct Mux<Sink> {
+pub(super) struct Mux<Sink, Place> {
     next_id: u64,
-    streams: BTreeMap<u64, Entry<Sink>>,
+    streams: BTreeMap<u64, Entry<Sink, Place>>,
     attached: usize,
     /// Streams with something to send, each once. They take turns, a message at a time.
     turns: VecDeque<u64>,
-    lingering: VecDeque<(Instant, u64)>,
+    /// When each abandoned stream is next due: first for its remove, and then to give up its place.
+    deadlines: BTreeSet<(Instant, u64)>,
 }
 
-struct Entry<Sink> {
+struct Entry<Sink, Place> {
     phase: Phase,
     /// `None` once the caller has left.
     sink: Option<Sink>,
+    /// `None` once the edge has taken too long to end the stream.
+    place: Option<Place>,
     outbox: VecDeque<Bytes>,
     remove_due: bool,
-    may_stay_silent: bool,
+    expected: Expected,
+    has_lingered: bool,
     has_turn: bool,
+}
+
+/// What the edge will do with a stream.
+#[derive(PartialEq, Eq)]
+enum Expected {
+    Answer,
+    AnswerOrSilence,
+    /// It has stopped reading the stream's messages, so it will not confirm a remove either.
+    Nothing,
 }
 
 enum Phase {
     Unsent(Bytes),
     Unanswered,
     Answered,
-    /// Our remove is sent, and the caller waits for the edge's.
+    /// Our remove is sent, and the edge's is due.
     Removed,
 }
 
-impl<Sink> Default for Mux<Sink> {
+impl<Sink, Place> Default for Mux<Sink, Place> {
     fn default() -> Self {
-        Self { next_id: 1, streams: BTreeMap::new(), attached: 0, turns: VecDeque::new(), lingering: VecDeque::new() }
+        Self { next_id: 1, streams: BTreeMap::new(), attached: 0, turns: VecDeque::new(), deadlines: BTreeSet::new() }
     }
 }
 
-impl<Sink> Mux<Sink> {
+impl<Sink, Place> Mux<Sink, Place> {
     pub(super) fn next_id(&self) -> u64 {
         self.next_id
     }
 
     /// Opens the stream `next_id()`.
-    pub(super) fn open(&mut self, request: Bytes, sink: Sink) -> u64 {
+    pub(super) fn open(&mut self, request: Bytes, sink: Sink, place: Place) -> u64 {
         let id = self.next_id;
         self.next_id += 1;
         self.attached += 1;
-        let phase = Phase::Unsent(request);
-        let (sink, outbox) = (Some(sink), VecDeque::new());
-        self.streams
-            .insert(id, Entry { phase, sink, outbox, remove_due: false, may_stay_silent: false, has_turn: false });
+        let entry = Entry {
+            phase: Phase::Unsent(request),
+            sink: Some(sink),
+            place: Some(place),
+            outbox: VecDeque::new(),
+            remove_due: false,
+            expected: Expected::Answer,
+            has_lingered: false,
+            has_turn: false,
+        };
+        self.streams.insert(id, entry);
         self.offer_turn(id);
         id
     }
 
     /// Lets the stream be removed although it has no answer. edged always answers, but another server may not.
     pub(super) fn allow_silence(&mut self, id: u64) {
-        self.streams.entry(id).and_modify(|entry| entry.may_stay_silent = true);
+        self.streams.entry(id).and_modify(|entry| entry.expected = Expected::AnswerOrSilence);
+    }
+
+    pub(super) fn mark_stuck(&mut self, id: u64) {
+        self.streams.entry(id).and_modify(|entry| entry.expected = Expected::Nothing);
     }
 
     /// Sends the remove while the caller stays, to see whether the edge confirms it.
@@ -101,35 +131,53 @@ impl<Sink> Mux<Sink> {
         let Some(entry) = self.streams.get_mut(&id).filter(|entry| entry.sink.is_some()) else { return };
         entry.sink = None;
         self.attached -= 1;
-        if matches!(entry.phase, Phase::Unsent(_) | Phase::Removed) {
+        if matches!(entry.phase, Phase::Unsent(_)) {
             self.streams.remove(&id);
             self.turns.retain(|turn| *turn != id);
             return;
         }
-        self.lingering.push_back((now + LINGER, id));
+        self.deadlines.insert((now + LINGER, id));
         if self.streams.len() - self.attached > MAX_ABANDONED {
             self.forget_oldest_abandoned();
         }
     }
 
-    /// Unanswered streams are forgotten first, because an answered one would keep running on the edge.
+    /// Those that hold a place, or would keep running on the edge, are forgotten last.
     fn forget_oldest_abandoned(&mut self) {
         let abandoned = self.streams.iter().filter(|(_, entry)| entry.sink.is_none());
-        if let Some((&id, _)) = abandoned.min_by_key(|(id, entry)| (matches!(entry.phase, Phase::Answered), **id)) {
+        let worth = |entry: &Entry<Sink, Place>| (entry.place.is_some(), matches!(entry.phase, Phase::Answered));
+        if let Some((&id, _)) = abandoned.min_by_key(|(id, entry)| (worth(entry), **id)) {
             self.streams.remove(&id);
         }
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        self.lingering.front().map(|(deadline, _)| *deadline)
+        self.deadlines.first().map(|(deadline, _)| *deadline)
     }
 
     pub(super) fn expire(&mut self, now: Instant) {
-        while let Some((_, id)) = self.lingering.pop_front_if(|(deadline, _)| *deadline <= now) {
-            if let Some(entry) = self.streams.get_mut(&id) {
+        while self.next_deadline().is_some_and(|deadline| deadline <= now)
+            && let Some((_, id)) = self.deadlines.pop_first()
+        {
+            let Some(entry) = self.streams.get_mut(&id) else { continue };
+            if !std::mem::replace(&mut entry.has_lingered, true) {
+                let is_unlikely = match entry.expected {
+                    Expected::Answer => false,
+                    Expected::AnswerOrSilence => !matches!(entry.phase, Phase::Answered),
+                    Expected::Nothing => true,
+                };
+                self.deadlines.insert((now + if is_unlikely { UNLIKELY_CONFIRMATION } else { CONFIRMATION }, id));
                 entry.remove_due = true;
                 self.offer_turn(id);
+            } else if matches!(entry.phase, Phase::Removed) {
+                self.streams.remove(&id);
+            } else {
+                entry.place = None;
             }
+        }
+        if self.deadlines.is_empty() {
+            // Most tunnels are idle, and an emptied set keeps one allocation.
+            self.deadlines = BTreeSet::new();
         }
     }
 
@@ -183,12 +231,10 @@ impl<Sink> Mux<Sink> {
                 (Kind::Open, request)
             } else if let Some(data) = entry.outbox.pop_front() {
                 (Kind::Data, data)
-            } else if entry.sink.is_some() {
+            } else if entry.place.is_some() {
                 entry.phase = Phase::Removed;
                 (Kind::Remove, Bytes::new())
             } else {
-                // The stream is forgotten at once, because an edge whose stdin is blocked may never confirm the
-                // remove.
                 self.streams.remove(&id);
                 (Kind::Remove, Bytes::new())
             };
@@ -203,15 +249,15 @@ impl<Sink> Mux<Sink> {
         self.attached
     }
 
-    pub(super) fn sinks(&self) -> impl Iterator<Item = &Sink> {
-        self.streams.values().filter_map(|entry| entry.sink.as_ref())
+    pub(super) fn sinks(&self) -> impl Iterator<Item = (u64, &Sink)> {
+        self.streams.iter().filter_map(|(id, entry)| Some((*id, entry.sink.as_ref()?)))
     }
 
     fn offer_turn(&mut self, id: u64) {
         let Some(entry) = self.streams.get_mut(&id) else { return };
         let has_message = match entry.phase {
             Phase::Unsent(_) => true,
-            Phase::Unanswered => entry.remove_due && entry.may_stay_silent,
+            Phase::Unanswered => entry.remove_due && entry.expected == Expected::AnswerOrSilence,
             Phase::Removed => false,
             Phase::Answered => entry.remove_due || !entry.outbox.is_empty(),
         };

@@ -1,15 +1,22 @@
-//! How a node's `limits.streamsPerNode` streams are shared out.
+//! How a node's streams are shared out, so that no kind of request, no user and no namespace can take them all.
 //!
-//! Every kubectl user arrives as the API server, so users cannot be told apart. Kinds of request and namespaces
-//! can be, and none of them may take all of a node's streams.
+//! Every kubectl user arrives as the API server, so only their namespaces tell them apart. Reach has a pool of its
+//! own, because its callers may be anonymous.
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
-/// Each kind has this fraction of the places to itself.
+use parking_lot::Mutex;
+
+use crate::config::Limits;
+
+/// Each of the kubelet's kinds has this fraction of the places to itself.
 const RESERVED_ONE_IN: usize = 16;
-/// One namespace may hold this many places for each one that it leaves to the others.
-const HELD_PER_FREE: usize = 3;
+/// One caller may hold this many places for each one that it leaves to the others.
+const CALLERS_HELD_PER_FREE: usize = 15;
+/// The same for one namespace, within its caller's share.
+const NAMESPACES_HELD_PER_FREE: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum RequestKind {
@@ -21,17 +28,26 @@ pub(crate) enum RequestKind {
     Reach,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Capacity {
-    pub streams: usize,
-    /// No places are kept for a kind that is turned off.
-    pub has_reach: bool,
+impl RequestKind {
+    /// The size of the pool that it draws on, and that setting's name.
+    pub(super) fn limit(self, limits: &Limits) -> (usize, &'static str) {
+        match self {
+            Self::Reach => (limits.reach_streams_per_node, "limits.reachStreamsPerNode"),
+            Self::Logs | Self::Interactive | Self::Node => (limits.streams_per_node, "limits.streamsPerNode"),
+        }
+    }
+
+    pub(super) fn competes_with(self, other: Self) -> bool {
+        (self == Self::Reach) == (other == Self::Reach)
+    }
 }
 
 /// The streams that compete for the same places.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Share {
     pub kind: RequestKind,
+    /// The user's name, or an anonymous caller's address.
+    pub caller: String,
     pub namespace: Option<String>,
 }
 
@@ -49,38 +65,47 @@ impl fmt::Display for Share {
 
 #[derive(Default)]
 pub(super) struct StreamQuota {
-    held: BTreeMap<Share, usize>,
+    held: Mutex<BTreeMap<Share, usize>>,
+}
+
+/// Dropping it gives the place back.
+pub(super) struct StreamPlace {
+    quota: Arc<StreamQuota>,
+    share: Share,
 }
 
 impl StreamQuota {
-    pub(super) fn total(&self) -> usize {
-        self.held.values().sum()
+    pub(super) fn held(&self, counts: impl Fn(&Share) -> bool) -> usize {
+        self.held.lock().iter().filter(|(share, _)| counts(share)).map(|(_, held)| held).sum()
     }
 
-    pub(super) fn held_by(&self, share: &Share) -> usize {
-        self.held.get(share).copied().unwrap_or(0)
+    /// How many more streams of this share would be admitted, in a pool of `limit`.
+    pub(super) fn room(&self, share: &Share, limit: usize) -> usize {
+        let reserved = |kind| if kind == share.kind { 0 } else { limit / RESERVED_ONE_IN };
+        let kinds = [RequestKind::Logs, RequestKind::Interactive, RequestKind::Node, RequestKind::Reach];
+        let rivals = kinds.into_iter().filter(|kind| kind.competes_with(share.kind));
+        let free = limit.saturating_sub(rivals.map(|kind| reserved(kind).max(self.held(|it| it.kind == kind))).sum());
+        let within = |free: usize, held, per_free: usize| (per_free * free).saturating_sub(held).div_ceil(per_free + 1);
+        let of_caller = self.held(|it| it.kind == share.kind && it.caller == share.caller);
+        within(within(free, of_caller, CALLERS_HELD_PER_FREE), self.held(|it| it == share), NAMESPACES_HELD_PER_FREE)
     }
 
-    /// How many more streams of this share would be admitted.
-    pub(super) fn room(&self, share: &Share, Capacity { streams: limit, has_reach }: Capacity) -> usize {
-        let held_by_kind = |kind| self.held.iter().filter(|(other, _)| other.kind == kind).map(|(_, held)| held).sum();
-        let kept = |kind| usize::max(held_by_kind(kind), if kind == share.kind { 0 } else { limit / RESERVED_ONE_IN });
-        let kinds = [RequestKind::Logs, RequestKind::Interactive, RequestKind::Node];
-        let kinds = kinds.into_iter().chain(has_reach.then_some(RequestKind::Reach));
-        let free = limit.saturating_sub(kinds.map(kept).sum());
-        (HELD_PER_FREE * free).saturating_sub(self.held_by(share)).div_ceil(HELD_PER_FREE + 1)
+    pub(super) fn take(self: &Arc<Self>, share: Share) -> StreamPlace {
+        *self.held.lock().entry(share.clone()).or_default() += 1;
+        StreamPlace { quota: self.clone(), share }
     }
+}
 
-    pub(super) fn take(&mut self, share: Share) {
-        *self.held.entry(share).or_default() += 1;
-    }
-
-    pub(super) fn give_back(&mut self, share: &Share) {
-        self.held.entry(share.clone()).and_modify(|held| *held -= 1);
-        self.held.retain(|_, held| *held > 0);
-        if self.held.is_empty() {
+impl Drop for StreamPlace {
+    fn drop(&mut self) {
+        let mut held = self.quota.held.lock();
+        match held.get_mut(&self.share) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(held.remove(&self.share)),
+        }
+        if held.is_empty() {
             // An emptied `BTreeMap` keeps one allocation. Free it, because most tunnels are idle.
-            self.held = BTreeMap::new();
+            *held = BTreeMap::new();
         }
     }
 }
@@ -89,31 +114,49 @@ impl StreamQuota {
 mod tests {
     use super::*;
 
-    fn fill(quota: &mut StreamQuota, kind: RequestKind, namespace: &str) -> usize {
-        let share = Share { kind, namespace: Some(namespace.into()) };
-        let capacity = Capacity { streams: 256, has_reach: false };
-        let promised = quota.room(&share, capacity);
-        while quota.room(&share, capacity) > 0 {
-            quota.take(share.clone());
+    #[derive(Default)]
+    struct Node(Arc<StreamQuota>, Vec<StreamPlace>);
+
+    impl Node {
+        fn fill(&mut self, kind: RequestKind, caller: &str, namespace: &str) -> usize {
+            let share = Share { kind, caller: caller.into(), namespace: Some(namespace.into()) };
+            let promised = self.0.room(&share, 256);
+            while self.0.room(&share, 256) > 0 {
+                self.1.push(self.0.take(share.clone()));
+            }
+            assert_eq!(self.0.held(|held| *held == share), promised);
+            promised
         }
-        assert_eq!(quota.held_by(&share), promised);
-        promised
+
+        fn fill_every_namespace(&mut self, kind: RequestKind, caller: &str) -> usize {
+            (0..300).map(|namespace| self.fill(kind, caller, &namespace.to_string())).sum()
+        }
     }
 
     #[test]
     fn each_namespace_leaves_room_for_the_next() {
-        let mut quota = StreamQuota::default();
-        assert_eq!(["a", "b", "c", "d"].map(|name| fill(&mut quota, RequestKind::Logs, name)), [168, 42, 11, 3]);
+        let mut node = Node::default();
+        assert_eq!(["a", "b", "c", "d"].map(|name| node.fill(RequestKind::Logs, "api", name)), [158, 39, 10, 3]);
+        node.1.clear();
+        assert_eq!(node.0.held(|_| true), 0);
     }
 
     #[test]
-    fn no_number_of_namespaces_takes_another_kinds_places() {
-        let mut quota = StreamQuota::default();
-        for kind in [RequestKind::Logs, RequestKind::Interactive] {
-            let taken: usize = (0..300).map(|namespace| fill(&mut quota, kind, &namespace.to_string())).sum();
-            assert!(taken >= 16, "{kind:?} got {taken}");
-        }
-        assert_eq!(fill(&mut quota, RequestKind::Node, ""), 12);
-        assert!(quota.total() <= 256);
+    fn no_number_of_namespaces_takes_another_callers_places_or_another_kinds() {
+        let mut node = Node::default();
+        assert_eq!(node.fill_every_namespace(RequestKind::Logs, "greedy"), 210);
+        assert_eq!(node.fill_every_namespace(RequestKind::Logs, "api"), 14);
+        assert_eq!(node.fill_every_namespace(RequestKind::Interactive, "greedy"), 15);
+        assert_eq!(["greedy", "scraper"].map(|caller| node.fill(RequestKind::Node, caller, "")), [12, 3]);
+    }
+
+    #[test]
+    fn reach_takes_nothing_from_the_kubelet_and_leaves_room_for_another_source() {
+        let mut node = Node::default();
+        assert_eq!(
+            ["10.0.0.1", "10.0.0.2"].map(|source| node.fill_every_namespace(RequestKind::Reach, source)),
+            [240, 15]
+        );
+        assert_eq!(node.fill(RequestKind::Logs, "api", "a"), 158);
     }
 }

@@ -1,9 +1,10 @@
 //! Which session holds each node's tunnel, and what became of the last one.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use dashmap::DashMap;
+use parking_lot::Mutex;
 use tokio::sync::broadcast;
 use tracing::{info, warn};
 
@@ -11,6 +12,7 @@ use super::Session;
 use crate::nodes::{Changes, Subscription, TunnelChange, TunnelEvent, Tunnels};
 use crate::telemetry::Metrics;
 use crate::wire::NodeName;
+use crate::wire::opening::Intermediary;
 
 /// A refused edge redials every 2 s; it is reported this often.
 const REFUSAL_REPEAT: Duration = Duration::from_mins(1);
@@ -21,6 +23,8 @@ const EVENT_BACKLOG: usize = 1024;
 pub(crate) struct Absence {
     pub lost: Option<(SystemTime, Arc<str>)>,
     pub refused: Option<(SystemTime, Arc<str>)>,
+    /// What was lately seen at the tunnel port. It names no node, and may not concern this one.
+    pub intermediary: Option<Intermediary>,
 }
 
 #[derive(Default)]
@@ -33,6 +37,7 @@ pub(crate) struct Registry {
     entries: DashMap<NodeName, Entry>,
     events: broadcast::Sender<TunnelEvent>,
     changes: Changes<NodeName>,
+    intermediary: Mutex<Option<(Instant, Intermediary)>>,
     metrics: Arc<Metrics>,
 }
 
@@ -56,7 +61,13 @@ impl Tunnels for Registry {
 impl Registry {
     pub(crate) fn new(metrics: Arc<Metrics>) -> Arc<Self> {
         let events = broadcast::Sender::new(EVENT_BACKLOG);
-        Arc::new(Self { entries: DashMap::new(), events, changes: Changes::default(), metrics })
+        Arc::new(Self {
+            entries: DashMap::new(),
+            events,
+            changes: Changes::default(),
+            intermediary: Mutex::default(),
+            metrics,
+        })
     }
 
     /// A subscriber that falls behind misses some.
@@ -65,8 +76,18 @@ impl Registry {
     }
 
     pub(crate) fn session(&self, node: &NodeName) -> Result<Arc<Session>, Absence> {
-        let entry = self.entries.get(node).ok_or_else(Absence::default)?;
-        entry.session.clone().ok_or_else(|| entry.absence.clone())
+        let entry = self.entries.get(node);
+        entry.as_ref().and_then(|entry| entry.session.clone()).ok_or_else(|| {
+            let seen = self.intermediary.lock().filter(|(when, _)| when.elapsed() < REFUSAL_REPEAT);
+            Absence {
+                intermediary: seen.map(|(_, it)| it),
+                ..entry.map(|entry| entry.absence.clone()).unwrap_or_default()
+            }
+        })
+    }
+
+    pub(super) fn record_intermediary(&self, intermediary: Intermediary) {
+        *self.intermediary.lock() = Some((Instant::now(), intermediary));
     }
 
     pub(crate) fn sessions(&self) -> Vec<Arc<Session>> {
@@ -106,7 +127,7 @@ impl Registry {
         node: NodeName,
         context: Arc<super::Context>,
     ) -> Result<(), String> {
-        let credential = super::admission::Credential { key_digest: [0; 32], shared: false };
+        let credential = super::admission::Credential { key_digest: [0; 32], ca_digest: [0; 32], shared: false };
         self.install(&Session::new(node, ([127, 0, 0, 1], 0).into(), credential, context)).await
     }
 
@@ -137,10 +158,10 @@ impl Registry {
         self.announce(node, TunnelChange::Refused(reason));
     }
 
-    /// Ends the tunnel, or else forgets the history, of a node that no longer exists.
-    pub(super) fn forget(&self, node: &NodeName) {
+    /// Ends the tunnel, or else forgets the history, of a node that is no longer served.
+    pub(super) fn forget(&self, node: &NodeName, reason: &str) {
         match self.session(node) {
-            Ok(session) => drop(session.end("its Node was deleted")),
+            Ok(session) => drop(session.end(reason)),
             Err(_) => drop(self.entries.remove_if(node, |_, entry| entry.session.is_none())),
         }
     }

@@ -22,8 +22,9 @@ use super::session::SHUTTING_DOWN;
 use super::socket::EdgeSocket;
 use super::{Context, Registry, Session};
 use crate::net::{HandshakeLimiter, Listener, PendingConnections, PendingSlot, detect_dead_peer};
-use crate::nodes::{Directory, Tunnels};
+use crate::nodes::{Directory, EDGE_LABEL, Tunnels};
 use crate::telemetry::Throttle;
+use crate::wire::opening::{FIRST_BYTES, Intermediary};
 use crate::wire::tunnel::{CONNECT_PATH, NAME_HEADER, PROBE_NAME};
 use crate::wire::{NodeName, websocket};
 
@@ -34,6 +35,8 @@ const REGISTRATION_WAIT: Duration = Duration::from_secs(5);
 const HANDSHAKE_GRACE: Duration = Duration::from_secs(5);
 /// A Node that is replaced within this time keeps its tunnel.
 const PRUNE_AFTER: Duration = Duration::from_secs(2);
+const CA_CHECK_EVERY: Duration = Duration::from_secs(1);
+const CA_REMOVED: &str = "the CA that signed its certificate is no longer trusted";
 /// Keeps an upload from queueing in the kernel ahead of other streams' messages.
 const UNSENT_LIMIT: u32 = 32 << 10;
 
@@ -61,7 +64,20 @@ impl TunnelServer {
                 }
             }
         };
-        tokio::join!(accepting, self.prune());
+        tokio::join!(accepting, self.prune(), self.follow_ca());
+    }
+
+    async fn follow_ca(&self) {
+        let mut checked = self.tls.generation();
+        loop {
+            sleep(CA_CHECK_EVERY).await;
+            if std::mem::replace(&mut checked, self.tls.generation()) == checked {
+                continue;
+            }
+            for session in self.registry.sessions().iter().filter(|it| !self.tls.trusts(&it.credential.ca_digest)) {
+                session.end(CA_REMOVED);
+            }
+        }
     }
 
     async fn prune(&self) {
@@ -72,7 +88,12 @@ impl TunnelServer {
             changed.retain(is_gone);
             if !changed.is_empty() {
                 sleep(PRUNE_AFTER).await;
-                changed.iter().filter(|node| is_gone(node)).for_each(|node| self.registry.forget(node));
+                for node in changed.iter().filter(|node| is_gone(node)) {
+                    match self.directory.is_unlabelled_edge(node.as_str()) {
+                        true => self.registry.forget(node, &lost_label()),
+                        false => self.registry.forget(node, "its Node was deleted"),
+                    }
+                }
             }
         }
     }
@@ -119,7 +140,7 @@ impl TunnelServer {
             .ok()??;
         let installed = match session {
             Ok(session) => {
-                slot.authenticated();
+                slot.admitted();
                 self.registry.install(&session).await.map(|()| session).map_err(Rejection::OfEdge)
             }
             Err(rejection) => Err(rejection),
@@ -137,6 +158,10 @@ impl TunnelServer {
         // This fits in the socket's buffer, and the link notices if it failed.
         tls.write_all(response.as_bytes()).await.ok();
         let session = installed.ok()?;
+        // The CA may have gone since the certificate was verified, while `follow_ca` could not see this session.
+        if !self.tls.trusts(&session.credential.ca_digest) {
+            session.end(CA_REMOVED);
+        }
         Some((Box::new(Link::new(tls, session.clone())), session))
     }
 
@@ -150,11 +175,18 @@ impl TunnelServer {
         let limits = &self.context.limits;
         detect_dead_peer(&socket, limits.tunnel_silence * 2);
         SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_LIMIT).ok();
-        let hello = LazyConfigAcceptor::new(Acceptor::default(), EdgeSocket::new(socket));
+        let hello = async {
+            let mut first = [0; FIRST_BYTES];
+            if socket.peek(&mut first).await? == 0 {
+                return Ok(None);
+            }
+            self.refuse_intermediary(Intermediary::by_first_bytes(&first))?;
+            anyhow::Ok(Some(LazyConfigAcceptor::new(Acceptor::default(), EdgeSocket::new(socket)).await?))
+        };
         let hello = timeout(limits.handshake, hello).await.context("no ClientHello within limits.handshake")??;
-        if hello.client_hello().server_name() == Some(PROBE_NAME) {
+        let Some(hello) = hello.filter(|hello| hello.client_hello().server_name() != Some(PROBE_NAME)) else {
             return Ok(None);
-        }
+        };
         // The time spent waiting for the limiter does not count against the edge.
         slot.protect_for(Duration::from_hours(1));
         let admitting = async {
@@ -166,10 +198,15 @@ impl TunnelServer {
             let greeting = timeout(limits.request_head, read_greeting(&mut tls))
                 .await
                 .context("no request within limits.requestHead")??;
+            self.refuse_intermediary(greeting.intermediary.filter(|_| tls.get_ref().1.peer_certificates().is_none()))?;
             let session = self.vet(&greeting.node, peer, &tls).await;
             Ok(Some((tls, greeting, session)))
         };
         self.limiter.run(admitting).await
+    }
+
+    fn refuse_intermediary(&self, seen: Option<Intermediary>) -> Result<(), Intermediary> {
+        seen.inspect(|intermediary| self.registry.record_intermediary(*intermediary)).map_or(Ok(()), Err)
     }
 
     async fn vet(
@@ -182,6 +219,9 @@ impl TunnelServer {
         let credential = admit(node, &edge, self.allow_shared_identity).map_err(Rejection::OfEdge)?;
         let deadline = Instant::now() + REGISTRATION_WAIT;
         while self.directory.node(node.as_str()).is_none() {
+            if self.directory.is_unlabelled_edge(node.as_str()) && Instant::now() > deadline {
+                return Err(Rejection::OfEdge(lost_label()));
+            }
             if Instant::now() > deadline {
                 return Err(Rejection::OfEdge(
                     "no edge node has that name. Check that its Node exists and has the label \
@@ -213,9 +253,14 @@ impl TunnelServer {
     }
 }
 
+fn lost_label() -> String {
+    format!("its Node lacks the label {EDGE_LABEL}; put it back with `kubectl label node`")
+}
+
 struct Greeting {
     node: NodeName,
     accept_key: String,
+    intermediary: Option<Intermediary>,
 }
 
 async fn read_greeting(tls: &mut TlsStream<EdgeSocket>) -> anyhow::Result<Greeting> {
@@ -235,6 +280,10 @@ async fn read_greeting(tls: &mut TlsStream<EdgeSocket>) -> anyhow::Result<Greeti
             bail!("the request is not edgecore's WebSocket upgrade of {CONNECT_PATH}");
         };
         ensure!(size == head.len(), "the peer sent data before the upgrade");
-        return Ok(Greeting { node: String::from_utf8_lossy(name).parse()?, accept_key: websocket::accept_key(key) });
+        return Ok(Greeting {
+            node: String::from_utf8_lossy(name).parse()?,
+            accept_key: websocket::accept_key(key),
+            intermediary: Intermediary::by_headers(request.headers.iter().map(|header| header.name)),
+        });
     }
 }

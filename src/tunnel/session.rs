@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use super::admission::Credential;
 use super::inbox::{Cut, Inbox};
 use super::mux::Mux;
-use super::quota::{Capacity, Share, StreamQuota};
+use super::quota::{Share, StreamPlace, StreamQuota};
 use super::{SpoolSpace, Stream};
 use crate::config::{Limits, Size};
 use crate::telemetry::{Held, Metrics};
@@ -28,10 +28,10 @@ const PROBE_WAIT: Duration = Duration::from_secs(3);
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum OpenError {
     #[error(
-        "it has {total} open streams, {held} of them for {share}, and the rest of its {limit} \
-         (limits.streamsPerNode) are kept for other requests; close some, or raise the limit"
+        "it has {total} open streams, {held} of them for {share} by this caller, and the rest of its {limit} \
+         ({setting}) are kept for other requests; close some, or raise the limit"
     )]
-    TooManyStreams { total: usize, held: usize, share: Share, limit: usize },
+    TooManyStreams { total: usize, held: usize, share: Share, limit: usize, setting: &'static str },
     #[error("the request is longer than {0} (limits.requestHeadSize)")]
     TooLong(Size),
     #[error(transparent)]
@@ -48,7 +48,6 @@ pub(crate) struct Purpose {
 /// What every session shares.
 pub(crate) struct Context {
     pub limits: Limits,
-    pub capacity: Capacity,
     pub spool: Arc<SpoolSpace>,
     pub metrics: Arc<Metrics>,
     /// Set when the drain's time is up. Backlogs are then dropped, so that callers hear of the cut before we
@@ -62,6 +61,8 @@ pub(crate) struct Session {
     pub since: SystemTime,
     pub(super) credential: Credential,
     pub(super) context: Arc<Context>,
+    /// Places are taken only while `state` is locked.
+    quota: Arc<StreamQuota>,
     pub(super) state: Mutex<State>,
     /// Tells the link to look at `state` again.
     pub(super) changed: Notify,
@@ -70,8 +71,7 @@ pub(crate) struct Session {
 
 #[derive(Default)]
 pub(super) struct State {
-    pub mux: Mux<(Arc<Inbox>, Share)>,
-    quota: StreamQuota,
+    pub mux: Mux<(Arc<Inbox>, Share), Arc<StreamPlace>>,
     finite_streams: usize,
     pub ping_wanted: bool,
     pub pushing_back: bool,
@@ -86,6 +86,7 @@ impl Session {
             peer,
             since: SystemTime::now(),
             credential,
+            quota: Arc::default(),
             state: Mutex::default(),
             changed: Notify::new(),
             answered: Notify::new(),
@@ -94,51 +95,52 @@ impl Session {
     }
 
     pub(crate) fn open(self: &Arc<Self>, request: &EdgeRequest, purpose: &Purpose) -> Result<Stream, OpenError> {
-        let Context { limits, capacity, spool, metrics, .. } = &*self.context;
-        let (share, limit) = (purpose.share.clone(), capacity.streams);
-        self.displace_stuck_stream(&share);
+        let Context { limits, spool, metrics, .. } = &*self.context;
+        let share = purpose.share.clone();
+        let (limit, setting) = share.kind.limit(limits);
+        self.displace_stuck_stream(&share, limit);
         let inbox = Inbox::new(spool, share.kind);
-        let id = self.update(|state| {
+        let (id, place) = self.update(|state| {
             if let Some(reason) = &state.ended {
                 return Err(OpenError::Ended(Cut::TunnelEnded(reason.clone())));
             }
-            if state.quota.room(&share, *capacity) == 0 {
-                let (total, held) = (state.quota.total(), state.quota.held_by(&share));
-                return Err(OpenError::TooManyStreams { total, held, share, limit });
+            if self.quota.room(&share, limit) == 0 {
+                let total = self.quota.held(|other| other.kind.competes_with(share.kind));
+                let held = self.quota.held(|other| *other == share);
+                return Err(OpenError::TooManyStreams { total, held, share, limit, setting });
             }
             let payload = request.payload(state.mux.next_id());
             if payload.len() > limits.request_head_size.in_memory() {
                 return Err(OpenError::TooLong(limits.request_head_size));
             }
-            state.quota.take(share.clone());
+            let place = Arc::new(self.quota.take(share.clone()));
             state.finite_streams += usize::from(!purpose.is_endless);
-            Ok(state.mux.open(payload, (inbox.clone(), share)))
+            Ok((state.mux.open(payload, (inbox.clone(), share), place.clone()), place))
         })?;
-        Ok(Stream::new(self.clone(), id, inbox, purpose.clone(), Held::new(&metrics.streams)))
+        Ok(Stream::new(self.clone(), id, inbox, purpose.clone(), place, Held::new(&metrics.streams)))
     }
 
     /// containerd can hang for ever on a command that exits with stdin unread, and the API server
     /// then never notices that its client has gone. Such streams must not use up the node's places.
-    fn displace_stuck_stream(&self, newcomer: &Share) {
-        let (state, limit) = (self.state.lock(), self.context.capacity.streams);
-        let few = limit.div_ceil(8);
-        if state.quota.room(newcomer, self.context.capacity) > few {
+    fn displace_stuck_stream(&self, newcomer: &Share, limit: usize) {
+        let (mut state, few) = (self.state.lock(), limit.div_ceil(8));
+        if self.quota.room(newcomer, limit) > few {
             return;
         }
         // A namespace that only fills its own share displaces nobody else's streams.
-        let is_node_full = limit - state.quota.total() <= few;
-        let rivals = state.mux.sinks().filter(|(_, share)| is_node_full || share == newcomer);
-        let stuck = rivals.map(|(inbox, _)| inbox).max_by_key(|inbox| inbox.stuck_for());
-        if let Some(inbox) = stuck.filter(|inbox| inbox.stuck_for() >= STUCK_AFTER) {
+        let competes = |share: &Share| share.kind.competes_with(newcomer.kind);
+        let is_pool_full = limit - self.quota.held(competes) <= few;
+        let rivals = state.mux.sinks().filter(|(_, (_, share))| share == newcomer || (is_pool_full && competes(share)));
+        let stuck = rivals.map(|(id, (inbox, _))| (id, inbox.clone())).max_by_key(|(_, inbox)| inbox.stuck_for());
+        if let Some((id, inbox)) = stuck.filter(|(_, inbox)| inbox.stuck_for() >= STUCK_AFTER) {
+            state.mux.mark_stuck(id);
             inbox.set_input_blocked(false);
             inbox.finish(Err(Cut::Displaced));
         }
     }
 
-    pub(super) fn give_back(&self, purpose: &Purpose) {
-        let mut state = self.state.lock();
-        state.quota.give_back(&purpose.share);
-        state.finite_streams -= usize::from(!purpose.is_endless);
+    pub(super) fn note_caller_left(&self, purpose: &Purpose) {
+        self.state.lock().finite_streams -= usize::from(!purpose.is_endless);
     }
 
     pub(super) fn send(&self, id: u64, data: Bytes) {
@@ -174,7 +176,7 @@ impl Session {
     }
 
     pub(crate) fn open_streams(&self) -> usize {
-        self.state.lock().quota.total()
+        self.quota.held(|_| true)
     }
 
     pub(super) fn has_finite_streams(&self) -> bool {

@@ -12,9 +12,12 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 use rustix::fs::{FallocateFlags, fallocate};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tracing::warn;
 
-use super::RequestKind;
+use super::{Cut, RequestKind};
 use crate::config::Limits;
+use crate::telemetry::Throttle;
+use crate::wire::NodeName;
 
 const READ_SIZE: u64 = 128 << 10;
 /// What may wait in memory for the disk, for one stream and for all. A healthy disk needs a fraction.
@@ -31,6 +34,7 @@ pub(crate) struct SpoolSpace {
     used: Mutex<u64>,
     unwritten: Arc<Semaphore>,
     gauge: Gauge,
+    warnings: Throttle,
 }
 
 impl SpoolSpace {
@@ -46,6 +50,7 @@ impl SpoolSpace {
             used: Mutex::new(0),
             unwritten: Arc::new(Semaphore::new(UNWRITTEN_TOTAL as usize)),
             gauge,
+            warnings: Throttle::default(),
         }))
     }
 
@@ -69,6 +74,12 @@ impl SpoolSpace {
         *used += size;
         self.gauge.inc_by(size.cast_signed());
         Ok(())
+    }
+
+    pub(super) fn warn(&self, node: &NodeName, cut: &Cut) {
+        if self.warnings.allow() {
+            warn!(%node, "the spool cannot take a stream's backlog: {cut}");
+        }
     }
 
     fn give_back(&self, size: u64) {

@@ -10,6 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::backlog::Backlog;
 use super::inbox::{Cut, Inbox, PendingRead};
+use super::quota::StreamPlace;
 use super::session::{Purpose, SHUTTING_DOWN, Session};
 use crate::telemetry::Held;
 
@@ -24,12 +25,21 @@ pub(crate) struct Stream {
     purpose: Purpose,
     pending: PendingRead,
     revocation: Option<AbortOnDropHandle<()>>,
+    /// The edge may end the stream first, and its backlog still counts.
+    _place: Arc<StreamPlace>,
     _counted: Held,
 }
 
 impl Stream {
-    pub(super) fn new(session: Arc<Session>, id: u64, inbox: Arc<Inbox>, purpose: Purpose, counted: Held) -> Self {
-        Self { session, id, inbox, purpose, pending: None, revocation: None, _counted: counted }
+    pub(super) fn new(
+        session: Arc<Session>,
+        id: u64,
+        inbox: Arc<Inbox>,
+        purpose: Purpose,
+        place: Arc<StreamPlace>,
+        counted: Held,
+    ) -> Self {
+        Self { session, id, inbox, purpose, pending: None, revocation: None, _place: place, _counted: counted }
     }
 
     /// Cuts the stream, backlog and all, when `revoked` resolves. That needs no help from the caller.
@@ -67,8 +77,9 @@ impl Stream {
         self.inbox.stuck_for()
     }
 
-    pub(crate) fn silence(&self) -> Duration {
-        self.inbox.silence()
+    /// How long the edge has had nothing to send. That is unknown, and so zero, while the tunnel is not being read.
+    pub(crate) fn quiet_for(&self) -> Duration {
+        if self.session.state.lock().pushing_back { Duration::ZERO } else { self.inbox.since_last_heard() }
     }
 
     /// An empty queue, for input that the edge cannot take yet.
@@ -85,7 +96,7 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         self.session.abandon(self.id);
-        self.session.give_back(&self.purpose);
+        self.session.note_caller_left(&self.purpose);
         self.inbox.discard(Ok(()));
     }
 }

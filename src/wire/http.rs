@@ -4,12 +4,19 @@ use bytes::{Buf, Bytes, BytesMut};
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
+use self::BadAnswer::Malformed;
+
 const MAX_HEAD: usize = 64 << 10;
+const MAX_HEADERS: usize = 128;
 const MAX_CHUNK_LINE: usize = 4096;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the answer has a malformed {0}")]
-pub struct Malformed(&'static str);
+pub enum BadAnswer {
+    #[error("the answer has a malformed {0}")]
+    Malformed(&'static str),
+    #[error("the answer's head is longer than 64 KiB, or has more than {MAX_HEADERS} headers")]
+    HeadTooLong,
+}
 
 #[derive(Debug)]
 pub struct Head {
@@ -19,14 +26,15 @@ pub struct Head {
 
 impl Head {
     /// Takes the head off `input`, once it is all there.
-    pub fn parse(input: &mut BytesMut) -> Result<Option<Self>, Malformed> {
-        let mut fields = [httparse::EMPTY_HEADER; 64];
+    pub fn parse(input: &mut BytesMut) -> Result<Option<Self>, BadAnswer> {
+        let mut fields = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut response = httparse::Response::new(&mut fields);
         let window = input.get(..MAX_HEAD).unwrap_or(input);
         let size = match response.parse(window) {
             Ok(httparse::Status::Complete(size)) => size,
             Ok(httparse::Status::Partial) if window.len() < MAX_HEAD => return Ok(None),
-            _ => return Err(Malformed("head")),
+            Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => return Err(BadAnswer::HeadTooLong),
+            Err(_) => return Err(Malformed("head")),
         };
         let status = response.code.and_then(|code| StatusCode::from_u16(code).ok());
         let status = status.filter(|status| !status.is_informational() || *status == StatusCode::SWITCHING_PROTOCOLS);
@@ -50,7 +58,7 @@ pub enum BodyDecoder {
 }
 
 impl BodyDecoder {
-    pub fn of(head: &Head) -> Result<Self, Malformed> {
+    pub fn of(head: &Head) -> Result<Self, BadAnswer> {
         if matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED) {
             return Ok(Self::Done);
         }
@@ -67,7 +75,7 @@ impl BodyDecoder {
     }
 
     /// Takes all it can off `input`. Logs come a line a chunk, and leave as one piece.
-    pub fn decode(&mut self, input: &mut BytesMut) -> Result<Bytes, Malformed> {
+    pub fn decode(&mut self, input: &mut BytesMut) -> Result<Bytes, BadAnswer> {
         let mut body = Vec::with_capacity(input.len());
         while !input.is_empty() {
             *self = match *self {
@@ -124,7 +132,7 @@ mod tests {
     use crate::testing::{cuts, seeded, split};
 
     /// The body, and whether it is complete.
-    fn read(pieces: Vec<&[u8]>) -> Result<(Vec<u8>, bool), Malformed> {
+    fn read(pieces: Vec<&[u8]>) -> Result<(Vec<u8>, bool), BadAnswer> {
         let (mut input, mut decoder, mut body) = (BytesMut::new(), None, Vec::new());
         for piece in pieces {
             input.extend_from_slice(piece);
@@ -145,12 +153,18 @@ mod tests {
             "SSH-2.0\r\n\r\n".into(),
             "HTTP/1.1 100 Continue\r\n\r\n".into(),
             "HTTP/1.1 200 OK\r\nContent-Length: 18446744073709551615\r\n\r\n".into(),
-            format!("HTTP/1.1 200 OK\r\nX: {}", "x".repeat(MAX_HEAD)),
             format!("{chunked}1\r\nabc"),
             format!("{chunked}\r\n"),
             format!("{chunked}1;{}", "x".repeat(MAX_CHUNK_LINE)),
         ] {
-            assert!(read(vec![answer.as_bytes()]).is_err(), "{answer:.80}");
+            assert!(matches!(read(vec![answer.as_bytes()]), Err(Malformed(_))), "{answer:.80}");
+        }
+    }
+
+    #[test]
+    fn an_oversized_head_is_called_that() {
+        for fields in [format!("X: {}", "x".repeat(MAX_HEAD)), "X: x\r\n".repeat(MAX_HEADERS + 1)] {
+            assert_eq!(read(vec![format!("HTTP/1.1 200 OK\r\n{fields}").as_bytes()]), Err(BadAnswer::HeadTooLong));
         }
     }
 

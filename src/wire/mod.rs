@@ -3,6 +3,7 @@
 mod address;
 mod digest;
 pub(crate) mod http;
+pub(crate) mod opening;
 pub(crate) mod pem;
 pub(crate) mod port_forward;
 pub(crate) mod proxy;

@@ -44,7 +44,7 @@ async fn each_request_and_refusal_is_one_audit_line_without_exec_arguments() {
     let fleet = Fleet::new().await;
     fleet.exec(Protocol::Spdy, &["echo", "s3cret"]).await.finish().await.unwrap();
     audit(&fleet, 1).await;
-    fleet.setup.caller(fleet.kubelet, None).unwrap().get(A, LOGS).await.unwrap();
+    fleet.anonymous().get(A, LOGS).await.unwrap();
     let lines = audit(&fleet, 2).await;
     let fields =
         |line: &Value| json!(["user", "node", "pod", "route", "decision", "status", "ending"].map(|key| &line[key]));

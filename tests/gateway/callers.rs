@@ -24,7 +24,7 @@ async fn strangers_never_reach_the_edge() {
         assert!(page.status == 401 && page.text.contains("no trusted CA signed it"), "{page:?}");
     }
     fleet.logs(&["CN=system:apiserver", "issuer CN=other", "no trusted CA"]).await;
-    assert_eq!(fleet.requests_at_edge(), 0);
+    fleet.assert_nothing_reached_the_edge().await;
 }
 
 #[tokio::test]
@@ -73,7 +73,7 @@ async fn dangerous_and_disguised_paths_are_refused() {
     ] {
         assert_eq!(fleet.get(path).await.status, status, "{path}");
     }
-    assert_eq!(fleet.requests_at_edge(), 0);
+    fleet.assert_nothing_reached_the_edge().await;
 }
 
 #[tokio::test]
@@ -105,6 +105,9 @@ async fn credentials_reach_neither_the_edge_nor_the_logs() {
     assert_eq!(fleet.caller().connect(A).await.unwrap().get("/metrics", &headers).await.unwrap().status, 200);
     let at_edge = fleet.edge.0.observed.last_request.lock().to_string();
     assert!(at_edge.contains("text/plain"));
+    fleet.audited(&[r#""route":"metrics""#]).await;
+    fleet.gateway.edge("edge-b").await;
+    fleet.logs(&["tunnel connected", "edge-b"]).await;
     assert!(![at_edge, fleet.read("gateway.log"), fleet.read("audit.log")].concat().contains("s3cret"));
 }
 
@@ -147,7 +150,7 @@ async fn a_slow_handshake_or_head_and_a_huge_head_are_cut_off() {
     assert!(page.status == 431 && page.text.contains("limits.requestHeadSize"), "it grows as it is encoded: {page:?}");
 
     assert!(silent.read_u8().await.is_err() && dawdling.read_u8().await.is_err());
-    assert_eq!(fleet.requests_at_edge(), 0);
+    fleet.assert_nothing_reached_the_edge().await;
 }
 
 #[tokio::test]

@@ -81,13 +81,13 @@ async fn handshakes_on_links_with_a_long_round_trip_finish_when_every_slot_is_ta
 async fn one_namespaces_log_followers_leave_room_for_every_other_request() {
     let fleet = Fleet::new().await;
     let (followers, mut open) = (Http2::connect(&fleet.caller(), "edge-a").await.unwrap(), Vec::new());
-    for _ in 0..168 {
+    for _ in 0..158 {
         open.push(followers.send(&format!("{LOGS}?follow=true"), &[]).await.unwrap());
     }
     assert!(open.iter().all(|response| response.status() == 200));
     assert_contains(
         &fleet.get(LOGS).await.text,
-        &["168 of them for logs in the namespace default", "limits.streamsPerNode"],
+        &["158 of them for logs in the namespace default", "limits.streamsPerNode"],
     );
     fleet.assert_exec_works().await;
     for path in ["/metrics", "/containerLogs/other/web/main"] {

@@ -84,6 +84,12 @@ impl Fleet {
         self.edge.0.observed.requests.load(Relaxed)
     }
 
+    /// The tunnel keeps its order, so an earlier request would have arrived before this one.
+    pub(crate) async fn assert_nothing_reached_the_edge(&self) {
+        assert_eq!(self.get("/healthz").await.text, "ok");
+        assert_eq!(self.requests_at_edge(), 1);
+    }
+
     /// On the gateway and on the edge.
     pub(crate) async fn streams_return_to_zero(&self) {
         self.metric_becomes("streams ", |open| open == 0).await;
@@ -122,6 +128,7 @@ pub(crate) async fn join_cluster(setup: &mut Setup) -> ApiServer {
     api.put("nodes", edge_node("edge-a", "192.168.1.100"));
     api.put("nodes", edge_node("edge-b", "192.168.2.100"));
     api.grant("system:apiserver get proxy *");
+    api.grant("system:apiserver get stats *");
     api.grant("system:apiserver create proxy *");
     api
 }

@@ -185,6 +185,7 @@ async fn beside_another_stream_only_the_one_past_the_bound_ends() {
         shell.input.write(b"hi").await.unwrap();
         assert_eq!(shell.finish().await.unwrap().stdout, b"hi");
         fleet.streams_return_to_zero().await;
+        fleet.logs(&["WARN", "the spool cannot take", "edge-a", limit]).await;
     }
 }
 

@@ -78,7 +78,7 @@ async fn a_stranger_gets_few_streams_and_little_time() {
     let fleet = Fleet::with(json!({ "limits": { "requestHead": "2s", "idle": "1h" } })).await;
     let known = connect(&fleet).await;
     known.get("/healthz", &[]).await.unwrap();
-    let stranger = Http2::connect(&fleet.setup.caller(fleet.kubelet, None).unwrap(), "edge-a").await.unwrap();
+    let stranger = Http2::connect(&fleet.anonymous(), "edge-a").await.unwrap();
     closed(&stranger).await;
     assert_eq!([&known, &stranger].map(|caller| caller.requests.current_max_send_streams()), [250, 8]);
     assert_eq!(known.get("/healthz", &[]).await.unwrap().text, "ok");

@@ -19,6 +19,7 @@ fn imports_point_one_way() {
     let modules: Vec<_> = ORDER.split(' ').collect();
     for (position, module) in modules.iter().enumerate() {
         let source = source_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(module));
+        assert!(*module == "wire" || source.contains("crate::"), "no import of {module} was read");
         for above in &modules[..position] {
             let imports = |end| source.contains(&format!("crate::{above}{end}"));
             assert!(!imports("::") && !imports(";"), "{module} imports {above}");

@@ -1,12 +1,13 @@
 //! Stopping, restarting and running short.
 
-use edgegate::internals::{Protocol, Received};
+use edgegate::internals::{Protocol, ProxyHeader, Received, RelayId};
 use futures::future::join_all;
 use rustix::process::Signal;
 use serde_json::json;
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use crate::fixture::{A, Fleet, LOGS, assert_contains, setup};
+use crate::fixture::{A, Fleet, LOGS, PROTOCOLS, assert_contains, setup};
 use crate::support::http2::{Http2, read_to_end};
 use crate::support::{Gateway, eventually, plain_get};
 
@@ -57,6 +58,32 @@ async fn the_cut_does_not_wait_behind_a_slow_readers_backlog() {
     fleet.signal(Signal::TERM);
     shell.finish().await.unwrap();
     assert_contains(&behind.finish().await.unwrap().exit.unwrap_err(), &["shutting down"]);
+}
+
+#[tokio::test]
+async fn a_relay_that_stops_has_its_own_streams_cut_with_the_reason() {
+    let fleet = Fleet::new().await;
+    let of_relay = |id| ProxyHeader { relay: Some(RelayId(id)), is_from_own_host: true, ..ProxyHeader::default() };
+    let through = |id| fleet.caller().behind(&of_relay(id)).unwrap();
+    let exec =
+        async |id, protocol| through(id).connect(A).await.unwrap().exec(protocol, "web", &["cat"]).await.unwrap();
+    let (shells, mut of_successor) =
+        (join_all(PROTOCOLS.map(|protocol| exec(1, protocol))).await, exec(2, Protocol::Spdy).await);
+    let pooled = Http2::connect(&through(1), "edge-a").await.unwrap();
+    let followed = pooled.send(&format!("{LOGS}?follow=true&timestamps=true"), &[]).await.unwrap();
+
+    let farewell = ProxyHeader { is_leaving: true, ..of_relay(1) }.encode().unwrap();
+    TcpStream::connect(fleet.kubelet).await.unwrap().write_all(&farewell).await.unwrap();
+    for shell in shells {
+        assert_contains(&shell.finish().await.unwrap().exit.unwrap_err(), &["the relay that carries it is stopping"]);
+    }
+    fleet.audited(&[r#""route":"exec""#, r#""ending":"cut""#, "relay"]).await;
+    let text = read_to_end(followed.into_body()).await.0;
+    let (time, notice) = text.lines().last().unwrap().split_once(' ').unwrap();
+    assert!(humantime::parse_rfc3339(time).is_ok() && notice.contains("relay") && !text.contains("\n\n"), "{text}");
+    eventually("the idle connection to end", async || pooled.connection.is_finished().then_some(())).await;
+    of_successor.input.close().await.unwrap();
+    assert_eq!(of_successor.finish().await.unwrap().exit, Ok(0));
 }
 
 #[tokio::test]

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use edgegate::internals::{Dial, Page, Protocol};
+use edgegate::internals::{Dial, Page, Protocol, ProxyHeader};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
@@ -44,12 +44,18 @@ async fn reaching(limits: Value) -> (ApiServer, Fleet) {
 }
 
 async fn get(fleet: &Fleet, path: &str) -> Page {
-    let mut connection = fleet.setup.caller(fleet.kubelet, None).unwrap().connect(A).await.unwrap();
+    let mut connection = fleet.anonymous().connect(A).await.unwrap();
     connection.get(path, &[("Authorization", "Bearer token-of-scraper"), ("Cookie", "secret")]).await.unwrap()
 }
 
 async fn relayed(fleet: &Fleet, target: &str) -> Result<TokioIo<Upgraded>, Page> {
-    let mut connection = fleet.setup.caller(fleet.kubelet, None).unwrap().connect(A).await.unwrap();
+    relayed_from(fleet, 1, target).await
+}
+
+async fn relayed_from(fleet: &Fleet, host: u8, target: &str) -> Result<TokioIo<Upgraded>, Page> {
+    let header = ProxyHeader::between(([10, 0, 0, host], 1).into(), ([0; 4], 0).into());
+    let relay = fleet.anonymous().behind(&ProxyHeader { is_from_own_host: true, ..header }).unwrap();
+    let mut connection = relay.connect(A).await.unwrap();
     let response = connection.send("POST", &format!("/relay/{target}"), &AS_RELAY).await.unwrap();
     match response.status().as_u16() {
         101 => Ok(TokioIo::new(hyper::upgrade::on(response).await.unwrap())),
@@ -77,7 +83,7 @@ async fn reach_is_off_by_default() {
         let page = fleet.get(path).await;
         assert!(page.status == 403 && page.text.contains(setting), "{page:?}");
     }
-    assert_eq!(fleet.requests_at_edge(), 0);
+    fleet.assert_nothing_reached_the_edge().await;
 }
 
 #[tokio::test]
@@ -136,8 +142,11 @@ async fn nothing_else_on_the_edge_can_be_reached() {
             assert!(page.status == 403 && page.text.contains(reason), "{target}: {page:?}");
         }
     }
-    assert_eq!(fleet.requests_at_edge(), 0);
-    assert!(!fleet.read("audit.log").contains("allow"));
+    fleet.assert_nothing_reached_the_edge().await;
+    // Lines are written in order, so the refusals are all there once this one is.
+    get(&fleet, "/reach/ports/9100/").await;
+    fleet.audited(&[r#""decision":"allow""#]).await;
+    assert_eq!(fleet.read("audit.log").matches(r#""decision":"allow""#).count(), 1);
 }
 
 #[tokio::test]
@@ -152,7 +161,7 @@ async fn the_rights_to_reach_give_no_exec_and_no_other_right_gives_the_relays() 
         ("monitor", "GET", "/reach/ports/9100/", 403),
         ("scraper", "POST", "/reach/ports/9100/", 405),
     ] {
-        let mut connection = fleet.setup.caller(fleet.kubelet, None).unwrap().connect(A).await.unwrap();
+        let mut connection = fleet.anonymous().connect(A).await.unwrap();
         let token = format!("Bearer token-of-{user}");
         let headers = [("Authorization", token.as_str()), AS_RELAY[1], AS_RELAY[2]];
         assert_eq!(connection.send(method, path, &headers).await.unwrap().status(), status, "{user} {path}");
@@ -163,7 +172,7 @@ async fn the_rights_to_reach_give_no_exec_and_no_other_right_gives_the_relays() 
         let mut connection = fleet.caller().connect(Dial::Host("192.168.2.100")).await.unwrap();
         assert_eq!(connection.send("GET", path, &AS_RELAY[1..]).await.unwrap().status(), 404);
     }
-    assert_eq!(fleet.requests_at_edge(), 0);
+    fleet.assert_nothing_reached_the_edge().await;
 }
 
 #[tokio::test]
@@ -202,6 +211,8 @@ async fn a_relayed_node_port_passes_the_callers_own_headers_and_only_reads() {
     ] {
         assert_contains(&talk(&fleet, "ports/9100", refused).await.unwrap(), &["405", "only GET and HEAD"]);
     }
+    let long = format!("GET / HTTP/1.1\r\nX: {}\r\n\r\n", "x".repeat(40 << 10));
+    assert_contains(&talk(&fleet, "ports/9100", &long).await.unwrap(), &["HTTP/1.1 431"]);
     assert_eq!(fleet.requests_at_edge(), 1);
     fleet.audited(&[r#""user":"relay""#, r#""route":"reachPort""#, r#""status":200"#]).await;
 }
@@ -247,7 +258,7 @@ async fn a_node_that_reports_a_cloud_address_is_not_told_to_dial_it() {
     api.put("services", json!({ "metadata": { "name": "db" }, "spec": { "clusterIPs": ["192.168.1.100"] } }));
     fleet.logs(&["192.168.1.100 is never minted"]).await;
     assert_contains(&get(&fleet, "/reach/ports/9100/metrics").await.text, &["no usable InternalIP"]);
-    assert_eq!(fleet.requests_at_edge(), 0);
+    fleet.assert_nothing_reached_the_edge().await;
 }
 
 #[tokio::test]
@@ -262,20 +273,19 @@ async fn a_pipe_is_cut_visibly_when_its_pod_loses_the_label() {
 }
 
 #[tokio::test]
-async fn anonymous_connections_take_neither_the_api_servers_places_nor_all_streams() {
-    let (_api, fleet) = reaching(json!({ "connections": 4, "reachConnections": 20, "streamsPerNode": 16 })).await;
+async fn anonymous_connections_take_no_place_from_the_kubelet_and_leave_some_to_another_source() {
+    let limits = json!({ "connections": 4, "streamsPerNode": 1, "reachConnections": 32, "reachStreamsPerNode": 16 });
+    let (_api, fleet) = reaching(limits).await;
     let mut held = Vec::new();
-    for (target, limit) in [("pods/ns/echo/8080", "limits.streamsPerNode"), ("ports/9100", "limits.reachConnections")] {
-        let refusal = loop {
-            match relayed(&fleet, target).await {
-                Ok(pipe) => held.push(pipe),
-                Err(page) => break page,
-            }
-            assert!(held.len() <= 20);
-        };
-        assert_contains(&refusal.text, &[limit]);
+    for (target, limit, total) in
+        [("pods/ns/echo/8080", "limits.reachStreamsPerNode", 12), ("ports/9100", "limits.reachConnections", 24)]
+    {
+        while held.len() < total {
+            held.push(crate::support::eventually("a place", async || relayed(&fleet, target).await.ok()).await);
+        }
+        assert_contains(&relayed(&fleet, target).await.unwrap_err().text, &[limit]);
     }
-    assert!(held.len() > 16);
+    held.push(relayed_from(&fleet, 2, "pods/ns/echo/8080").await.unwrap());
     assert_eq!(fleet.exec(Protocol::Spdy, &["echo"]).await.finish().await.unwrap().exit, Ok(0));
     drop(held);
     fleet.metric_becomes("reach_connections ", |open| open == 0).await;

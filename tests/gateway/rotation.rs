@@ -1,21 +1,25 @@
 //! CAs that change while the gateway runs.
 
-use edgegate::internals::{Caller, Dialler, Protocol, TestCa};
+use edgegate::internals::{Caller, Dialler, Protocol, Received, TestCa};
 use serde_json::json;
 
-use crate::fixture::{A, Fleet};
+use crate::fixture::{A, Fleet, assert_contains};
 use crate::support::eventually;
 
 #[tokio::test]
-async fn every_ca_can_be_replaced_while_streams_go_on() {
-    let fleet = Fleet::with(json!({ "limits": { "requestHead": "1h" } })).await;
-    let mut shell = fleet.exec(Protocol::Spdy, &["head", "-c", "2"]).await;
+async fn every_ca_can_be_replaced_and_a_tunnel_lasts_as_long_as_its_ca() {
+    let fleet = Fleet::with(json!({ "limits": { "requestHead": "1h", "tunnelSilence": "1h" } })).await;
+    let mut shell = fleet.exec(Protocol::Spdy, &["cat"]).await;
     let mut pooled = fleet.caller().connect(A).await.unwrap();
     assert_eq!(pooled.get("/healthz", &[]).await.unwrap().status, 200);
 
     let [server, client, edge] = ["server-ca", "client-ca", "edge-ca"].map(|name| {
         let ca = TestCa::new(&format!("new-{name}")).unwrap();
-        fleet.setup.write_identity(name, &ca.identity).unwrap();
+        let mut files = ca.identity.clone();
+        if name == "edge-ca" {
+            files.certificate += &fleet.setup.edge_ca.identity.certificate;
+        }
+        fleet.setup.write_identity(name, &files).unwrap();
         ca
     });
     let caller =
@@ -24,12 +28,17 @@ async fn every_ca_can_be_replaced_while_streams_go_on() {
     let is_served = async || caller.get(A, "/healthz").await.ok().filter(|page| page.status == 200);
     eventually("the new issuer and client CA", is_served).await;
     let dialler = Dialler::new(fleet.tunnel, "edge-b", &edge.client("system:node:edge-b").unwrap()).unwrap();
-    eventually("the new tunnel CA", async || dialler.dial().await.ok()).await;
+    let _of_new_ca = eventually("the new tunnel CA", async || dialler.dial().await.ok()).await;
 
     assert_eq!(pooled.get("/healthz", &[]).await.unwrap().status, 401, "a connection does not outlive its CA");
-    assert!(fleet.setup.dialler(fleet.tunnel, "edge-c").unwrap().dial().await.is_err());
     shell.input.write(b"hi").await.unwrap();
-    assert_eq!(shell.finish().await.unwrap().stdout, b"hi");
+    assert_eq!(shell.output.next().await.unwrap(), Received::Stdout("hi".into()));
+
+    fleet.setup.write_identity("edge-ca", &edge.identity).unwrap();
+    fleet.logs(&["tunnel lost", "edge-a", "no longer trusted"]).await;
+    assert_contains(&shell.finish().await.unwrap().exit.unwrap_err(), &["no longer trusted"]);
+    assert!(fleet.setup.dialler(fleet.tunnel, "edge-c").unwrap().dial().await.is_err());
+    assert_eq!(fleet.metric("tunnels ").await, 1);
 }
 
 #[tokio::test]

@@ -7,6 +7,7 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 
 use crate::fixture::{A, Fleet, LOGS, PROTOCOLS, assert_contains};
+use crate::support::eventually;
 use crate::support::kubelet::commands::sequence;
 
 #[tokio::test]
@@ -113,7 +114,7 @@ async fn a_stream_past_the_nodes_limit_is_refused_until_one_closes() {
     assert!(page.status == 429 && page.text.contains("limits.streamsPerNode"), "{page:?}");
     drop(shells);
     fleet.streams_return_to_zero().await;
-    assert_eq!(fleet.get("/healthz").await.text, "ok");
+    eventually("a free place", async || (fleet.get("/healthz").await.text == "ok").then_some(())).await;
 }
 
 /// The answer as it arrives, one TLS record at a time.

@@ -64,10 +64,11 @@ async fn a_stranger_that_claims_a_nodes_name_is_logged_and_never_attributed_to_i
         assert!(dial_as(&fleet, "edge-b", &identity.unwrap()).await.is_err());
     }
     fleet.logs(&["untrusted peer", "issuer CN=client-ca", "no trusted CA", "join it again"]).await;
-    assert!(!fleet.read("gateway.log").contains("edge-b"));
+    let log = fleet.read("gateway.log");
+    assert!(log.contains(r#""node":"edge-a""#) && !log.contains("edge-b"), "{log}");
     let page = fleet.caller().get(B, LOGS).await.unwrap();
     let shown = [page.text, plain_get(fleet.admin, "/nodes").await].concat();
-    assert!(!shown.contains("chosen words"), "{shown}");
+    assert!(shown.contains(r#""name":"edge-b""#) && !shown.contains("chosen words"), "{shown}");
     assert_eq!(fleet.metric("tunnel_events_total{event=\"untrusted\"}").await, 5);
 }
 

@@ -41,6 +41,10 @@ struct State {
     history: Vec<(String, Value)>,
     watches: Vec<Watch>,
     rights: HashSet<String>,
+    /// The status of every review about a node, whatever the rights.
+    verdicts: BTreeMap<String, Value>,
+    /// Requests that get no answer.
+    ignored: Vec<String>,
     faults: Vec<(String, VecDeque<u16>)>,
     requests: Vec<String>,
 }
@@ -60,6 +64,8 @@ impl ApiServer {
             history: Vec::new(),
             watches: Vec::new(),
             rights: HashSet::new(),
+            verdicts: BTreeMap::new(),
+            ignored: Vec::new(),
             faults: Vec::new(),
             requests: Vec::new(),
         }));
@@ -99,9 +105,22 @@ impl ApiServer {
         }
     }
 
-    /// A right is `USER VERB SUBRESOURCE NODE`, with `*` for every node. The token `token-of-USER` is always valid.
+    /// A right is `USER VERB SUBRESOURCE NODE`, with `*` for every node. The token `token-of-USER` is always valid,
+    /// and `AUDIENCE:USER` for that audience.
     pub(crate) fn grant(&self, right: &str) {
         self.state.lock().rights.insert(right.into());
+    }
+
+    /// As an authorization webhook would.
+    pub(crate) fn overrule(&self, node: &str, status: Value) {
+        self.state.lock().verdicts.insert(node.into(), status);
+    }
+
+    /// Every open watch stays open and gets no more events, and the next request that matches `METHOD PLURAL` no answer.
+    pub(crate) fn fall_silent(&self, request: &str) {
+        let mut state = self.state.lock();
+        state.watches.iter_mut().for_each(|watch| watch.plural.clear());
+        state.ignored.push(request.into());
     }
 
     /// The next requests that match `METHOD PLURAL` get these statuses.
@@ -122,9 +141,14 @@ async fn serve(state: Arc<Mutex<State>>, request: Request<Incoming>) -> hyper::R
     let (["namespaces", _, plural, rest @ ..] | [plural, rest @ ..]) = &segments[..] else { panic!("{}", head.uri) };
     let query: BTreeMap<_, _> = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).collect();
     let selected = query.get("fieldSelector").and_then(|selector| selector.strip_prefix("metadata.name="));
+    let at_address = query.get("fieldSelector").and_then(|it| it.strip_prefix("status.podIP=")?.split(',').next());
 
-    let mut state = state.lock();
     let described = format!("{} {plural}", head.method);
+    let is_ignored = state.lock().ignored.pop_if(|ignored| *ignored == described).is_some();
+    if is_ignored {
+        return std::future::pending().await;
+    }
+    let mut state = state.lock();
     let mut faults = state.faults.iter_mut().filter(|(matching, _)| *matching == described);
     let fault = faults.find_map(|(_, statuses)| statuses.pop_front());
     state.requests.push(described);
@@ -132,6 +156,11 @@ async fn serve(state: Arc<Mutex<State>>, request: Request<Incoming>) -> hyper::R
         (Some(status), ..) => Err(status),
         (_, "GET", []) if query.contains_key("watch") => {
             return Ok(state.watch(plural, selected, query["resourceVersion"].parse().unwrap()));
+        }
+        (_, "GET", []) if at_address.is_some() => {
+            let pods =
+                state.matching(plural, None).into_iter().filter(|pod| pod["status"]["podIP"].as_str() == at_address);
+            Ok(json!({ "metadata": {}, "items": pods.collect::<Value>() }))
         }
         (_, "GET", []) => Ok(json!({
             "metadata": { "resourceVersion": state.history.len().to_string() },
@@ -179,15 +208,18 @@ impl State {
         let spec = object["spec"].clone();
         match plural {
             "tokenreviews" => {
-                let user = text(&spec["token"]).strip_prefix("token-of-");
-                object["status"] = json!({ "authenticated": user.is_some(), "user": { "username": user } });
+                let prefix =
+                    spec["audiences"][0].as_str().map_or("token-of-".into(), |audience| format!("{audience}:"));
+                let user = text(&spec["token"]).strip_prefix(&prefix);
+                object["status"] = json!({ "authenticated": user.is_some(), "audiences": spec["audiences"], "user": { "username": user } });
                 return Ok(object);
             }
             "subjectaccessreviews" => {
                 let [verb, subresource, node] =
                     ["verb", "subresource", "name"].map(|key| text(&spec["resourceAttributes"][key]));
                 let has = |node| self.rights.contains(&format!("{} {verb} {subresource} {node}", text(&spec["user"])));
-                object["status"] = json!({ "allowed": has(node) || has("*") });
+                object["status"] =
+                    self.verdicts.get(node).cloned().unwrap_or(json!({ "allowed": has(node) || has("*") }));
                 return Ok(object);
             }
             "certificatesigningrequests" => object["spec"]["username"] = "gateway".into(),

@@ -3,6 +3,7 @@
 pub(crate) mod api_server;
 pub(crate) mod http2;
 pub(crate) mod kubelet;
+pub(crate) mod rude_http2;
 
 use std::fs;
 use std::net::SocketAddr;
@@ -104,6 +105,10 @@ impl Gateway {
     /// With the API server's certificate.
     pub(crate) fn caller(&self) -> Caller {
         self.setup.caller(self.kubelet, Some(&self.setup.api_server)).unwrap()
+    }
+
+    pub(crate) fn anonymous(&self) -> Caller {
+        self.setup.caller(self.kubelet, None).unwrap()
     }
 
     /// Waits for one log line that holds every part.

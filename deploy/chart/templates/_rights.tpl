@@ -55,7 +55,7 @@ subjects:
 cluster:
   {{- include "edgegate.directoryRules" . | nindent 2 }}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [pods], verbs: [get{{ if (include "edgegate.reach" . | fromJson).pods }}, list, watch{{ end }}]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list{{ if (include "edgegate.reach" . | fromJson).pods }}, watch{{ end }}]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   {{- if eq (lower $issuer.kind) "csr" }}
@@ -80,7 +80,9 @@ default:
 {{- define "edgegate.relayRules" -}}
 cluster:
   {{- include "edgegate.directoryRules" . | nindent 2 }}
-  {{- if (include "edgegate.reach" . | fromJson).isOn }}
+  # Gateways take a PROXY header from where a token with this right comes.
+  - {apiGroups: [""], resources: [nodes/relay], verbs: [create]}
+  {{- if (include "edgegate.reach" . | fromJson).isCaptured }}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [nodes/reach], verbs: [create]}
   {{- end }}

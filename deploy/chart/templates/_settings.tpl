@@ -18,7 +18,7 @@
 {{/* With a relay on every node, no caller needs the fleet certificate. With this drain, every edge is back on cloudStream within 15 s of an uninstall. */}}
 {{- $defaults := dict
   "cluster" (dict "namespace" .Release.Namespace "gatewayService" "edgegate" "steered" true)
-  "certificates" (dict "fleet" false "batches" true)
+  "certificates" (dict "fleet" false)
   "issuer" (dict "kind" "csr" "signerName" "kubernetes.io/kubelet-serving" "approve" (.Values.approver.enabled | ternary "external" "internal"))
   "tunnel" (dict "caFile" (include "edgegate.kubeedgeCa" .) "selfSigned" (empty ($settings.tunnel | default dict).certFile))
   "listen" (dict "kubelet" 10003 "tunnel" 10004 "admin" (.Values.monitoring.serviceMonitor.enabled | ternary ":10005" "localhost:10005"))
@@ -62,5 +62,6 @@
 {{- $ports := $reach.nodePorts | default list -}}
 {{- $ports = kindIs "slice" $ports | ternary $ports (list $ports) -}}
 {{- $pods := has ($reach.pods | toString | lower) (list "true" "yes" "y" "on") -}}
-{{- dict "nodePorts" $ports "pods" $pods "isOn" (or $pods (not (empty $ports))) | toJson -}}
+{{- $isOn := or $pods (not (empty $ports)) -}}
+{{- dict "nodePorts" $ports "pods" $pods "isOn" $isOn "isCaptured" (and $isOn (not (empty .Values.relay.reachRanges))) | toJson -}}
 {{- end }}

@@ -33,8 +33,8 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: edgegate-host-relay
-      # It stops within 5 s.
-      terminationGracePeriodSeconds: 10
+      # It stops within 10 s.
+      terminationGracePeriodSeconds: 15
       {{- with .Values.relay.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}
@@ -65,6 +65,7 @@ spec:
             - --state-folder=/var/lib/edgegate
             {{- end }}
             - --probe-socket=/tmp/probe
+            - --token-file=/run/edgegate/token
             - --host-address=$(HOST_IPS)
             - --backend={{ .Values.relay.backend }}
             - --port={{ int .Values.relay.port }}
@@ -74,6 +75,7 @@ spec:
             {{- if .Values.relay.capture10250 }}
             - --capture-10250
             {{- end }}
+            {{- if $reach.isCaptured }}
             {{- range $reach.nodePorts }}
             - {{ print "--reach-port=" . | quote }}
             {{- end }}
@@ -82,6 +84,7 @@ spec:
             {{- end }}
             {{- range .Values.relay.reachRanges }}
             - {{ print "--reach-range=" . | quote }}
+            {{- end }}
             {{- end }}
             {{- if .Values.relay.reachCa }}
             - --reach-ca=/etc/edgegate-reach/ca.crt
@@ -100,6 +103,7 @@ spec:
           volumeMounts:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: tmp, mountPath: /tmp}
+            - {name: token, mountPath: /run/edgegate, readOnly: true}
             {{- if not .Values.state.existingClaim }}
             # For deleting the gateway's keys at an uninstall. Without DAC_OVERRIDE, it cannot read them.
             - {name: state, mountPath: /var/lib/edgegate}
@@ -113,6 +117,7 @@ spec:
         {{- end }}
         - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
         - {name: tmp, emptyDir: {}}
+        - {name: token, projected: {sources: [{serviceAccountToken: {audience: edgegate-relay, path: token}}]}}
         {{- if not .Values.state.existingClaim }}
         - {name: state, hostPath: {path: {{ quote .Values.state.hostPath }}, type: DirectoryOrCreate}}
         {{- end }}

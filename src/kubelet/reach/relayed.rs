@@ -20,7 +20,7 @@ use super::policy::Destination;
 use super::{Reach, Request};
 use crate::auth::Permit;
 use crate::https::{Body, Refusal, RequestAudit, whole};
-use crate::telemetry::{Decision, Ending, Held};
+use crate::telemetry::{Decision, Ending};
 use crate::wire::RELAY_PROTOCOL;
 
 /// Anyone at the real address can make the gateway hold this much.
@@ -44,15 +44,16 @@ impl Connection {
         }
         let destination = reach.policy.destination(&permit)?;
         audit.record.decision = Decision::Allow;
-        let place = reach.connections.clone().try_acquire_owned().map_err(|_| {
-            Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "relays carry too many connections (limits.reachConnections)")
-        })?;
         let caller = audit.caller.clone();
+        let place = reach.connections.take(caller.source.ip()).ok_or_else(|| {
+            let message = "this address has its share of the connections that relays carry (limits.reachConnections)";
+            Refusal::new(StatusCode::SERVICE_UNAVAILABLE, message)
+        })?;
         // So that anonymous callers cannot use up the places of the API server and of scrapers.
-        caller.move_to(place, Held::new(&caller.context.telemetry.metrics.reach_connections));
+        caller.admit_anonymous(place);
         let Destination::Pod(pod, port) = &destination else { return Ok(Self::Node(reach.clone(), permit)) };
         audit.record_start();
-        let pipe = reach.open_pod(&permit, pod, *port, true, &caller.context).await?;
+        let pipe = reach.open_pod(&permit, pod, *port, true, &caller).await?;
         Ok(Self::Pod(Box::new(pipe), format!("node {}: {destination}", permit.node())))
     }
 
@@ -74,7 +75,7 @@ impl Connection {
 }
 
 async fn serve_http(caller: Upgraded, reach: &Arc<Reach>, permit: &Permit, mut audit: RequestAudit) {
-    let context = audit.caller.context.clone();
+    let (outer, context) = (audit.caller.clone(), audit.caller.context.clone());
     let service = service_fn(|request| {
         let audit = audit.another("reachPort");
         Box::pin(async move { Ok::<_, Infallible>(answer(request, reach, permit, audit).await) })
@@ -89,7 +90,7 @@ async fn serve_http(caller: Upgraded, reach: &Arc<Reach>, permit: &Permit, mut a
         );
         let served = tokio::select! {
             served = connection.as_mut() => Ok(served),
-            reason = reach.withdrawal(permit, &context) => Err(reason),
+            reason = reach.withdrawal(permit, &outer) => Err(reason),
             () = context.shutdown.draining.cancelled() => {
                 connection.as_mut().graceful_shutdown();
                 Ok(connection.await)
@@ -115,6 +116,13 @@ async fn answer(
 ) -> Response<Body> {
     let upgrade = hyper::upgrade::on(&mut request);
     let (head, body) = request.into_parts();
+    // hyper's bound is on its buffer, which a single read can fill further.
+    let size = head.uri.to_string().len()
+        + head.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum::<usize>();
+    if size > MAX_HEAD {
+        let message = format!("a node port takes a request's line and headers only up to {MAX_HEAD} bytes");
+        return audit.refuse(Refusal::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, message), false);
+    }
     let is_read = matches!(head.method, Method::GET | Method::HEAD) && head.uri.path().starts_with('/');
     if !is_read || !body.is_end_stream() || head.headers.contains_key(UPGRADE) {
         let message = "a node port carries only GET and HEAD, with no body and no upgrade; a labelled pod's port carries anything";

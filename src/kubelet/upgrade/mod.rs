@@ -80,6 +80,9 @@ pub enum Step {
     Opened(BytesMut),
     /// The edge's own answer to an opened stream, which goes no further.
     Accepted,
+    /// The edge ended the exchange although the outcome is due. Clients would take that for success, so it goes no
+    /// further.
+    EndedEarly,
     /// The caller opened a stream after the end. It holds the frame that says no.
     Refused(BytesMut),
 }

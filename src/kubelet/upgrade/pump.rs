@@ -15,8 +15,9 @@ use crate::telemetry::Ending;
 use crate::tunnel::Stream;
 
 const TICK: Duration = Duration::from_secs(5);
-/// Hardened runtimes end a stream after five idle minutes.
-pub(crate) const KEEPALIVE_AFTER: Duration = Duration::from_mins(2);
+/// In time for a runtime that ends a stream after an idle minute, and no sooner: a ping that crosses the command's
+/// end on the link can cost the last of its output.
+pub(crate) const KEEPALIVE_AFTER: Duration = Duration::from_secs(40);
 
 pub(crate) struct Upgraded {
     pub stream: Stream,
@@ -65,6 +66,9 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                     return Ok(Some(format!("the node sent {garbled}")));
                 }
                 audit.record.bytes_to_caller += (self.outlet.pending.len() - before) as u64;
+                if self.splice.has_ended_early() {
+                    return Ok(None);
+                }
             }
             if message.is_none() {
                 message = self.splice.next_for_edge()?;
@@ -108,7 +112,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                     if held_up {
                         // We are not reading from the caller, so we would not see it close. A write finds out.
                         self.splice.probe_caller();
-                    } else if stream.silence().min(last_sent.elapsed()) >= KEEPALIVE_AFTER {
+                    } else if stream.quiet_for().min(last_sent.elapsed()) >= KEEPALIVE_AFTER {
                         message = self.splice.keepalive();
                     }
                 }

@@ -6,7 +6,7 @@
 use bytes::BytesMut;
 
 use super::{BadFrame, Dialect, OutcomeFormat, Progress, Step};
-use crate::wire::spdy::{Decoder, FIN, Frame, PING, RST_STREAM, SYN_REPLY, SYN_STREAM, stream_of};
+use crate::wire::spdy::{Decoder, FIN, Frame, GOAWAY, PING, RST_STREAM, SYN_REPLY, SYN_STREAM, stream_of};
 
 /// The runtime echoes only odd ids, and clients keep theirs below 2^31.
 const OUR_PINGS: u32 = 1 << 31 | 1;
@@ -39,6 +39,15 @@ impl Spdy {
             unanswered: Vec::new(),
             held: None,
             finished: false,
+        }
+    }
+
+    fn rules_out_an_outcome(&self, frame: &Frame) -> bool {
+        let error_stream = self.streams.first().copied();
+        match frame {
+            Frame::Control { kind: RST_STREAM, body, .. } => stream_of(body) == error_stream,
+            Frame::Control { kind, .. } => *kind == GOAWAY,
+            Frame::Data { stream, flags, body } => Some(*stream) == error_stream && flags & FIN != 0 && body.is_empty(),
         }
     }
 }
@@ -84,6 +93,9 @@ impl Dialect for Spdy {
 
     fn step_from_edge(&mut self, input: &mut BytesMut, output: &mut BytesMut) -> Result<Step, BadFrame> {
         let Some(frame) = self.from_edge.decode(input)? else { return Ok(Step::NeedMore) };
+        if self.progress == Progress::OutcomeDue && self.rules_out_an_outcome(&frame) {
+            return Ok(Step::EndedEarly);
+        }
         match &frame {
             Frame::Control { kind: PING, body, .. } => {
                 let id = body.first_chunk().map(|id| u32::from_be_bytes(*id)).filter(|id| id & OUR_PINGS == OUR_PINGS);

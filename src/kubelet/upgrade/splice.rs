@@ -26,6 +26,7 @@ pub struct Splice {
     credit: Credit,
     answers: BytesMut,
     caller_pinged: bool,
+    has_ended_early: bool,
 }
 
 impl Splice {
@@ -38,6 +39,7 @@ impl Splice {
             credit: Credit::default(),
             answers: BytesMut::new(),
             caller_pinged: false,
+            has_ended_early: false,
         }
     }
 
@@ -94,11 +96,12 @@ impl Splice {
     pub fn take_from_edge(&mut self, bytes: Bytes, to_caller: &mut BytesMut) -> Result<(), BadFrame> {
         self.from_edge.unsplit(bytes.into());
         to_caller.reserve(self.from_edge.len());
-        loop {
+        while !self.has_ended_early {
             self.take_answers(to_caller);
             match self.dialect.step_from_edge(&mut self.from_edge, to_caller)? {
                 Step::NeedMore => break,
                 Step::Acknowledged(number) => self.credit.acknowledge(number),
+                Step::EndedEarly => self.has_ended_early = true,
                 _ => {}
             }
         }
@@ -150,6 +153,11 @@ impl Splice {
                 _ => {}
             }
         }
+    }
+
+    /// Whether the edge has ended the exchange without an outcome, although its stream may still be open.
+    pub fn has_ended_early(&self) -> bool {
+        self.has_ended_early
     }
 
     pub fn has_outcome(&self) -> bool {

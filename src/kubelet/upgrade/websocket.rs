@@ -111,6 +111,11 @@ impl Dialect for WebSocket {
     }
 
     fn step_from_edge(&mut self, input: &mut BytesMut, output: &mut BytesMut) -> Result<Step, BadFrame> {
+        let begins_close =
+            self.from_edge.left == 0 && Header::parse(input)?.is_some_and(|it| it.opcode == Opcode::Close);
+        if begins_close && self.progress == Progress::OutcomeDue {
+            return Ok(Step::EndedEarly);
+        }
         let is_outcome = self.begins_outcome(input);
         let step = match self.from_edge.step(input, output, false)? {
             Next::Step(step) => step,

@@ -12,13 +12,14 @@ use crate::pki::{Epoch, Serving, Spec};
 pub(super) struct Slot {
     pub state: Mutex<State>,
     pub settled: Notify,
+    /// Each waiting handshake holds a clone.
+    pub handshakes: Arc<()>,
 }
 
 pub(super) struct State {
     pub wanted: Arc<Spec>,
     pub current: Option<Arc<Serving>>,
     pub issuing_since: Option<Instant>,
-    pub awaits_batch: bool,
     pub not_before: Instant,
     pub failures: u32,
     pub last_error: Option<String>,
@@ -26,16 +27,9 @@ pub(super) struct State {
 
 impl Slot {
     pub(super) fn new(wanted: Arc<Spec>, current: Option<Arc<Serving>>) -> Arc<Self> {
-        let state = State {
-            wanted,
-            current,
-            issuing_since: None,
-            awaits_batch: false,
-            not_before: Instant::now(),
-            failures: 0,
-            last_error: None,
-        };
-        Arc::new(Self { state: Mutex::new(state), settled: Notify::new() })
+        let state =
+            State { wanted, current, issuing_since: None, not_before: Instant::now(), failures: 0, last_error: None };
+        Arc::new(Self { state: Mutex::new(state), settled: Notify::new(), handshakes: Arc::default() })
     }
 }
 

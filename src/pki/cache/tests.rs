@@ -35,15 +35,10 @@ impl Issuer for SlowIssuer {
 }
 
 fn setup() -> (Arc<Directory>, Arc<SlowIssuer>, Arc<CertificateCache>) {
-    setup_with(false)
-}
-
-fn setup_with(batches: bool) -> (Arc<Directory>, Arc<SlowIssuer>, Arc<CertificateCache>) {
     let directory = Arc::new(Directory::of(&[("a", &["10.0.0.1"])]));
     let authority = TestCa::new("ca").unwrap().authority().unwrap();
     let issuer = Arc::new(SlowIssuer { authority, calls: 0.into(), away: false.into(), signer: ().into() });
-    let sharing = Sharing { fleet_limit: Some(3), batches };
-    let cache = CertificateCache::new(directory.clone(), issuer.clone(), None, sharing, Arc::default()).unwrap();
+    let cache = CertificateCache::new(directory.clone(), issuer.clone(), None, Some(3), Arc::default()).unwrap();
     tokio::spawn(cache.clone().maintain());
     (directory, issuer, cache)
 }
@@ -124,33 +119,21 @@ fn add_nodes(directory: &Directory, count: u32) -> Vec<Subject> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_so_many_certificates_are_asked_for_ahead() {
+async fn every_certificate_is_asked_for_ahead_and_a_waiting_handshake_goes_first() {
     let (directory, issuer, cache) = setup();
-    add_nodes(&directory, 300).iter().for_each(|subject| cache.ask_ahead(subject));
+    let subjects = add_nodes(&directory, 1000);
+    subjects.iter().for_each(|subject| cache.ask_ahead(subject));
+    // These handshakes give up before their turn.
+    assert!(
+        tokio::time::timeout(SWEEP * 2, join_all(subjects.iter().map(|subject| cache.get(subject)))).await.is_err()
+    );
+    let before = issuer.calls.load(Relaxed);
+    cache.get(&node_a()).await.unwrap();
+    assert!(issuer.calls.load(Relaxed) - before <= CONCURRENT_FOR_HANDSHAKES + CONCURRENT_IN_BACKGROUND);
+
     tokio::time::sleep(Duration::from_mins(2)).await;
-    assert_eq!(issuer.calls.load(Relaxed), ASK_AHEAD_UP_TO);
-}
-
-#[tokio::test(start_paused = true)]
-async fn batches_serve_a_fleet_until_the_signer_has_caught_up() {
-    const NODES: u32 = 1000;
-    for batches in [true, false] {
-        let (directory, issuer, cache) = setup_with(batches);
-        let subjects = add_nodes(&directory, NODES);
-        let served = join_all(subjects.iter().zip(0..).map(async |(subject, turn)| {
-            tokio::time::sleep(Duration::from_millis(turn * 2)).await;
-            let serving = tokio::time::timeout(Duration::from_secs(10), cache.get(subject)).await.ok()?.unwrap();
-            let own = Spec::allowed(subject, &directory).unwrap();
-            assert!(own.addresses.iter().all(|address| serving.spec.addresses.contains(address)));
-            assert!(batches || *serving.spec == own);
-            Some(())
-        }));
-        assert_eq!(served.await.iter().all(Option::is_some), batches);
-
-        tokio::time::sleep(Duration::from_mins(2)).await;
-        for subject in &subjects {
-            assert_eq!(cache.get(subject).await.unwrap().spec.subject, *subject);
-        }
-        assert!(issuer.calls.load(Relaxed) <= NODES as usize + 10);
+    assert_eq!(issuer.calls.load(Relaxed), 1001);
+    for subject in &subjects {
+        assert_eq!(*cache.get(subject).await.unwrap().spec, Spec::allowed(subject, &directory).unwrap());
     }
 }

@@ -32,10 +32,6 @@ impl Schedule {
 
 impl CertificateCache {
     pub(crate) async fn maintain(self: Arc<Self>) {
-        tokio::join!(self.sweep_forever(), self.issue_batches());
-    }
-
-    async fn sweep_forever(self: &Arc<Self>) {
         self.directory.completed().await;
         let (mut nodes, mut addresses) = (self.directory.changes(), self.directory.address_changes());
         let mut known_epoch = None;

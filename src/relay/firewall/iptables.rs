@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::path::Path;
 
 use anyhow::Context;
 
 use super::program::run;
+use crate::net::has_ipv6;
 use crate::relay::chains::{Action, Chain, Match, Rule, rules_of};
 use crate::relay::rules::{Difference, Family, Ruleset};
 
@@ -136,9 +136,7 @@ impl Iptables {
 
 /// A host without IPv6 has no working ip6tables. On any other, cloudStream listens on both families.
 fn is_needed(rules: &Ruleset, family: Family) -> bool {
-    family == Family::V4
-        || (Path::new("/proc/net/if_inet6").exists()
-            && (rules.steering.is_some() || rules.targets(family).next().is_some()))
+    family == Family::V4 || (has_ipv6() && (rules.steering.is_some() || rules.targets(family).next().is_some()))
 }
 
 fn set_name(family: Family) -> String {

@@ -28,7 +28,7 @@ pub(in crate::relay) enum Exit {
     Here(Vec<SocketAddr>),
     /// Gateways on other hosts. Their answers return through this host only if it masquerades.
     Elsewhere(Vec<SocketAddr>),
-    /// The relay's own process, since a packet rule cannot turn IPv6 into IPv4 or the reverse.
+    /// The relay's own process.
     Relay,
     Refused,
 }
@@ -147,31 +147,33 @@ impl Steering {
     }
 
     pub(in crate::relay) fn exit(&self, entrance: Entrance, family: Family) -> Exit {
-        let port = match entrance {
-            Entrance::Kubelet => self.gateway_ports.kubelet,
-            Entrance::Tunnel => self.gateway_ports.tunnel,
-        };
+        // A masquerade would give an outsider this host's address, which the gateway trusts. The relay names the peer.
+        if entrance == Entrance::Kubelet {
+            return self.exit_without_a_rule();
+        }
+        let port = self.gateway_ports.tunnel;
         let in_family = |ips: &[IpAddr]| {
             let addresses: Vec<_> = ips.iter().filter(|ip| family.has(**ip)).map(|ip| (*ip, port).into()).collect();
             Some(addresses).filter(|addresses| !addresses.is_empty())
         };
         (in_family(&self.local_gateways).map(Exit::Here))
             .or_else(|| in_family(&self.remote_gateways).map(Exit::Elsewhere))
-            .unwrap_or_else(|| self.exit_without_a_rule(entrance))
+            .unwrap_or_else(|| self.exit_without_a_rule())
     }
 
     /// For connections that no rule can deliver: those to loopback, and those in a family that no gateway has.
-    pub(in crate::relay) fn exit_without_a_rule(&self, entrance: Entrance) -> Exit {
-        match entrance == Entrance::Tunnel && !self.tunnel_listeners().is_empty() {
-            true => Exit::Relay,
-            false => Exit::Refused,
-        }
+    pub(in crate::relay) fn exit_without_a_rule(&self) -> Exit {
+        if self.local_gateways.is_empty() && self.remote_gateways.is_empty() { Exit::Refused } else { Exit::Relay }
     }
 
-    /// The ready gateways' tunnel ports, with those on this host first.
-    pub(in crate::relay) fn tunnel_listeners(&self) -> Vec<SocketAddr> {
+    /// The ready gateways' ports, with those on this host first.
+    pub(in crate::relay) fn listeners(&self, entrance: Entrance) -> Vec<SocketAddr> {
+        let port = match entrance {
+            Entrance::Kubelet => self.gateway_ports.kubelet,
+            Entrance::Tunnel => self.gateway_ports.tunnel,
+        };
         let ips = self.local_gateways.iter().chain(&self.remote_gateways);
-        ips.map(|ip| SocketAddr::new(*ip, self.gateway_ports.tunnel)).collect()
+        ips.map(|ip| SocketAddr::new(*ip, port)).collect()
     }
 
     /// The entrance that `destination` stands for, if any.
@@ -285,9 +287,10 @@ mod tests {
         let unready = gateway("10.80.0.3", "here", false);
         for (gateways, entrance, family, expected) in [
             (vec![far.clone(), near.clone()], Entrance::Tunnel, Family::V4, Exit::Here(at("10.80.0.2:14"))),
-            (vec![unready.clone(), far], Entrance::Kubelet, Family::V4, Exit::Elsewhere(at("10.80.1.2:13"))),
+            (vec![unready.clone(), far.clone()], Entrance::Tunnel, Family::V4, Exit::Elsewhere(at("10.80.1.2:14"))),
             (vec![near.clone()], Entrance::Tunnel, Family::V6, Exit::Relay),
-            (vec![near], Entrance::Kubelet, Family::V6, Exit::Refused),
+            (vec![near, far], Entrance::Kubelet, Family::V4, Exit::Relay),
+            (vec![unready.clone()], Entrance::Kubelet, Family::V4, Exit::Refused),
             (vec![unready], Entrance::Tunnel, Family::V4, Exit::Refused),
         ] {
             assert_eq!(plan(&Facts { gateways, ..facts() }).exit(entrance, family), expected);

@@ -1,3 +1,5 @@
+use std::rc::Rc;
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -58,7 +60,7 @@ proptest! {
         let settle = [Event::Wait(2000)].into_iter().chain(std::iter::repeat_n(Event::Write, 200));
         for (step, event) in events.into_iter().chain(settle).enumerate() {
             match event {
-                Event::Open => prop_assert!(streams.insert(mux.open(Bytes::new(), ()), Seen::default()).is_none()),
+                Event::Open => prop_assert!(streams.insert(mux.open(Bytes::new(), (), ()), Seen::default()).is_none()),
                 Event::Send(id) => {
                     let data = Bytes::from(step.to_string());
                     mux.send(id, data.clone());
@@ -107,7 +109,7 @@ proptest! {
 #[test]
 fn a_keystroke_does_not_wait_behind_an_upload() {
     let mut mux = Mux::default();
-    let [upload, shell] = [(); 2].map(|()| mux.open(Bytes::new(), ()));
+    let [upload, shell] = [(); 2].map(|()| mux.open(Bytes::new(), (), ()));
     while let Some(request) = mux.next_message() {
         mux.data_from_edge(request.id).unwrap();
     }
@@ -120,9 +122,32 @@ fn a_keystroke_does_not_wait_behind_an_upload() {
 fn streams_that_the_edge_never_answers_do_not_pile_up() {
     let mut mux = Mux::default();
     for _ in 0..3 * MAX_ABANDONED {
-        let id = mux.open(Bytes::new(), ());
+        let id = mux.open(Bytes::new(), (), ());
         mux.next_message();
         mux.abandon(id, Instant::now());
     }
     assert_eq!(mux.streams.len(), MAX_ABANDONED);
+}
+
+#[test]
+fn an_abandoned_stream_keeps_its_place_until_the_edge_ends_it_or_takes_too_long() {
+    let (mut mux, place, began) = (Mux::default(), Rc::new(()), Instant::now());
+    let [confirmed, unconfirmed, stuck, _unanswered] = [(); 4].map(|()| mux.open(Bytes::new(), (), place.clone()));
+    while let Some(request) = mux.next_message() {
+        mux.abandon(request.id, began);
+    }
+    for id in [confirmed, unconfirmed, stuck] {
+        mux.data_from_edge(id).unwrap();
+    }
+    mux.mark_stuck(stuck);
+    let held_after = |mux: &mut Mux<_, _>, time| {
+        mux.expire(began + time);
+        while mux.next_message().is_some() {}
+        Rc::strong_count(&place) - 1
+    };
+    assert_eq!(held_after(&mut mux, LINGER), 4);
+    mux.remove_from_edge(confirmed).unwrap();
+    assert_eq!(held_after(&mut mux, LINGER), 3);
+    assert_eq!(held_after(&mut mux, LINGER + UNLIKELY_CONFIRMATION), 2);
+    assert_eq!(held_after(&mut mux, LINGER + CONFIRMATION), 0);
 }

@@ -77,6 +77,7 @@ cloudcore_state() {
     cloudcore_pod '[.metadata.resourceVersion, .status.containerStatuses[].containerID] | tostring' && control_link
 }
 tunnels_at_cloud_stream() { cloud logs deployment/cloudcore | awk '/get a new tunnel agent/ { count++ } END { print count + 0 }'; }
+has_more_tunnels_than() { (($(tunnels_at_cloud_stream) > $1)); }
 
 # Every address of cloudStream's that the cluster knows.
 cloud_stream_addresses() {
@@ -86,10 +87,10 @@ cloud_stream_addresses() {
     | if .[0] | contains(":") then "[\(.[0])]:\(.[1])" else "\(.[0]):\(.[1])" end' | sort -u
 }
 
-# answers_everywhere PATTERN: who answers at each of those addresses, to both hosts and to a pod, matches it
+# answers_everywhere PATTERN [ADDRESS_PATTERN]: who answers at each of those addresses, to both hosts and to a pod, matches it
 answers_everywhere() {
   local address from who count=0
-  for address in $(cloud_stream_addresses); do
+  for address in $(cloud_stream_addresses | grep -E "${2:-.}"); do
     for from in 'on cp' 'on cloud' "on cp nsenter -n -t $VISITOR"; do
       # shellcheck disable=SC2086 # the words of a command
       who=$(who_answers "$address" $from) count=$((count + 1))

@@ -115,6 +115,9 @@ prometheus_value() { on cloud curl -fsS http://127.0.0.1:9090/api/v1/query --dat
 # go_test NAME: runs that test of tests/clients/go on the API server's host
 go_test() { on cp env PKI="$PKI" DIFFERENCES="$REPO/docs/kubelet.md" "$CLIENTS/go.test" -test.run "^$1"; }
 
+# never_panicked HOST NAME: in any of its runs
+never_panicked() { lacks '^(Error: )?panic|^fatal error|panicked at' cat "$LAB/$1/$2".{earlier,log}; }
+
 # run_suites FOLDER SUITE...: in the lab that is up, or else in one that lasts for this run
 run_suites() {
   local suite
@@ -132,7 +135,11 @@ run_suites() {
     # shellcheck source=/dev/null
     source "$1/$suite.sh"
   done
-  check "edge-a never panicked" not grep -m1 '^\(Error: \)\?panic' "$LAB/edge-a/edge.log"
+  start edge-a decoy echo 'panic: send on closed channel'
+  logged edge-a decoy panic
+  start edge-a decoy true
+  check "a panic can be seen after a restart" fails_with 'closed channel' never_panicked edge-a decoy
+  check "edge-a never panicked" never_panicked edge-a edge
   echo "cluster: $passed passed, $failed failed, $skipped skipped"
   ((failed == 0))
 }

@@ -15,9 +15,11 @@ on() {
   nsenter -t "$pid" -n -m -u -p --wd="$PWD" -- "${@:2}"
 }
 
-# start HOST NAME COMMAND...: a service, logged to $LAB/HOST/NAME.log
+# start HOST NAME COMMAND...: a service, logged to $LAB/HOST/NAME.log. Its earlier runs are in NAME.earlier.
 start() {
   rm -f "$LAB/$1/$2.pid"
+  touch "$LAB/$1/$2.log"
+  cat "$LAB/$1/$2.log" >>"$LAB/$1/$2.earlier"
   : >"$LAB/$1/$2.log"
   # shellcheck disable=SC2016 # for the inner shell
   on "$1" setsid -f sh -c 'echo $$ >"$0"; exec "$@"' "$LAB/$1/$2.pid" "${@:3}" </dev/null >>"$LAB/$1/$2.log" 2>&1

@@ -36,7 +36,7 @@ dnat() {
   await 30 on "$1" sh -c 'iptables -t nat -S TUNNEL-PORT | grep -q DNAT'
 }
 
-# edge NAME N NODE_IP: the node IP is reachable from nowhere else
+# edge NAME N NODE_IP: the node IP is reachable from nowhere else. NODE_NAME names the Node otherwise than the host.
 edge() {
   host "$1" "$2"
   container_runtime "$1"
@@ -44,7 +44,7 @@ edge() {
   echo "$3" >"$LAB/$1/node-ip"
   await 60 k -n kubeedge get secret tokensecret
   start_edge "$1"
-  await 90 k wait --for=condition=Ready "node/$1" --timeout=1s
+  await 90 k wait --for=condition=Ready "node/${NODE_NAME:-$1}" --timeout=1s
 }
 
 # start_edge NAME [GATEWAY_HOST] [CERTIFICATE]: (re)starts edgecore. Its control link stays on $HUB.
@@ -71,7 +71,7 @@ modules:
   edgeStream: {enable: ${EDGE_STREAM:-true}, server: "${TUNNEL_ADDRESS:-$(address_of "${2:-$HUB}"):10004}"$tunnel_certificate}
   eventBus: {enable: false}
   edged:
-    hostnameOverride: $1
+    hostnameOverride: "${NODE_NAME:-$1}"
     nodeIP: "$(cat "$LAB/$1/node-ip")"
     podSandboxImage: lab.invalid/busybox:1
     $edged

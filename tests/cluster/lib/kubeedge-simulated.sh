@@ -38,8 +38,8 @@ dnat() {
 # edge NAME N NODE_IP
 edge() {
   host "$1" "$2"
-  leaf "$1" kubeedge-ca "/O=system:nodes/CN=system:node:$1" clientAuth
-  bare_edge "$1" "$3"
+  leaf "$1" kubeedge-ca "/O=system:nodes/CN=system:node:${NODE_NAME:-$1}" clientAuth
+  bare_edge "${NODE_NAME:-$1}" "$3"
   start_edge "$1"
 }
 
@@ -47,7 +47,7 @@ edge() {
 start_edge() {
   stop "$1" edge KILL
   [[ ${EDGE_STREAM:-true} == false ]] ||
-    start "$1" edge "$BUILD/examples/simulated-edge" "$1" "${TUNNEL_ADDRESS:-$(address_of "${2:-$HUB}"):10004}" "$PKI/${3:-$1}"
+    start "$1" edge "$BUILD/examples/simulated-edge" "${NODE_NAME:-$1}" "${TUNNEL_ADDRESS:-$(address_of "${2:-$HUB}"):10004}" "$PKI/${3:-$1}"
 }
 
 has_shared_identity() { false; }

@@ -41,6 +41,12 @@ gateway() {
   await 30 on "$1" curl -fsS http://127.0.0.1:10006/readyz
 }
 
+# relay [FLAG...]: (re)starts one on the API server's host
+relay() {
+  account edgegate-relay
+  as_pod cp relay edgegate-relay relay "$@" && await 60 grep -q capturing "$LAB/cp/relay.log"
+}
+
 ca_issuer() { echo "issuer: {kind: ca, certFile: $PKI/${1:-server-ca}.crt, keyFile: $PKI/${1:-server-ca}.key}"; }
 forget_certificates() { stop cloud gateway; rm -rf "$LAB/cloud/root/var/lib/edgegate/certificates"; }
 metric() { on "${2:-cloud}" curl -fsS http://127.0.0.1:10005/metrics | awk -v name="edgegate_$1" '$1 == name { print $2 }'; }
@@ -70,8 +76,8 @@ second_site() {
 
 remove_edge() {
   remove_host "$1"
-  k delete pods --field-selector "spec.nodeName=$1" --force &>/dev/null
-  k delete node "$1" >/dev/null
+  k delete pods --field-selector "spec.nodeName=${NODE_NAME:-$1}" --force &>/dev/null
+  k delete node "${NODE_NAME:-$1}" >/dev/null
   rm -rf --one-file-system "${LAB:?}/$1"
 }
 

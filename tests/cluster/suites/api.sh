@@ -24,10 +24,13 @@ copies() {
   head -c 3000000 /dev/urandom >"$LAB/sent"
   k cp "$LAB/sent" web:/tmp/copy && k cp web:/tmp/copy "$LAB/returned" && cmp "$LAB/sent" "$LAB/returned"
 }
+relay
 for each in websocket spdy; do
   check "$each: ten pages at once through one port-forward" prints '^ +10 page from edge-a$' protocol "$each" ten_pages
   check_real "$each: kubectl cp, both ways" protocol "$each" copies
 done
+stop cp relay
+await 30 reachable
 debugs() {
   pod patient edge-a
   k debug patient --image lab.invalid/busybox:1 --image-pull-policy Never --profile general -c debugger -i --attach=false -- sh

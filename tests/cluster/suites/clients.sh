@@ -2,6 +2,7 @@
 # Kubernetes' client libraries, and logs over WebSocket. They need `scripts/setup clients`.
 
 gateway cloud
+relay
 await 30 reachable
 
 check "client-go: logs, and exec, attach and port-forward over both protocols" go_test TestClientGo
@@ -17,6 +18,7 @@ for language in Python JavaScript; do
   check "$language: attach" prints "typed in $language" library $language attach
   check_real "$language: port-forward" prints 'page from edge-a' library $language port-forward
 done
+stop cp relay
 
 for last in 1 165669; do POD_EDIT=".spec.containers[0].command = [\"sh\", \"-c\", \"seq $last; cat\"]" pod "seq-$last" edge-a; done
 await 30 prints 165669 k logs seq-165669 --tail 1

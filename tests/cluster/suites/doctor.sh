@@ -66,6 +66,21 @@ dnat cp
 on cp iptables -t nat -I TUNNEL-PORT -p tcp --dport 10351 -j DNAT --to 10.77.0.99:10003
 check "a DNAT to a dead address" names dnat-dead 10.77.0.99
 on cp iptables -t nat -D TUNNEL-PORT 1
+on cp ip address add 10.77.0.9/24 dev eth0
+on cp iptables -t nat -A POSTROUTING -p tcp --dport 10003 -j SNAT --to 10.77.0.9
+gateway cloud "$(ca_issuer)"
+check "an API server that dials from an address that nothing lists" names outsider
+gateway cloud "$(ca_issuer)" 'clients: {addressRanges: [10.77.0.9]}'
+check "which the remedy mends" mended
+on cp sh -ec 'iptables -t nat -F POSTROUTING; ip address del 10.77.0.9/24 dev eth0'
+start cloud front busybox httpd -f -p 8003 -h /tmp
+on cp iptables -t nat -I TUNNEL-PORT -p tcp --dport 10351 -j DNAT --to 10.77.0.3:8003
+check "an HTTP server in front of the kubelet port" names proxy-in-front
+on cp iptables -t nat -D TUNNEL-PORT 1
+stop cloud front
+bare_edge lodger 10.77.0.2
+check "an edge at the API server's address" names address-taken '' lodger
+k delete node lodger >/dev/null
 bare_edge misdirected 192.168.5.5
 set_port misdirected 12345 >/dev/null
 check "a wrong port on the Node" names wrong-port 'says 12345' misdirected
@@ -74,6 +89,8 @@ ip netns exec egt-net sh -c 'echo 0 >/proc/sys/net/ipv4/ip_forward; ip route del
 
 EDGE_STREAM=false start_edge edge-a
 check "edgeStream off" names no-tunnel 'last seen'
+on edge-a curl -s --max-time 2 -k --haproxy-protocol https://10.77.0.3:10004/ || true
+check "a load balancer that speaks the PROXY protocol to the tunnel port" names proxy-in-front
 edge_certificate shared /O=kubeEdge/CN=kubeedge.io
 DAYS=0 edge_certificate expired /O=system:nodes/CN=system:node:edge-a
 start_edge edge-a cloud shared
@@ -103,6 +120,13 @@ apiserver --egress-selector-config-file "$LAB/egress.yaml"
 check "k3s's egress proxy" names egress-proxy
 stop cp egress
 
+printf 'HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n' >"$LAB/403"
+start cp proxy socat TCP-LISTEN:3128,bind=127.0.0.1,fork,reuseaddr "SYSTEM:head -n 1 >/dev/null; cat $LAB/403; sleep 1"
+HTTPS_PROXY=http://user:s3cret@127.0.0.1:3128 NO_PROXY=10.77.0.0/24 apiserver
+check "the API server's HTTPS_PROXY" names https-proxy 'through 127.0.0.1:'
+check "where its environment cannot be seen, doctor does not guess" eval 'FROM=cloud names unknown'
+stop cp proxy
+
 apiserver --kubelet-certificate-authority=
 check "verification off is a warning" await 40 prints 'warning +verification' doctor edge-a
 apiserver
@@ -114,7 +138,7 @@ check "health answers another host" prints 'ok.* status 200' outside http://10.7
 check "but gives it no metrics" prints 'status 404' outside http://10.77.0.3:10006/metrics
 check "nor does the admin port" exits_printing 7 'status 000' outside http://10.77.0.3:10005/metrics
 check "nor the kubelet port" prints 'status 401' outside https://10.77.0.3:10003/metrics
-check "nor the tunnel port" not outside https://10.77.0.3:10004/metrics --fail
+check "nor the tunnel port" eval '! outside https://10.77.0.3:10004/metrics && logged cloud gateway "is not edgecore.s WebSocket upgrade"'
 gateway cloud 'listen: {admin: "[::]:10005"}'
 check "an exposed admin port wants credentials" await 10 prints 'status 401' outside https://10.77.0.3:10005/nodes
 check "and serves a caller with rights" prints 'edgegate_tunnels.*status 200' outside https://10.77.0.3:10005/metrics --cert "$PKI/admin.crt" --key "$PKI/admin.key"

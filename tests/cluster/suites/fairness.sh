@@ -28,7 +28,8 @@ for name in stranger expired-stranger; do
     -H 'Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==' -H 'SessionHostNameOverride: edge-a'
 done
 operators_view() { k get events; on cloud edgegate nodes; ! k logs web && ! on cp edgegate doctor edge-a; }
-check "its words are in no Event, error or report" lacks 'STRANGER|join it again' operators_view
+check "its words are in the gateway's log" logged cloud gateway 'WORDS OF A STRANGER.*join it again'
+check "but in no Event, error or report" lacks 'STRANGER|join it again' operators_view
 edge_certificate misnamed /O=system:nodes/CN=system:node:other
 start_edge edge-a cloud misnamed
 check "and a real refusal still becomes an Event" await 30 prints 'names another node' k get events
@@ -104,11 +105,14 @@ edit_record 'del(.ipTunnelPort["10.77.0.4"], .port["10352"])'
 await 60 reachable
 
 second_site
-only_edge_a get
-for path in portForward/default/web-b containerLogs/default/web-b/main; do
-  check "without the relay, get on one node's proxy does not reach $path" prints 'does not show which node.*status 403' upgrade_via_edge_a GET $path
+only_edge_a get,create
+for path in portForward/default/web-b containerLogs/default/web-b/main 'exec/default/web-b/main?command=id&output=1'; do
+  for method in GET POST; do
+    [[ $method == GET || $path != containerLogs* ]] || continue
+    check "without the relay, a $method on one node's proxy does not reach $path" prints 'does not show which node.*status 403' upgrade_via_edge_a $method "$path"
+  done
 done
 via_dots() { anonymous cp "$API/api/v1/nodes/edge-a/proxy/$1/$1/$1/containerLogs/default/web-b/main" -H "Authorization: Bearer $(cat "$LAB/neighbour.token")"; }
-for dots in .. %2e%2e; do check "nor does a path with $dots" lacks 'hello from edge-b' via_dots $dots; done
-check "and doctor warns of what is left" prints 'warning +relay .*create nodes/proxy on one edge node' on cp edgegate doctor edge-a
+for dots in .. %2e%2e; do check "nor does a path with $dots" prints 'status 40[034]$' via_dots $dots; done
+check "and doctor warns of that" prints 'warning +relay .*port-forward is refused' on cp edgegate doctor edge-a
 remove_edge edge-b

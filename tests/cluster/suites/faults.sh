@@ -9,7 +9,7 @@ SERVER=gateway
 
 restart_server() { if [[ $SERVER == gateway ]]; then gateway cloud; else cloudcore cloud true; fi; }
 exec_works() { PATIENCE=${1:-1} prints '^alive$' k exec web -- echo alive; }
-edge_is_up() { running edge-a edge || { grep -m1 '^\(Error: \)\?panic' "$LAB/edge-a/edge.log"; return 1; }; }
+edge_is_up() { running edge-a edge || { never_panicked edge-a edge; return 1; }; }
 
 # A row starts from a working node, whatever the last one did to it.
 fresh() {
@@ -127,6 +127,31 @@ tunnel_drop() {
   prints 'status [1-9]' finished dropped 20
 }
 
+# with_idle_timeout DURATION: restarts the edge's runtime with that stream_idle_timeout
+with_idle_timeout() {
+  sed -i "/^stream_idle_timeout/d; /^restrict_oom_score_adj/a stream_idle_timeout = \"$1\"" "$LAB/edge-a/containerd.toml"
+  stop edge-a containerd
+  start edge-a containerd containerd --config "$LAB/edge-a/containerd.toml"
+  await 60 exec_works
+}
+
+quiet_command() {
+  with_idle_timeout 60s && PATIENCE=115 prints '^alive$' k exec web -- sh -c 'sleep 100; echo alive'
+}
+
+# Each of these ends a command with no status.
+ended_by_the_runtime() {
+  with_idle_timeout 5s && fails_with 'was cut' k exec web -- sleep 15 && with_idle_timeout 4h || return
+  local how
+  for how in TERM KILL; do
+    in_background orphan "kubectl exec web -- sleep 100"
+    await 10 prints '^1$' metric streams
+    sleep 1
+    stop edge-a containerd $how
+    with_idle_timeout 4h && prints 'status [1-9]' finished orphan 20 || return
+  done
+}
+
 silent_link() {
   local status=0
   in_background silenced "kubectl exec web -- sleep 100"
@@ -226,6 +251,8 @@ CHECK=check_real row upload "1 GiB through kubectl cp, each way" "" gibibyte_cop
 row ending "250 execs end while stdin flows" "" ends_while_stdin_flows
 row tail "output on a link of 10 Mbit/s" "" slow_link
 row drop "the tunnel drops in mid-stream" "" tunnel_drop
+CHECK=check_real row quiet "a command is quiet for longer than the runtime's idle timeout" "" quiet_command
+CHECK=check_real row runtime "the runtime times a command out, stops or is killed" "" ended_by_the_runtime
 row silence "the link goes silent" "" silent_link
 row vanish "callers vanish without closing" websocket vanished_callers
 row signals "SIGTERM drains; SIGKILL and restart" "" signals

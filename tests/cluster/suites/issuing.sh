@@ -101,13 +101,13 @@ set_tunnel_ca() { k -n kubeedge patch secret casecret -p "{\"data\":{\"cadata\":
 original=$(k -n kubeedge get secret casecret -o 'jsonpath={.data.cadata}')
 set_tunnel_ca "$(echo broken | base64)"
 check "a broken tunnel CA leaves the old one in force" logged cloud gateway 'casecret: .*stays in force'
-ca second-edge-ca
-set_tunnel_ca "$(openssl x509 -in "$PKI/second-edge-ca.crt" -outform der | base64 -w0)"
 on cp touch /run/rotated
 check "an open stream outlives all three" logged cp shell '10.77.0.2 cp'
 on cp rm /run/rotated
-start_edge edge-a
-check "an edge from the replaced tunnel CA is refused" logged cloud gateway 'untrusted peer.*CN=system:node:edge-a.*no trusted CA signed it.*join it again'
+ca second-edge-ca
+set_tunnel_ca "$(openssl x509 -in "$PKI/second-edge-ca.crt" -outform der | base64 -w0)"
+check "a tunnel ends when its CA is replaced" logged cloud gateway 'tunnel lost: the CA .* no longer trusted'
+check "and its edge is refused from then on" logged cloud gateway 'untrusted peer.*CN=system:node:edge-a.*no trusted CA signed it.*join it again'
 set_tunnel_ca "$original"
 controllers
 check "and the old CAs can come back" await 40 reachable

@@ -51,6 +51,8 @@ check "empty values" works
 # shellcheck disable=SC2016 # jq's variable
 variant 'cluster |= {server, "certificate-authority": "", "certificate-authority-data": $ca}' --arg ca "$(base64 "$PKI/server-ca.crt")"
 check "base64 over several lines" works
+variant "cluster.\"certificate-authority\" = \"$PKI/apiserver.crt\""
+check "the API server's own certificate as the authority" works
 variant 'cluster |= {server, "insecure-skip-tls-verify": true}'
 check "insecure-skip-tls-verify" works
 { printf '\xef\xbb\xbf'; kubectl config view --raw | sed 's/$/\r/'; } >"$VARIANT"

@@ -1,10 +1,8 @@
 # shellcheck shell=bash
 # Replicas, and the relay with real rules, on each rule program.
 
-account edgegate-relay
 SETTINGS=('certificates: {fleet: false}' 'sharedAddressPorts: 10400-10499')
 
-relay() { as_pod cp relay edgegate-relay relay "$@" && logged cp relay capturing; }
 all_rules() { on cp sh -c 'nft --stateless list ruleset; iptables-legacy -t nat -S; ip6tables-legacy -t nat -S; ipset save' 2>/dev/null | sed 's/counter packets.* bytes [0-9]*//; s/ initval.*//; s/ expires [0-9a-z]*//' | sort; }
 our_rules() { all_rules | grep -iE 'edgegate|@edges|\. 10[0-9]{3}'; }
 shows() { prints "CN=system:node:$1,O" certificate_at "${3:-cp}" "$2"; }
@@ -60,6 +58,7 @@ for backend in nftables iptables iptables-legacy; do
   stop cp relay KILL
   relay --backend "$backend" --capture-10250 --host-address 10.77.0.2,fd77::2
   check "$backend: killed and restarted, it leaves no duplicates" is_as_installed
+  check "$backend: its rules can be listed" our_rules
   stop cp relay
   check "$backend: stopped, its rules are gone" not our_rules
   check "$backend: and KubeEdge's are as they were" test "$(all_rules | grep TUNNEL-PORT)" == "$others"
@@ -153,6 +152,7 @@ k annotate node liar 'edgegate/holder={"version":1,"address":"10.77.0.50"}' >/de
 sleep 1
 check "an annotation with a foreign address still leads to a real gateway" await 5 shows liar "192.168.6.7:$(port_of liar)"
 check "and that address is never dialled" test ! -e "$LAB/dialled"
+check "which would have been seen" eval "on cp busybox nc 10.77.0.50 10003 </dev/null; await 3 test -e $LAB/dialled"
 k delete node liar >/dev/null
 remove_host bystander
 

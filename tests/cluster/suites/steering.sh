@@ -34,7 +34,7 @@ owner() {
 steer() {
   stop cloud relay KILL
   start cloud relay edgegate relay --kubeconfig "$KUBECONFIG" --gateway-service edgegate --steer --node-name cloud \
-    --daemon-set relay --lease "${LEASE}s" --probe-socket "$LAB/relay.socket" "$@"
+    --daemon-set relay --lease "${LEASE}s" --probe-socket "$LAB/relay.socket" --token-file "$LAB/relay.token" "$@"
 }
 is_ready() { on cloud edgegate probe "$LAB/relay.socket"; }
 
@@ -57,6 +57,11 @@ everywhere() {
   done
 }
 answers() { prints "^$1\$" who_answers "$2" on "${3:-edge-a}"; }
+# The gateway sees both come from the steering host's address.
+tells_outsiders_apart() {
+  prints CN=system:node:edge-a certificate_at cp 10.77.0.3:10003 -servername edge-a &&
+    prints 'CN ?= ?rcgen' on edge-a sh -c 'openssl s_client -connect 10.77.0.3:10003 -servername edge-a </dev/null'
+}
 peer_at() { on "$1" curl -fsS http://127.0.0.1:10005/nodes | jq -r '.nodes[] | select(.name == "edge-a") | .tunnel.peer'; }
 own_rules() { on cloud sh -c 'nft list tables; iptables-save; ip6tables-save; iptables-legacy-save; ip6tables-legacy-save; ipset list -name' 2>/dev/null; }
 
@@ -65,6 +70,9 @@ bare_node cloud '{}' 10.77.0.3
 bare_node cloud2 '{}' 10.77.0.4
 cloud create role steering --verb list,watch --resource endpointslices.discovery.k8s.io >/dev/null
 cloud create rolebinding steering --role steering --serviceaccount kubeedge:cloudcore >/dev/null
+k create clusterrole steering --verb get --resource nodes --dry-run=client -o json | jq '.rules[0] += {verbs: ["create"], resources: ["nodes/relay"]}' | k create -f - >/dev/null
+k create clusterrolebinding steering --clusterrole steering --serviceaccount kubeedge:edgegate-relay >/dev/null
+cloud create token edgegate-relay --audience edgegate-relay >"$LAB/relay.token"
 on cloud sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1
 host cloud2 4
 pod_host gateway 2
@@ -107,11 +115,13 @@ for backend in nftables iptables iptables-legacy; do
   check "$backend: a connection that cloudStream held is reset" eval "logged cp held ended && prints 'errno=104' cat $LAB/cp/held.log"
   check "$backend: another Service's port 10004 is left alone" answers cloudStream "$BYSTANDER:10004" cp
   check "$backend: loopback leads to the gateway's tunnel port" answers gateway 127.0.0.1:10004 cloud
-  check "$backend: and not to cloudStream's other port" answers nobody '[::1]:10003' cloud
+  check "$backend: and to its kubelet port" answers gateway '[::1]:10003' cloud
+  check "$backend: where only the cloud is shown a node's certificate" tells_outsiders_apart
   check "$backend: a gateway on the host sees the edge's own address" await 20 prints '^10.77.0.11:' peer_at gateway
 
   gateways cloud2 true 10.77.0.4
   check "$backend: one on another host is reached with masquerade" await 5 eval 'answers gateway 10.77.0.3:10004 && prints "peer=10.77.0.3:" cat "$LAB/cloud2/gateway.log"'
+  check "$backend: which gives an outsider no node's certificate either" tells_outsiders_apart
   check "$backend: and through the relay over IPv6, which it lacks" answers gateway '[fd77::3]:10004'
   : >"$LAB/cloud2/gateway.log"
   gateways cloud false 10.80.3.2 fd80::2
@@ -132,11 +142,11 @@ for backend in nftables iptables iptables-legacy; do
   done
 
   stop cloud relay
-  check "$backend: a relay that stops leaves its rules" answers gateway 10.77.0.3:10003
+  check "$backend: a relay that stops leaves its rules" eval 'answers gateway 10.77.0.3:10004 && answers nobody 10.77.0.3:10003'
   await 20 prints '^10.77.0.11:' peer_at gateway
   # Any request would renew the lease, so this waits in silence. The edge's pings must do it.
   sleep $((LEASE + 2))
-  check "$backend: they outlast their lease while a gateway holds a tunnel" answers gateway 10.77.0.3:10003
+  check "$backend: they outlast their lease while a gateway holds a tunnel" answers gateway 10.77.0.3:10004
   stop gateway gateway KILL
   check "$backend: without relay and gateway, they refuse at first" answers nobody 10.77.0.3:10004
   check "$backend: and then lapse" within $((LEASE + 2)) answers cloudStream 10.77.0.3:10004
@@ -170,7 +180,7 @@ on cloud "$LAB/broken/nft" 'add table inet newer; add set inet newer addresses {
 PATH=$LAB/broken:$PATH steer
 check "the image's nft works beside a set that a current nft wrote" await 10 eval 'is_ready && answers gateway 10.77.0.3:10003'
 if dpkg --compare-versions "$(nft --version | grep -oP 'v\K[0-9.]+')" lt 1.1.2; then
-  check "that set crashes this host's older nft" not on cloud nft list ruleset
+  check "that set crashes this host's older nft" exits_printing 139 '' on cloud nft list ruleset
   on cloud "$LAB/broken/nft" delete table inet newer
   check "and the relay's own sets do not" prints 'set lease' on cloud nft list ruleset
 else
@@ -180,7 +190,7 @@ fi
 
 cloud delete daemonset/relay service/cloudcore role/steering rolebinding/steering endpointslice/edgegate-ipv{4,6} >/dev/null
 cloud delete pod cloudcore --force &>/dev/null
-k delete service/bystander node/cloud node/cloud2 >/dev/null
+k delete {clusterrole,clusterrolebinding}/steering service/bystander node/cloud node/cloud2 >/dev/null
 stop cloud relay
 for name in stream-1000{3,4}; do stop cloud "$name"; done
 on cloud sh -ec "nft delete table ip proxy; ip addr del $BYSTANDER/32 dev lo"

@@ -235,3 +235,23 @@ fn a_command_that_never_started_is_a_failure_even_where_silence_means_success() 
     splice.next_for_edge().unwrap();
     assert!(splice.finish(None, &mut BytesMut::new()).is_some());
 }
+
+/// A runtime's idle timer ends a command in these ways, and a client that saw them would exit 0.
+#[test]
+fn an_end_without_a_status_never_reaches_the_caller_and_becomes_a_failure() {
+    let mut empty_fin = BytesMut::new();
+    spdy::Frame::Data { stream: ERROR_STREAM, flags: spdy::FIN, body: BytesMut::new() }.encode(&mut empty_fin);
+    for (protocol, ending) in [
+        (Protocol::Spdy, control(spdy::RST_STREAM, &[ERROR_STREAM, 5])),
+        (Protocol::Spdy, control(spdy::GOAWAY, &[0, 0])),
+        (Protocol::Spdy, empty_fin),
+        (Protocol::WebSocket, b"\x88\x02\x03\xe8"[..].into()),
+    ] {
+        let (mut splice, mut to_caller) = (splice(protocol), BytesMut::new());
+        splice.take_from_edge(ending.freeze(), &mut to_caller).unwrap();
+        assert!(to_caller.is_empty() && splice.has_ended_early());
+        splice.finish(None, &mut to_caller);
+        let arrived = Peer::new(protocol, true).decode(&to_caller);
+        assert!(matches!(&arrived[..], [Item::Outcome(text)] if text.contains("Failure")), "{arrived:?}");
+    }
+}

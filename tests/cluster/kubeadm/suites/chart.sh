@@ -25,6 +25,9 @@ check "logs" within 20 prints 'hello from edge-a' k logs web
 for kind in websocket spdy; do check "exec over $kind" protocol $kind exec_works; done
 check "with the node's own certificate, on edged's own port" prints 'CN=system:node:edge-a,O' certificate_at cp 192.168.1.100:10350
 check "the gateway sees the edge's own address" prints 'tunnel connected node=edge-a peer=10.77.0.11:' cloud logs deployment/edgegate -c edgegate
+shown() { on "$@" openssl s_client -connect "$(address_of "$HUB"):10003" -servername edge-a </dev/null 2>/dev/null | openssl x509 -noout -ext subjectAltName; }
+check "a pod is shown a node's certificate at cloudStream's port" prints DNS:edge-a shown cp nsenter -n -t "$VISITOR"
+check "and an outsider is not" prints outsider.edgegate.invalid shown edge-a
 check "the gateway now answers at each of cloudStream's addresses" answers_everywhere gateway
 check "helm test runs doctor" await 60 prints 'ok +steering.*ok +edged.*0 of 1 edge nodes have a fault' h test edgegate --logs
 check "which finds nothing to warn of" await 60 lacks 'warning|BROKEN' doctor
@@ -51,11 +54,13 @@ check "so does a rollback" logs_stay_up 5 eval 'h rollback edgegate && settled'
 tunnel_socket() { on edge-a ss -Htn state established dport = :10004 | awk '{ print $3 }' | grep .; }
 socket=$(tunnel_socket)
 signal_relay "$HUB" STOP
-check "with the relay frozen, the gateway still answers everywhere" answers_everywhere gateway
+# The kubelet port is steered through the relay's process, and the tunnel port by the kernel alone.
+is_covered() { answers_everywhere 'gateway|nobody' && answers_everywhere gateway '004$'; }
+check "with the relay frozen, tunnels still reach the gateway, and nobody cloudStream" is_covered
 signal_relay "$HUB" KILL
-check "and with the relay killed" answers_everywhere gateway
+check "and with the relay killed" is_covered
 cloud delete pods -l app.kubernetes.io/component=relay --wait=false >/dev/null
-check "and while its pods are replaced" eval 'answers_everywhere gateway && settled'
+check "and while its pods are replaced" eval 'is_covered && settled'
 check "the tunnel kept its socket through all that" test "$(tunnel_socket)" == "$socket"
 on "$HUB" nft delete table inet edgegate
 check "rules that someone deletes are soon back" within 3 on "$HUB" nft list chain inet edgegate guard
@@ -71,6 +76,8 @@ cloud scale deployment/edgegate --replicas 0 >/dev/null
 check "doctor sees a relay left without a gateway" await 60 fails_with 'BROKEN +relay .*no gateway.s pod' doctor
 check "nobody answers at cloudStream's addresses then" await 10 answers_everywhere nobody
 check "and the relay dials no pod of an edge's in its place" prints $'\n *0 +0 REJECT' on cp iptables -vnL OUTPUT
+on cp curl -s http://10.79.0.9:10003/ || true
+check "which that counter would show" prints $'\n *1 +[0-9]+ REJECT' on cp iptables -vnL OUTPUT
 on cp iptables -D OUTPUT -d 10.79.0.0/24 -j REJECT
 cloud delete pod impostor --force &>/dev/null
 cloud scale deployment/edgegate --replicas 1 >/dev/null
@@ -114,12 +121,13 @@ has_control_link
 stock=$(cloudcore_state) tunnels=$(tunnels_at_cloud_stream)
 check "the rules and the keys can be seen" prints 'edgegate.*json' eval "rules; find $LAB/{cp,cloud}/root/var/lib/edgegate -type f"
 check "helm uninstall" h uninstall edgegate
-check "the edge is back on cloudStream within 15 s" within 15 not prints "^$tunnels\$" tunnels_at_cloud_stream
+check "the edge is back on cloudStream within 15 s" within 15 has_more_tunnels_than "$tunnels"
 check_real "which serves it" await 10 prints hello anonymous_log
 gone
 check "no rule is left" lacks 'edgegate|EDGEGATE' rules
 check "no key is left" lacks . find "$LAB"/{cp,cloud}/root/var/lib/edgegate -type f
 check "cloudcore noticed nothing" is_untouched
+check "the last test's pod and the annotation stay" prints 'pod/edgegate-doctor.*edgegate/holder' eval 'objects; k get nodes -o yaml'
 { cloud delete pod edgegate-doctor && k annotate nodes --all edgegate/holder-; } >/dev/null
 check "after the manual's two commands, no object is left" await 30 lacks edgegate objects
 check "and no annotation" lacks edgegate/ k get nodes -o yaml

@@ -14,12 +14,13 @@ k delete service squatter >/dev/null
 not_reached() {
   upgrade_via_edge_a "$1" portForward/default/web-b
   await 5 prints '"pod":"web-b"[^}]*"route":"portForward"' cloud logs deployment/edgegate -c edgegate --tail 1 &&
-    lacks '"node":"edge-b".*"route":"portForward"' cloud logs deployment/edgegate -c edgegate
+    lacks '"node":"edge-b"' cloud logs deployment/edgegate -c edgegate --tail 1
 }
 for address in 192.168.2.100 192.168.1.100; do
   edge edge-b 12 $address
   pod web-b edge-b
   check "edge-b at $address has logs" await 60 reachable web-b
+  check "which the audit log shows" await 5 prints '"node":"edge-b"' cloud logs deployment/edgegate -c edgegate --tail 1
   check "the node proxy of edge-a reaches its own pod" await 20 exits_printing 28 'status 101' upgrade_via_edge_a POST portForward/default/web
   for method in GET POST; do
     check "but a $method through it gets no port-forward to edge-b's" not_reached $method

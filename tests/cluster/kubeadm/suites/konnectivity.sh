@@ -42,6 +42,7 @@ await 180 prints egress-selector api_server_flags
 await 60 k get --raw /api/v1/nodes/cloud/proxy/healthz
 
 check "the chart installs with the relay on the workers only" chart install --set-json 'relay.tolerations=[]'
+check "the worker has rules" prints edgegate on cloud nft list ruleset
 check "the API server's host has no rule" lacks 'edgegate|EDGEGATE|TUNNEL-PORT' on cp sh -c 'nft list ruleset; iptables-legacy-save'
 check "logs" await 30 prints 'hello from edge-a' k logs web
 for kind in websocket spdy; do check "exec over $kind" protocol $kind exec_works; done

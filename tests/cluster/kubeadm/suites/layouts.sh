@@ -44,7 +44,7 @@ check "by the chart's own Service" dials 10.77.0.3:30014 '[0-9.]+'
 quietly uninstall
 check "without edgegate, cloudStream answers at all those addresses" await 30 answers_everywhere cloudStream
 TUNNEL_ADDRESS=10.77.0.3:30004 start_edge edge-a
-await 30 not prints '^0$' tunnels_at_cloud_stream
+await 30 has_more_tunnels_than 0
 quietly chart install
 check "an install takes a tunnel that cloudStream's pod holds" within 20 exec_works
 move_cloudcore host

@@ -17,7 +17,7 @@ OPTIONS=(--set approver.enabled=true --set 'monitoring.serviceMonitor.enabled=tr
   --set settings.certificates.addressRanges=192.168.1.100 --set settings.listen.kubelet=:10013 --set settings.log.level=INFO --set settings.limits.spoolTotal=4G)
 rm -rf "$LAB"/{cp,cloud}/root/var/lib/edgegate/chart/certificates/*
 check "an upgrade to the separate approver, monitoring and another port" eval 'chart upgrade "${OPTIONS[@]}" && await 30 reachable'
-check "the gateway may no longer approve" fails_with no k auth can-i patch certificatesigningrequests --subresource approval --as system:serviceaccount:kubeedge:edgegate
+check "the gateway may no longer approve" fails_with '\bno$' k auth can-i patch certificatesigningrequests --subresource approval --as system:serviceaccount:kubeedge:edgegate
 check "yet it has a new certificate" prints '^1$' metric 'issuances_total{result="ok"}'
 cloud get prometheusrule edgegate -o json | jq .spec >"$LAB/rules.json"
 check "the PrometheusRule holds the alerts" prints 'SUCCESS: 13 rules' promtool check rules "$LAB/rules.json"
@@ -37,6 +37,7 @@ k delete clusterrole,clusterrolebinding scraper >/dev/null
 for backend in iptables iptables-legacy nftables; do
   check "an upgrade to the back end $backend leaves logs down for at most 5 s" logs_stay_up 5 chart upgrade "${OPTIONS[@]}" --set relay.backend=$backend
   check "and cloudStream covered" prints '^gateway$' who_answers "$(address_of "$HUB"):10004" on edge-a
+  [[ $backend == nftables ]] || check "with rules that can be listed" prints EDGEGATE rules
 done
 check "no rule of the earlier back ends is left" await 30 lacks EDGEGATE rules
 

@@ -22,8 +22,10 @@ address_of_pod() { k get pod "$1" -o 'jsonpath={.status.podIP}' | grep .; }
 blocks yaml '^settings:' >"$LAB/reach.yaml"
 quietly chart install
 await 60 reachable
-check "by default, a node port is not captured" lacks 9100 captured
+check "by default, a node port is not captured" prints 'elements = . 192.168.1.100 . 10350 }' captured
 check "and its route is off" fails_with 'not listed in reach.nodePorts' proxied nodes/edge-a/proxy/reach/ports/9100/metrics
+check "without ranges, the notes say that only the routes work" prints relay.reachRanges chart upgrade -f "$LAB/reach.yaml" --set-json 'relay.reachRanges=[]'
+check "and still nothing is captured" prints 'elements = . 192.168.1.100 . 10350 }' captured
 check "the manual's settings turn it on" chart upgrade -f "$LAB/reach.yaml"
 await 60 reachable
 
@@ -86,13 +88,14 @@ labelled_pod on-host edge-a 192.168.1.100 '.spec.hostNetwork = true | .spec.cont
 check "a pod on the host's network" await 30 prints 'page from edge-a' direct http://192.168.1.100:8080/
 check "but not edged's port through it" fails_with "edged's own" proxied nodes/edge-a/proxy/reach/pods/default/on-host/10350/pods
 
-# An edge that reports the cloud's addresses as its own and its pod's.
+# An edge that reports the cloud's addresses as its own and its pod's, within ranges that are too wide.
+quietly chart upgrade -f "$LAB/reach.yaml" --set 'relay.reachRanges={10.0.0.0/8,192.168.0.0/16}'
 pod_manifest in-cloud cloud | k create -f - >/dev/null
 await 60 address_of_pod in-cloud
 bare_edge liar "$(address_of_pod in-cloud)" 192.168.7.7
 POD_EDIT='.metadata.labels = {"edgegate/reach": "true"} | .spec.containers[0].ports = [{containerPort: 8080}]' pod_manifest lie liar | k create -f - >/dev/null
 k create service clusterip outside --tcp 8080 --dry-run=client -o json | jq '.spec.externalIPs = ["10.200.0.7"]' | k create -f - >/dev/null
-for address in "$(address_of_pod in-cloud)" 10.77.0.2 10.77.0.99 10.96.0.1 10.200.0.7 203.0.113.9; do
+for address in "$(address_of_pod in-cloud)" 10.77.0.2 10.77.0.99 10.96.0.1 10.200.0.7 172.16.0.9; do
   report_address lie 10.79.9.9
   await 10 prints '10.79.9.9 . 8080' captured
   report_address lie "$address"

@@ -22,9 +22,10 @@ for right in 'get secrets/casecret' 'create pods --subresource exec' 'get nodes 
   # shellcheck disable=SC2086 # several words
   check "but not $right" fails_with '\bno$' may $right
 done
+check "the rules, the keys and the objects can be seen" prints 'edgegate.*json.*deployment.apps/edgegate' eval "rules; find $LAB/{cp,cloud}/root/var/lib/edgegate -type f; objects"
 tunnels=$(tunnels_at_cloud_stream)
 check "kubectl delete" k delete --wait=false -f "$LAB/rendered.yaml"
-check "the edge is back on cloudStream within 15 s" within 15 not prints "^$tunnels\$" tunnels_at_cloud_stream
+check "the edge is back on cloudStream within 15 s" within 15 has_more_tunnels_than "$tunnels"
 gone
 check "no rule is left" lacks 'edgegate|EDGEGATE' rules
 check "no key is left" lacks . find "$LAB"/{cp,cloud}/root/var/lib/edgegate -type f

@@ -1,0 +1,96 @@
+//! Who is behind a connection, and what they dialled, going by the kernel and by the relays on the way.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::ensure;
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+
+use super::Auth;
+use crate::net::{original_destination, peek_proxy_header, read_proxy_header};
+use crate::wire::NodeName;
+use crate::wire::proxy::{RelayId, canonical};
+
+/// A relay on a host that is no Node dials a steered port, where another relay takes the connection.
+const MAX_RELAYS: usize = 2;
+/// A relay's connections end within seconds of its notice, and a large rollout stops this many at once.
+const REMEMBERED_DEPARTURES: usize = 8192;
+
+pub(crate) struct Origin {
+    /// The caller's own end, which is the peer unless that is a relay.
+    pub source: SocketAddr,
+    pub destination: Option<SocketAddr>,
+    pub node: Option<NodeName>,
+    /// The caller is on the gateway's host or on a relay's.
+    pub(super) is_on_own_host: bool,
+    pub(super) relays: Vec<RelayId>,
+}
+
+impl Origin {
+    /// `None` for a relay's notice that it is stopping, which goes to `departures`.
+    pub(super) async fn read(
+        socket: &mut TcpStream,
+        peer: SocketAddr,
+        auth: &Auth,
+        departures: &Departures,
+    ) -> anyhow::Result<Option<Self>> {
+        let mut origin = Self {
+            source: peer,
+            destination: original_destination(socket),
+            node: None,
+            is_on_own_host: is_own(socket, peer),
+            relays: Vec::new(),
+        };
+        for _ in 0..MAX_RELAYS {
+            let Some(header) = read_proxy_header(socket).await? else { break };
+            let sender = origin.source.ip();
+            ensure!(
+                origin.is_on_own_host
+                    || auth.insiders.is_relay(sender, header.token.as_deref(), &auth.gatekeeper).await,
+                "{sender} sent a PROXY header, and no relay is known to run there. If one does, add the address to \
+                 clients.relayRanges. If it is a load balancer, turn the PROXY protocol off there"
+            );
+            if let Some(relay) = header.relay.filter(|_| header.is_leaving) {
+                departures.announce(relay);
+                return Ok(None);
+            }
+            origin.relays.extend(header.relay);
+            if let Some((source, destination)) = header.addresses {
+                origin.source = source;
+                origin.destination = Some(destination).filter(|destination| !destination.ip().is_unspecified());
+            }
+            (origin.node, origin.is_on_own_host) = (header.node, header.is_from_own_host);
+        }
+        Ok(Some(origin))
+    }
+
+    /// The caller's address as far as it can be told without waiting, for the limits that apply at once.
+    pub(super) fn likely_source(socket: &TcpStream, peer: SocketAddr, auth: &Auth) -> IpAddr {
+        let is_relay = is_own(socket, peer) || auth.insiders.is_known_relay(peer.ip());
+        let claimed = is_relay.then(|| peek_proxy_header(socket)?.addresses).flatten();
+        claimed.map_or(peer, |(source, _)| source).ip()
+    }
+}
+
+fn is_own(socket: &TcpStream, peer: SocketAddr) -> bool {
+    socket.local_addr().is_ok_and(|local| canonical(local).ip() == peer.ip())
+}
+
+/// The relays that have said that they are stopping.
+#[derive(Default)]
+pub(crate) struct Departures(watch::Sender<VecDeque<RelayId>>);
+
+impl Departures {
+    fn announce(&self, relay: RelayId) {
+        self.0.send_modify(|departed| {
+            departed.truncate(REMEMBERED_DEPARTURES - 1);
+            departed.push_front(relay);
+        });
+    }
+
+    /// Resolves once one of `relays` is stopping.
+    pub(super) async fn of_any(&self, relays: &[RelayId]) {
+        self.0.subscribe().wait_for(|departed| relays.iter().any(|relay| departed.contains(relay))).await.ok();
+    }
+}

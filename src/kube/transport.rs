@@ -1,0 +1,70 @@
+//! The client's connections to the API server. kube's own stack has no place for our certificate verifier.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::bail;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::Uri;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
+use hyper_util::client::legacy::connect::{Connect, HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::ConfigExt;
+use kube::{Client, Config};
+use percent_encoding::percent_decode_str;
+use rustls::ClientConfig;
+use tower::{BoxError, ServiceBuilder};
+
+use super::call::CALL_TIMEOUT;
+use super::pinning::AcceptsPinned;
+
+/// Shorter than a watch waits, so that its next attempt does not get a connection that went silent with the last.
+const POOL_IDLE: Duration = Duration::from_secs(25);
+
+pub(super) fn client(config: &Config) -> anyhow::Result<Client> {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_connect_timeout(Some(CALL_TIMEOUT));
+    let mut tls = config.rustls_client_config()?;
+    // A pod's CA file is no pin, and kube reads that one again when it changes.
+    if let (Some(roots), None, false) = (&config.root_cert, &config.root_cert_file, config.accept_invalid_certs) {
+        tls.dangerous().set_certificate_verifier(Arc::new(AcceptsPinned::new(roots)?));
+    }
+    let name = config.tls_server_name.clone();
+    let Some(proxy) = config.proxy_url.clone() else { return over(with_tls(tcp, tls, name)?, config) };
+    match proxy.scheme_str() {
+        Some("socks5" | "socks5h") => over(with_tls(SocksV5::new(proxy, tcp), tls, name)?, config),
+        Some("http" | "https") => over(with_tls(tunnel(proxy, with_tls(tcp, tls.clone(), None)?)?, tls, name)?, config),
+        _ => bail!("the proxy's URL must start with http, https or socks5"),
+    }
+}
+
+fn tunnel<Inner>(proxy: Uri, inner: Inner) -> anyhow::Result<Tunnel<Inner>> {
+    let login = proxy.authority().and_then(|authority| authority.as_str().rsplit_once('@'));
+    let login = login.map(|(login, _)| BASE64_STANDARD.encode(percent_decode_str(login).collect::<Vec<_>>()));
+    let tunnel = Tunnel::new(proxy, inner);
+    Ok(match login {
+        Some(login) => tunnel.with_auth(format!("Basic {login}").try_into()?),
+        None => tunnel,
+    })
+}
+
+fn with_tls<Inner>(inner: Inner, tls: ClientConfig, name: Option<String>) -> anyhow::Result<HttpsConnector<Inner>> {
+    let mut builder = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+    if let Some(name) = name {
+        builder = builder.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
+    }
+    Ok(builder.enable_http1().wrap_connector(inner))
+}
+
+fn over(connector: impl Connect + Clone + Send + Sync + 'static, config: &Config) -> anyhow::Result<Client> {
+    let mut pool = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(pool.pool_timer(TokioTimer::new()).pool_idle_timeout(POOL_IDLE).build(connector));
+    Ok(Client::new(service, &config.default_namespace))
+}

@@ -1,0 +1,68 @@
+//! A limited number of places, of which no single holder can take all.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+/// One holder may have this many places for each one that it leaves to the others.
+const HELD_PER_FREE: usize = 3;
+
+pub(crate) struct Places<Holder> {
+    table: Mutex<Table<Holder>>,
+}
+
+struct Table<Holder> {
+    free: usize,
+    held: HashMap<Holder, usize>,
+}
+
+/// Dropping it gives the place back.
+pub(crate) struct Place<Holder: Eq + Hash> {
+    places: Arc<Places<Holder>>,
+    holder: Holder,
+}
+
+impl<Holder: Clone + Eq + Hash> Places<Holder> {
+    pub(crate) fn new(count: usize) -> Arc<Self> {
+        Arc::new(Self { table: Mutex::new(Table { free: count, held: HashMap::new() }) })
+    }
+
+    /// `None` if the holder has its share already.
+    pub(crate) fn take(self: &Arc<Self>, holder: Holder) -> Option<Place<Holder>> {
+        let Table { free, held } = &mut *self.table.lock();
+        if held.get(&holder).copied().unwrap_or(0) >= HELD_PER_FREE * *free {
+            return None;
+        }
+        *free -= 1;
+        *held.entry(holder.clone()).or_default() += 1;
+        Some(Place { places: self.clone(), holder })
+    }
+}
+
+impl<Holder: Eq + Hash> Drop for Place<Holder> {
+    fn drop(&mut self) {
+        let Table { free, held } = &mut *self.places.table.lock();
+        *free += 1;
+        match held.get_mut(&self.holder) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(held.remove(&self.holder)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_holder_leaves_a_quarter_of_what_was_free_and_all_comes_back() {
+        let places = Places::new(64);
+        for _ in 0..2 {
+            let held = [1, 2, 3, 4, 5].map(|holder| std::iter::from_fn(|| places.take(holder)).collect::<Vec<_>>());
+            assert_eq!(held.each_ref().map(Vec::len), [48, 12, 3, 1, 0]);
+        }
+        assert!(places.table.lock().held.is_empty());
+    }
+}

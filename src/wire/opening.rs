@@ -1,0 +1,37 @@
+//! Recognising a proxy or a load balancer by the first bytes of a connection that should start with TLS.
+
+use ppp::v2::PROTOCOL_PREFIX;
+
+/// Enough for the longest opening below.
+pub(crate) const FIRST_BYTES: usize = 12;
+
+/// The words are ours, so they are safe to show to anyone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Intermediary {
+    #[error("a load balancer in front sends a PROXY header. Turn the PROXY protocol off there")]
+    ProxyProtocol,
+    #[error("a client uses this port as its HTTPS_PROXY. Correct that variable")]
+    Connect,
+    #[error("a proxy in front sends plain HTTP, or a health check does. Have it pass TCP through")]
+    PlainHttp,
+    #[error("a proxy in front ends TLS, which loses the client's certificate. Have it pass TCP through")]
+    EndsTls,
+}
+
+impl Intermediary {
+    pub(crate) fn by_first_bytes(bytes: &[u8]) -> Option<Self> {
+        let is_method = |word: &[u8]| ["GET", "HEAD", "POST", "OPTIONS", "PRI"].iter().any(|it| it.as_bytes() == word);
+        match bytes.split(|byte| *byte == b' ').next()? {
+            _ if bytes.starts_with(PROTOCOL_PREFIX) => Some(Self::ProxyProtocol),
+            b"PROXY" => Some(Self::ProxyProtocol),
+            b"CONNECT" => Some(Self::Connect),
+            word => is_method(word).then_some(Self::PlainHttp),
+        }
+    }
+
+    /// For a request that came with no client certificate.
+    pub(crate) fn by_headers<'a>(mut names: impl Iterator<Item = &'a str>) -> Option<Self> {
+        const ADDED: [&str; 5] = ["forwarded", "via", "x-forwarded-for", "x-real-ip", "x-envoy-external-address"];
+        names.any(|name| ADDED.iter().any(|added| added.eq_ignore_ascii_case(name))).then_some(Self::EndsTls)
+    }
+}
