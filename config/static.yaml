@@ -9,6 +9,8 @@ clients:
   caFile: client-ca.crt
   # Common names. Each may do everything on every node.
   allowedSubjects: [system:apiserver]
+  # Where callers are. Any other address is shown no node's certificate.
+  addressRanges: [10.0.0.0/24]
 tunnel:
   # KubeEdge's CA: /etc/kubeedge/ca/rootCA.crt on any edge.
   caFile: kubeedge-ca.crt
