@@ -131,9 +131,10 @@ pub(crate) fn edge_node(node: &core::Node) -> Option<Node> {
 }
 
 fn put_node(directory: &Directory, name: String, node: Option<&core::Node>) {
-    let role = node.map(Role::of);
-    // An edge can also delete its addresses, and with them cloudcore's record of having written them.
-    let cloud = node.filter(|node| role == Some(Role::Cloud) && reported_addresses(node).next().is_some());
+    // An edge can erase every trace from its Node, so it stays an edge until the Node is deleted.
+    let was_edge = directory.node(&name).is_some() || directory.is_unlabelled_edge(&name);
+    let role = node.map(Role::of).map(|role| if was_edge && role == Role::Cloud { Role::UnlabelledEdge } else { role });
+    let cloud = node.filter(|_| role == Some(Role::Cloud));
     let pod_ranges = cloud.iter().flat_map(|node| &node.spec).flat_map(|spec| spec.pod_cidrs.iter().flatten());
     let held = cloud.iter().flat_map(|node| reported_addresses(node).chain([name.as_str()]));
     let edge = node.and_then(edge_node);

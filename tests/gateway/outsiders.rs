@@ -105,11 +105,10 @@ async fn a_relay_at_an_unlisted_address_needs_a_token_with_the_audience_and_the_
 }
 
 #[tokio::test]
-async fn an_edge_without_its_label_is_told_so_and_becomes_no_cloud_node() {
+async fn an_edge_that_erases_its_label_and_every_trace_is_told_so_and_becomes_no_cloud_node() {
     let twin = |labels: Value| {
         let mut node = edge_node("edge-b", "192.168.1.100");
         node["metadata"]["labels"] = labels;
-        node["status"]["nodeInfo"]["kubeletVersion"] = "v1.32.6-kubeedge-v1.23.1".into();
         node["status"]["addresses"]
             .as_array_mut()
             .unwrap()

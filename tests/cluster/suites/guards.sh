@@ -58,7 +58,7 @@ check "a relay that cannot read the host's routes says so" logged cp relay 'cann
 check "and captures only kubelet ports" prints 'elements = . 192.168.1.100 . 10351 }' captured
 stop cp relay
 
-# The edge erases what it can of its Node's past, and what is left is the API server's own record.
+# With the label, the annotations and the version gone, what is left is the API server's own record.
 second_site
 stop edge-b edge KILL
 k label node edge-b node-role.kubernetes.io/{edge,agent}- >/dev/null
