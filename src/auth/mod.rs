@@ -16,16 +16,11 @@ use serde::Serialize;
 pub(crate) use insiders::Insiders;
 pub(crate) use review::Reviewer;
 
-use crate::nodes::Directory;
 use crate::telemetry::printable;
 use crate::wire::NodeName;
-use crate::wire::proxy::RELAY_AUDIENCE;
 
 /// An open stream's right is looked up this often, which the cache mostly answers.
 const RECHECK_EVERY: Duration = Duration::from_secs(10);
-const RELAY_RIGHT: Access = Access { verb: "create", subresources: &["relay"] };
-/// From Kubernetes 1.30, a pod's token names its node.
-const TOKEN_NODE: &str = "authentication.kubernetes.io/node-name";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub(crate) struct Identity {
@@ -104,14 +99,6 @@ impl Gatekeeper {
             Self::Subjects(_) => Ok(None),
             Self::Cluster(reviewer) => reviewer.token(token, None, source).await,
         }
-    }
-
-    async fn is_relay_token(&self, token: &str, source: IpAddr, directory: &Directory) -> bool {
-        let Self::Cluster(reviewer) = self else { return false };
-        let Ok(Some(relay)) = Box::pin(reviewer.token(token, Some(RELAY_AUDIENCE), source)).await else { return false };
-        let node = relay.extra.as_ref().and_then(|extra| extra.get(TOKEN_NODE)?.first());
-        node.is_none_or(|node| directory.is_cloud_node(node))
-            && matches!(Box::pin(reviewer.allows(&relay, RELAY_RIGHT, None)).await, Ok(true))
     }
 
     pub(crate) async fn authorize(

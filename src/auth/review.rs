@@ -169,9 +169,11 @@ impl Reviewer {
                 }),
                 non_resource_attributes: None,
             };
-            let _turn = self.users.wait(caller.name.clone()).await;
-            let reviewed =
-                self.create(&self.access_reviews, SubjectAccessReview { spec, ..SubjectAccessReview::default() }).await;
+            let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
+            let reviewed = match timeout(TURN_WAIT, self.users.wait(caller.name.clone())).await {
+                Ok(_turn) => self.create(&self.access_reviews, review).await,
+                Err(_) => Err(self.failure(format!("reviews for {} wait too long", printable(&caller.name)))),
+            };
             let allowed = reviewed.and_then(|review| {
                 let status = review.status.unwrap_or_default();
                 // An authorizer that could not decide has not said no, so that must revoke nothing.

@@ -42,12 +42,13 @@ impl Origin {
             is_on_own_host: is_own(socket, peer),
             relays: Vec::new(),
         };
-        for _ in 0..MAX_RELAYS {
+        for hop in 0..MAX_RELAYS {
             let Some(header) = read_proxy_header(socket).await? else { break };
             let sender = origin.source.ip();
             ensure!(
                 origin.is_on_own_host
-                    || auth.insiders.is_relay(sender, header.token.as_deref(), &auth.gatekeeper).await,
+                    || auth.insiders.is_relay(sender, header.token.as_deref(), &auth.gatekeeper).await
+                        && (hop == 0 || !auth.insiders.may_hide_a_pod(sender)),
                 "{sender} sent a PROXY header, and no relay is known to run there. If one does, add the address to \
                  clients.relayRanges. If it is a load balancer, turn the PROXY protocol off there"
             );

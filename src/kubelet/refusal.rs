@@ -19,7 +19,9 @@ pub(super) fn offline(node: &NodeName, absence: &Absence) -> Refusal {
     };
     let next_step = match (&absence.refused, absence.intermediary) {
         (Some((time, reason)), _) => format!("{}, {reason}", when(time)),
-        (None, Some(seen)) => format!("Its tunnel may be one that fails at the tunnel port, where {seen}"),
+        (None, Some(seen)) => {
+            format!("If the node is up, its tunnel may be one that fails at the tunnel port, where {seen}")
+        }
         (None, None) => "Check that the node is up, that modules.edgeStream.enable is true in its edgecore.yaml, \
                      that edgeStream.server reaches this gateway's tunnel port, and that the gateway's log does not \
                      show its address as an untrusted peer"

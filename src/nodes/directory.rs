@@ -165,6 +165,10 @@ impl Directory {
         self.unlabelled_edges.read().contains(name)
     }
 
+    pub fn is_cloud_node_at(&self, ip: IpAddr) -> bool {
+        self.index.read().owners_of(&ip.into()).iter().any(|owner| matches!(owner, Owner::CloudNode(_)))
+    }
+
     /// Whether the API server or a cloud node has this address.
     pub fn is_cloud_host(&self, ip: IpAddr) -> bool {
         self.index.read().owners_of(&ip.into()).iter().any(Owner::is_host)

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::gateways::{GatewayPod, ServiceEndpoints};
+use super::role::Roles;
 use super::{Directory, HOLDER_ANNOTATION, Node, Owner, RECORD_NAME, Role, TunnelPorts, parse_record};
 use crate::config::EDGED_PORT;
 use crate::kube::{Cluster, Update, follow, only};
@@ -60,10 +61,11 @@ pub(crate) async fn feed_directory(
         put_service(&directory, key, service);
     };
 
+    let mut roles = Roles::default();
     let nodes = follow(Api::all(client()), Config::default(), |update| {
         match update {
-            Update::Put(name, node) => put_node(&directory, name, Some(&node)),
-            Update::Gone(name) => put_node(&directory, name, None),
+            Update::Put(name, node) => put_node(&directory, &mut roles, name, Some(&node)),
+            Update::Gone(name) => put_node(&directory, &mut roles, name, None),
             Update::Listed => nodes_listed.cancel(),
         }
         if gateway_service.is_some() {
@@ -130,10 +132,8 @@ pub(crate) fn edge_node(node: &core::Node) -> Option<Node> {
     Some(edge)
 }
 
-fn put_node(directory: &Directory, name: String, node: Option<&core::Node>) {
-    // An edge can erase every trace from its Node, so it stays an edge until the Node is deleted.
-    let was_edge = directory.node(&name).is_some() || directory.is_unlabelled_edge(&name);
-    let role = node.map(Role::of).map(|role| if was_edge && role == Role::Cloud { Role::UnlabelledEdge } else { role });
+fn put_node(directory: &Directory, roles: &mut Roles, name: String, node: Option<&core::Node>) {
+    let role = roles.note(&name, node);
     let cloud = node.filter(|_| role == Some(Role::Cloud));
     let pod_ranges = cloud.iter().flat_map(|node| &node.spec).flat_map(|spec| spec.pod_cidrs.iter().flatten());
     let held = cloud.iter().flat_map(|node| reported_addresses(node).chain([name.as_str()]));

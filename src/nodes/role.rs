@@ -3,6 +3,8 @@
 //! A cloud node is trusted with addresses and with gateways, and an edge writes its own labels. So a missing label
 //! does not make a cloud node. The Node must also bear no trace of KubeEdge.
 
+use std::collections::HashSet;
+
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
@@ -21,15 +23,41 @@ pub(crate) enum Role {
 
 impl Role {
     pub(crate) fn of(node: &Node) -> Self {
-        let version = node.status.as_ref().and_then(|status| status.node_info.as_ref()).map(|it| &it.kubelet_version);
-        // cloudcore writes for every edge, and the API server records who wrote what.
-        let has_trace = node.managed_fields().iter().any(|record| record.manager.as_deref() == Some(CLOUDCORE))
-            || version.is_some_and(|version| version.contains("-kubeedge-"))
-            || [CLOUDCORE, HOLDER_ANNOTATION].iter().any(|key| node.annotations().contains_key(*key));
-        match (node.labels().contains_key(EDGE_LABEL), has_trace) {
+        match (node.labels().contains_key(EDGE_LABEL), has_trace_of_kubeedge(node)) {
             (true, _) => Self::Edge,
             (false, true) => Self::UnlabelledEdge,
             (false, false) => Self::Cloud,
+        }
+    }
+}
+
+fn has_trace_of_kubeedge(node: &Node) -> bool {
+    let version = node.status.as_ref().and_then(|status| status.node_info.as_ref()).map(|it| &it.kubelet_version);
+    // cloudcore writes for every edge, and the API server records who wrote what.
+    node.managed_fields().iter().any(|record| record.manager.as_deref() == Some(CLOUDCORE))
+        || version.is_some_and(|version| version.contains("-kubeedge-"))
+        || [CLOUDCORE, HOLDER_ANNOTATION].iter().any(|key| node.annotations().contains_key(*key))
+}
+
+/// Gives the roles of watched Nodes. An edge can erase its traces, so each is remembered until the Node is deleted.
+#[derive(Default)]
+pub(super) struct Roles {
+    traced: HashSet<String>,
+}
+
+impl Roles {
+    /// `node` is `None` once it is deleted.
+    pub(super) fn note(&mut self, name: &str, node: Option<&Node>) -> Option<Role> {
+        let Some(node) = node else {
+            self.traced.remove(name);
+            return None;
+        };
+        if has_trace_of_kubeedge(node) {
+            self.traced.insert(name.to_owned());
+        }
+        match Role::of(node) {
+            Role::Cloud if self.traced.contains(name) => Some(Role::UnlabelledEdge),
+            role => Some(role),
         }
     }
 }
@@ -56,6 +84,22 @@ mod tests {
             (json!({ "metadata": { "labels": { "node-role.kubernetes.io/agent": "" } } }), Role::Cloud),
         ] {
             assert_eq!(Role::of(&from_value(node.clone()).unwrap()), role, "{node}");
+        }
+    }
+
+    #[test]
+    fn a_trace_is_remembered_until_the_node_is_deleted_and_a_mistaken_label_is_not() {
+        let node = |metadata| from_value(json!({ "metadata": metadata })).ok();
+        let mut roles = Roles::default();
+        for (node, role) in [
+            (node(json!({ "labels": { EDGE_LABEL: "" } })), Some(Role::Edge)),
+            (node(json!({})), Some(Role::Cloud)),
+            (node(json!({ "annotations": { "cloudcore": "10.0.0.3" } })), Some(Role::UnlabelledEdge)),
+            (node(json!({})), Some(Role::UnlabelledEdge)),
+            (None, None),
+            (node(json!({})), Some(Role::Cloud)),
+        ] {
+            assert_eq!(roles.note("a", node.as_ref()), role, "{node:?}");
         }
     }
 }

@@ -68,13 +68,14 @@ impl Delivery {
     }
 
     async fn make_room(&mut self, id: u64, inbox: Arc<Inbox>) {
-        match inbox.spill().await {
+        let spilled = inbox.spill().await;
+        if let Err(cut @ (Cut::Overflow(_) | Cut::Disk(_))) = &spilled {
+            self.session.context.spool.warn(&self.session.node, cut);
+        }
+        match spilled {
             Ok(()) => {}
             Err(Cut::Overflow(_)) if self.session.state.lock().mux.attached() == 1 => self.full = Some((id, inbox)),
             Err(cut) => {
-                if matches!(cut, Cut::Overflow(_) | Cut::Disk(_)) {
-                    self.session.context.spool.warn(&self.session.node, &cut);
-                }
                 inbox.discard(Err(cut));
                 self.session.abandon(id);
             }

@@ -180,7 +180,13 @@ impl TunnelServer {
             if socket.peek(&mut first).await? == 0 {
                 return Ok(None);
             }
-            self.refuse_intermediary(Intermediary::by_first_bytes(&first))?;
+            match Intermediary::by_first_bytes(&first) {
+                // Scanners and health checks speak HTTP too, and say nothing about any edge.
+                Some(seen @ (Intermediary::PlainHttp | Intermediary::Connect)) if !starts_like_a_greeting(&first) => {
+                    bail!(seen)
+                }
+                seen => self.refuse_intermediary(seen)?,
+            }
             anyhow::Ok(Some(LazyConfigAcceptor::new(Acceptor::default(), EdgeSocket::new(socket)).await?))
         };
         let hello = timeout(limits.handshake, hello).await.context("no ClientHello within limits.handshake")??;
@@ -261,6 +267,10 @@ struct Greeting {
     node: NodeName,
     accept_key: String,
     intermediary: Option<Intermediary>,
+}
+
+fn starts_like_a_greeting(first: &[u8]) -> bool {
+    first.strip_prefix(b"GET ").is_some_and(|path| CONNECT_PATH.as_bytes().starts_with(path))
 }
 
 async fn read_greeting(tls: &mut TlsStream<EdgeSocket>) -> anyhow::Result<Greeting> {

@@ -160,6 +160,7 @@ async fn a_lone_stream_past_the_spools_bound_pushes_back_and_stays_whole() {
     // Longer than the tunnel may be silent.
     tokio::time::sleep(Duration::from_secs(5)).await;
     assert!(fleet.metric("spool_bytes ").await <= 1 << 20);
+    fleet.logs(&["WARN", "the spool cannot take", "edge-a", "spoolPerStream"]).await;
     assert_whole(&stopped.finish().await.unwrap());
 }
 

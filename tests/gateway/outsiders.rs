@@ -34,7 +34,7 @@ fn cloud_node(address: &str) -> Value {
 }
 
 fn pod_at(node: &str, address: &str) -> Value {
-    json!({ "metadata": { "name": node }, "spec": { "nodeName": node, "containers": [] }, "status": { "podIP": address } })
+    json!({ "metadata": { "name": node, "namespace": "ns" }, "spec": { "nodeName": node, "containers": [] }, "status": { "podIP": address } })
 }
 
 #[tokio::test]
@@ -83,41 +83,59 @@ async fn the_api_server_cloud_nodes_their_pods_and_listed_ranges_see_nodes_and_o
 }
 
 #[tokio::test]
-async fn an_outsider_gains_nothing_by_arriving_through_a_relay() {
-    let (_api, fleet) = cluster(|api, _| api.put("nodes", cloud_node("127.0.0.4"))).await;
-    let forged = ProxyHeader { is_from_own_host: true, ..for_edge_a("127.0.0.4") };
-    for (source, is_inside) in [("127.0.0.4", true), ("203.0.113.9", false)] {
+async fn an_outsider_gains_nothing_by_arriving_through_a_relay_and_a_masqueraded_pod_is_no_second_relay() {
+    let (_api, fleet) = cluster(|api, settings| {
+        api.put("nodes", cloud_node("127.0.0.4"));
+        settings["clients"]["relayRanges"] = json!(["127.0.0.6"]);
+    })
+    .await;
+    let second = ProxyHeader { is_from_own_host: true, ..for_edge_a("127.0.0.4") };
+    for (source, sees, relays) in [("127.0.0.6", true, true), ("127.0.0.4", true, false), ("203.0.113.9", false, false)]
+    {
         let relayed = from(&fleet, 4).behind(&for_edge_a(source)).unwrap();
-        assert_eq!(sees_edge_a(relayed.clone()).await, is_inside);
-        assert_eq!(sees_edge_a(relayed.behind(&forged).unwrap()).await, is_inside);
+        let twice = relayed.clone().behind(&second).unwrap();
+        assert_eq!([sees_edge_a(relayed).await, sees_edge_a(twice).await], [sees, relays], "{source}");
     }
 }
 
 #[tokio::test]
-async fn a_relay_at_an_unlisted_address_needs_a_token_with_the_audience_and_the_right() {
-    let (_api, fleet) = cluster(|api, _| api.grant("relay create relay *")).await;
-    for (token, is_relay) in
-        [("token-of-relay", false), ("edgegate-relay:tenant", false), ("edgegate-relay:relay", true)]
-    {
+async fn a_relay_at_an_unlisted_address_needs_a_token_with_the_audience_and_the_right_and_no_edges_pod() {
+    let (_api, fleet) = cluster(|api, _| {
+        api.grant("system:serviceaccount:ns:relay create relay *");
+        api.put("nodes", cloud_node("127.0.0.4"));
+        api.put("pods", pod_at("cloud", "127.0.0.7"));
+        api.put("pods", pod_at("edge-a", "127.0.0.8"));
+    })
+    .await;
+    for (host, token, is_relay) in [
+        (2, "token-of-system:serviceaccount:ns:relay", false),
+        (2, "edgegate-relay:tenant", false),
+        (2, "edgegate-relay:system:serviceaccount:ns:relay of pod edge-a", false),
+        (2, "edgegate-relay:system:serviceaccount:ns:relay of pod deleted", false),
+        (2, "edgegate-relay:system:serviceaccount:ns:relay of pod cloud", true),
+        (3, "edgegate-relay:system:serviceaccount:ns:relay", true),
+    ] {
         let header = ProxyHeader { token: Some(token.into()), is_from_own_host: true, ..for_edge_a("10.0.0.1") };
-        assert_eq!(sees_edge_a(from(&fleet, 2).behind(&header).unwrap()).await, is_relay, "{token}");
+        assert_eq!(sees_edge_a(from(&fleet, host).behind(&header).unwrap()).await, is_relay, "{token}");
     }
 }
 
 #[tokio::test]
 async fn an_edge_that_erases_its_label_and_every_trace_is_told_so_and_becomes_no_cloud_node() {
-    let twin = |labels: Value| {
+    let twin = |labels: Value, version: &str| {
         let mut node = edge_node("edge-b", "192.168.1.100");
         node["metadata"]["labels"] = labels;
+        node["status"]["nodeInfo"]["kubeletVersion"] = version.into();
         node["status"]["addresses"]
             .as_array_mut()
             .unwrap()
             .push(json!({ "type": "InternalIP", "address": "127.0.0.2" }));
         node
     };
-    let (api, fleet) = cluster(|api, _| api.put("nodes", twin(json!({ "node-role.kubernetes.io/edge": "" })))).await;
+    let honest = twin(json!({ "node-role.kubernetes.io/edge": "" }), "v1.32.6-kubeedge-v1.23.1");
+    let (api, fleet) = cluster(|api, _| api.put("nodes", honest)).await;
     let _edge = fleet.gateway.edge("edge-b").await;
-    api.put("nodes", twin(json!({})));
+    api.put("nodes", twin(json!({}), "v1.32.6"));
     fleet.logs(&["tunnel lost", "edge-b", "lacks the label"]).await;
     let to_a = Dial::Relayed("192.168.1.100:10351".parse().unwrap());
     assert_eq!(fleet.caller().get(to_a, "/healthz").await.unwrap().text, "ok");
@@ -127,6 +145,11 @@ async fn an_edge_that_erases_its_label_and_every_trace_is_told_so_and_becomes_no
 #[tokio::test]
 async fn the_log_names_a_proxy_in_front_of_either_port_and_so_does_an_offline_nodes_error() {
     let fleet = Fleet::new().await;
+    TcpStream::connect(fleet.tunnel).await.unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+    fleet.logs(&["tunnel handshake failed", "sends plain HTTP"]).await;
+    let after_a_scanner = fleet.caller().get(B, "/pods").await.unwrap().text;
+    assert!(after_a_scanner.contains("has no tunnel") && !after_a_scanner.contains("proxy"), "{after_a_scanner}");
+
     for (opening, words) in [
         ("GET / HTTP/1.1\r\n\r\n", "sends plain HTTP"),
         ("CONNECT a:1 HTTP/1.1\r\n\r\n", "as its HTTPS_PROXY"),

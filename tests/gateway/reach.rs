@@ -143,9 +143,8 @@ async fn nothing_else_on_the_edge_can_be_reached() {
         }
     }
     fleet.assert_nothing_reached_the_edge().await;
-    // Lines are written in order, so the refusals are all there once this one is.
-    get(&fleet, "/reach/ports/9100/").await;
-    fleet.audited(&[r#""decision":"allow""#]).await;
+    // Lines are written in order, so the refusals are all there once that of the health check above is.
+    fleet.audited(&[r#""decision":"allow""#, "healthz"]).await;
     assert_eq!(fleet.read("audit.log").matches(r#""decision":"allow""#).count(), 1);
 }
 

@@ -211,7 +211,14 @@ impl State {
                 let prefix =
                     spec["audiences"][0].as_str().map_or("token-of-".into(), |audience| format!("{audience}:"));
                 let user = text(&spec["token"]).strip_prefix(&prefix);
-                object["status"] = json!({ "authenticated": user.is_some(), "audiences": spec["audiences"], "user": { "username": user } });
+                let known = match user.and_then(|user| user.split_once(" of pod ")) {
+                    Some((user, pod)) => {
+                        json!({ "username": user, "extra": { "authentication.kubernetes.io/pod-name": [pod] } })
+                    }
+                    None => json!({ "username": user }),
+                };
+                object["status"] =
+                    json!({ "authenticated": user.is_some(), "audiences": spec["audiences"], "user": known });
                 return Ok(object);
             }
             "subjectaccessreviews" => {

@@ -83,13 +83,11 @@ certificate_at() {
 kubelet() { anonymous "$@" --cert "$PKI/kubelet-client.crt" --key "$PKI/kubelet-client.key"; }
 anonymous() { on "$1" curl -sS --max-time 10 --path-as-is --cacert "$PKI/server-ca.crt" -w ' status %{http_code}' "${@:2}"; }
 
-# who_answers ADDRESS:PORT COMMAND...: cloudStream, gateway or nobody, to an anonymous caller that COMMAND runs
+# who_answers ADDRESS:PORT COMMAND...: cloudStream, gateway or nobody, to an anonymous caller for edge-a that COMMAND runs
 who_answers() {
-  case $("${@:2}" curl -gksSv --max-time 2 "https://$1/healthz" 2>&1) in
+  case $("${@:2}" curl -gksSv --max-time 2 --connect-to "::$1" https://edge-a/healthz 2>&1) in
     *'CN=rcgen'* | *'CN=system:node:'*) echo gateway ;;
     *'subject:'*) echo cloudStream ;;
-    # The gateway has no certificate for an address that is no node's.
-    *'Connected to'*) echo gateway ;;
     *) echo nobody ;;
   esac
 }

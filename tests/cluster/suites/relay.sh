@@ -23,6 +23,8 @@ ip -n egt-pod link del eth0
 ip -n egt-cp link add pod0 type veth peer name eth0 netns egt-pod
 on cp sh -c 'ip link set pod0 up; ip route add 10.80.0.2 dev pod0; echo 1 >/proc/sys/net/ipv4/ip_forward'
 on pod sh -c 'ip addr add 10.80.0.2/32 dev eth0; ip link set eth0 up; ip route add default via 10.77.0.2 dev eth0 onlink'
+bare_node with-pods '{}' 10.77.0.61
+k patch node with-pods --type merge -p '{"spec": {"podCIDR": "10.80.0.0/24", "podCIDRs": ["10.80.0.0/24"]}}' >/dev/null
 
 # An edge claims this host's address, where an unrelated service listens.
 host bystander 50
@@ -64,7 +66,7 @@ for backend in nftables iptables iptables-legacy; do
   check "$backend: and KubeEdge's are as they were" test "$(all_rules | grep TUNNEL-PORT)" == "$others"
   k delete node cloud-twin >/dev/null
 done
-k delete node dual-stack >/dev/null
+k delete node dual-stack with-pods >/dev/null
 remove_host pod
 
 undnat cp
