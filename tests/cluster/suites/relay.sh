@@ -147,6 +147,7 @@ done
 on edge-a iptables -t nat -F OUTPUT
 remove_host cloud2
 
+rm -f "$LAB/dialled"
 start bystander trap busybox nc -l -p 10003 -e touch "$LAB/dialled"
 bare_edge liar 192.168.6.7
 await 10 prints "$(port_of edge-a)" port_of liar
