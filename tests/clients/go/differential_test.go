@@ -75,6 +75,10 @@ func (side twin) observe(it probe) outcome {
 	seen.Body, seen.Ending = volatile.ReplaceAllString(names.Replace(seen.Body), "*"), volatile.ReplaceAllString(names.Replace(seen.Ending), "*")
 	// edged and the kubelet are built with different releases of Prometheus's library.
 	seen.Headers = strings.Replace(seen.Headers, "escaping=values", "escaping=underscores", 1)
+	// Logs have no type. The API server's proxy guesses one if their first bytes arrive before it has sent the head.
+	if strings.Contains(it.name, "/proxy/containerLogs/") {
+		seen.Headers = strings.Replace(seen.Headers, " Content-Type[text/plain; charset=utf-8]", "", 1)
+	}
 	return seen
 }
 
