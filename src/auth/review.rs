@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +26,8 @@ use crate::wire::{NodeName, sha256};
 
 const TOKEN_LIFETIME: Duration = Duration::from_mins(2);
 /// With one recheck and one review, a revoked right ends its streams within a kubelet's five minutes.
-const ALLOW_LIFETIME: Duration = Duration::from_secs(280);
+/// The range keeps a fleet's decisions from expiring together.
+const ALLOW_SECONDS: RangeInclusive<u64> = 180..=280;
 const DENY_LIFETIME: Duration = Duration::from_secs(30);
 const CACHED_TOKENS: usize = 32_768;
 /// One for each caller, node and subresource.
@@ -185,7 +187,7 @@ impl Reviewer {
                     None => Ok(status.allowed),
                 }
             });
-            let lifetime = lifetime(allowed.clone().ok(), ALLOW_LIFETIME);
+            let lifetime = lifetime(allowed.clone().ok(), Duration::from_secs(fastrand::u64(ALLOW_SECONDS)));
             (allowed, lifetime)
         };
         self.decisions.get(question.key()?, fetch).await
