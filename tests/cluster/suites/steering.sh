@@ -120,6 +120,7 @@ for backend in nftables iptables iptables-legacy; do
   check "$backend: a gateway on the host sees the edge's own address" await 20 prints '^10.77.0.11:' peer_at gateway
 
   gateways cloud2 true 10.77.0.4
+  # shellcheck disable=SC2016 # for eval
   check "$backend: one on another host is reached with masquerade" await 5 eval 'answers gateway 10.77.0.3:10004 && prints "peer=10.77.0.3:" cat "$LAB/cloud2/gateway.log"'
   check "$backend: which gives an outsider no node's certificate either" tells_outsiders_apart
   check "$backend: and through the relay over IPv6, which it lacks" answers gateway '[fd77::3]:10004'
@@ -163,6 +164,7 @@ done
 
 owner
 mkdir -p "$LAB/broken"
+# shellcheck disable=SC2016 # for the script
 printf '#!/bin/sh\n[ -e %s ] && [ "$1" != --check ] && kill -SEGV $$\nexec /usr/sbin/nft "$@"\n' "$LAB/broken/on" >"$LAB/broken/nft"
 chmod +x "$LAB/broken/nft"
 PATH=$LAB/broken:$PATH steer

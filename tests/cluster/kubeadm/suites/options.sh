@@ -16,6 +16,7 @@ check "an edge that comes later works" await 60 reachable
 OPTIONS=(--set approver.enabled=true --set 'monitoring.serviceMonitor.enabled=true,monitoring.rules.enabled=true,monitoring.dashboard.enabled=true'
   --set settings.certificates.addressRanges=192.168.1.100 --set settings.listen.kubelet=:10013 --set settings.log.level=INFO --set settings.limits.spoolTotal=4G)
 rm -rf "$LAB"/{cp,cloud}/root/var/lib/edgegate/chart/certificates/*
+# shellcheck disable=SC2016 # for eval
 check "an upgrade to the separate approver, monitoring and another port" eval 'chart upgrade "${OPTIONS[@]}" && await 30 reachable'
 check "the gateway may no longer approve" fails_with '\bno$' k auth can-i patch certificatesigningrequests --subresource approval --as system:serviceaccount:kubeedge:edgegate
 check "yet it has a new certificate" prints '^1$' metric 'issuances_total{result="ok"}'
