@@ -46,6 +46,30 @@ stand_in() {
   done
 }
 
+# kube_proxy BACKEND: what kube-proxy would write for cloudcore's Service with that program, in place of what it had
+kube_proxy() {
+  local program hook
+  on cloud nft 'add table ip proxy; delete table ip proxy'
+  for program in iptables iptables-legacy; do
+    on cloud sh -c "$program-save -t nat | grep -v 'to-destination 10.80.3.5' | $program-restore"
+  done
+  case $1 in
+    nftables) on cloud nft -f - <<NFT ;;
+table ip proxy {
+  chain services { ip daddr { $CLUSTER_IP, 10.81.0.1 } tcp dport 10004 dnat to 10.80.3.5; tcp dport 30004 dnat to 10.80.3.5:10004; }
+  chain prerouting { type nat hook prerouting priority -100; jump services; }
+  chain output { type nat hook output priority -100; jump services; }
+}
+NFT
+    iptables*)
+      for hook in PREROUTING OUTPUT; do
+        on cloud "$1" -t nat -A $hook -p tcp -d "$CLUSTER_IP,10.81.0.1" --dport 10004 -j DNAT --to-destination 10.80.3.5
+        on cloud "$1" -t nat -A $hook -p tcp --dport 30004 -j DNAT --to-destination 10.80.3.5:10004
+      done
+      ;;
+  esac
+}
+
 # everywhere WHO: at the host's addresses, a pod's, and the Service's of every kind
 everywhere() {
   local address who
@@ -87,21 +111,15 @@ k create service clusterip bystander --tcp 10004 >/dev/null
 CLUSTER_IP=$(cloud get service cloudcore -o 'jsonpath={.spec.clusterIP}')
 BYSTANDER=$(k get service bystander -o 'jsonpath={.spec.clusterIP}')
 on cp sh -ec "for range in 10.78.0.0/24 10.80.3.0/24 10.81.0.1; do ip route add \$range via 10.77.0.3; done; ip route add fd80::/64 via fd77::3"
-# What kube-proxy would do. In its IPVS mode, a cluster IP is an address of the host.
-on cloud nft -f - <<NFT
-table ip proxy {
-  chain services { ip daddr { $CLUSTER_IP, 10.81.0.1 } tcp dport 10004 dnat to 10.80.3.5; tcp dport 30004 dnat to 10.80.3.5:10004; }
-  chain prerouting { type nat hook prerouting priority -100; jump services; }
-  chain output { type nat hook output priority -100; jump services; }
-}
-NFT
+# In kube-proxy's IPVS mode, a cluster IP is an address of the host.
 on cloud ip addr add "$BYSTANDER/32" dev lo
 gateways cloud true 10.80.3.2 fd80::2
 gateway gateway "${STEERED[@]}"
 gateway cloud2 "${STEERED[@]}"
-check "before any rule, cloudStream answers at each of its addresses" await 10 everywhere cloudStream
 
 for backend in nftables iptables iptables-legacy; do
+  kube_proxy $backend
+  check "$backend: before any rule, cloudStream answers at each of its addresses" await 10 everywhere cloudStream
   owner
   gateways cloud true 10.80.3.2 fd80::2
   # A connection that cloudStream holds, and that speaks when told to.
@@ -195,7 +213,8 @@ cloud delete pod cloudcore --force &>/dev/null
 k delete {clusterrole,clusterrolebinding}/steering service/bystander node/cloud node/cloud2 >/dev/null
 stop cloud relay
 for name in stream-1000{3,4}; do stop cloud "$name"; done
-on cloud sh -ec "nft delete table ip proxy; ip addr del $BYSTANDER/32 dev lo"
+kube_proxy none
+on cloud ip addr del "$BYSTANDER/32" dev lo
 on cp sh -ec "for range in 10.78.0.0/24 10.80.3.0/24 10.81.0.1 fd80::/64; do ip route del \$range; done"
 for name in gateway cloudcore cloud2; do remove_host $name && rm -rf --one-file-system "${LAB:?}/$name"; done
 gateway cloud
