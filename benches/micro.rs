@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use bytes::BytesMut;
 use criterion::{BatchSize, Criterion, Throughput, criterion_group, criterion_main};
 use edgegate::internals::tunnel::{Kind, Message};
-use edgegate::internals::websocket::{Decoder, Frame};
+use edgegate::internals::websocket::{Decoder, Frame, Side};
 use edgegate::internals::{
     Directory, HTTP_1, NamePolicy, Node, Serving, Spec, Subject, TestCa, choose, provider, server_config,
 };
@@ -37,7 +37,8 @@ fn certificates(criterion: &mut Criterion) {
         criterion.bench_function(&format!("mint/{name}"), |bencher| bencher.iter(mint));
     }
     for nodes in [1000, 10_000] {
-        let (directory, destination) = (fleet(nodes), "10.0.1.1:10351".parse().ok());
+        let directory = fleet(nodes);
+        let destination = "10.0.1.1:10351".parse().ok();
         let choice =
             || Spec::allowed(&choose(None, black_box(destination), &directory, None).subject, &directory).unwrap();
         criterion.bench_function(&format!("choose/among {nodes}"), |bencher| bencher.iter(choice));
@@ -83,11 +84,11 @@ fn codecs(criterion: &mut Criterion) {
     let message = Message { id: 300, kind: Kind::Data, payload: vec![7; 256].into() };
     let encode = || {
         let mut wire = BytesMut::new();
-        (0..MESSAGES).for_each(|_| message.encode(&mut wire, true));
+        (0..MESSAGES).for_each(|_| message.encode(&mut wire, Side::Client));
         wire
     };
     let decode = |mut wire: BytesMut| {
-        let mut decoder = Decoder::new(true, 1 << 20);
+        let mut decoder = Decoder::new(Side::Client, 1 << 20);
         while let Some(Frame::Data(bytes)) = decoder.decode(&mut wire).unwrap() {
             black_box(Message::decode(bytes.freeze()).unwrap());
         }

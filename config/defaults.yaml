@@ -3,9 +3,10 @@
 # Relative paths start from this file's folder.
 
 # kubeconfig: FILE              # default: the pod's service account
+# nodes: [{name: NAME, addresses: [ADDRESS]}]   # in place of a cluster; see static.yaml
 # stateDir: /var/lib/edgegate
 # spoolDir: DIR                 # default: stateDir if that is set, else the temporary folder
-# sharedAddressPorts: 10400-10499
+# sharedAddressPorts: RANGE     # default: none, or 10400-19999 with cluster.steered
 
 cluster:
   namespace: kubeedge
@@ -19,16 +20,19 @@ issuer:
   kind: csr
   signerName: kubernetes.io/kubelet-serving
   approve: internal
+  # certFile: FILE              # with kind: ca
+  # keyFile: FILE
   # lifetime: 30d               # 24h with kind: ca
 
 certificates:
-  fleet: true
+  # fleet: true                 # false with cluster.steered
   addressRanges: []
 
 clients:
   reviewEachNode: true
   addressRanges: []
   relayRanges: []
+  allowedSubjects: []           # only beside nodes
   # caFile: FILE                # default: the client CA that the cluster publishes
 
 tunnel:
@@ -61,7 +65,7 @@ log:
 audit:
   enabled: true
   execArguments: false
-  starts: false
+  starts: true
   # file: FILE                  # default: standard output
 
 limits:
@@ -82,4 +86,4 @@ limits:
   unauthenticatedConnections: 1024
   connections: 16384
   reachConnections: 16384
-  drain: 25s
+  drain: 10s

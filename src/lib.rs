@@ -13,18 +13,23 @@ mod auth;
 mod cli;
 mod config;
 mod doctor;
+mod exchange;
 mod https;
 mod kube;
 mod kubelet;
 mod net;
 mod nodes;
 mod pki;
+mod pods;
+mod publish;
+mod reach;
 mod relay;
 mod sim;
 mod telemetry;
 #[cfg(test)]
 mod testing;
 mod tunnel;
+mod watches;
 mod wire;
 
 pub use cli::main;
@@ -34,16 +39,19 @@ pub use cli::main;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::config::Config;
+    pub use crate::exchange::{Cargo, Splice};
     pub use crate::https::first_head::{FirstHead, LongQuery};
     pub use crate::kubelet::route::{OptionalRoutes, Route};
-    pub use crate::kubelet::upgrade::Splice;
     pub use crate::net::raise_descriptor_limit;
     pub use crate::nodes::{Directory, NamePolicy, Node};
-    pub use crate::pki::{HTTP_1, Serving, Spec, Subject, Summary, certified_key, choose, provider, server_config};
+    pub use crate::pki::{
+        Authority, CertificateCache, HTTP_1, Live, Serving, Spec, Subject, Summary, certified_key, choose, provider,
+        server_config,
+    };
     pub use crate::sim::edge::Edge;
     pub use crate::sim::exec::{Exec, Outcome, Received, data_frame};
-    pub use crate::sim::ledger::Ledger;
     pub use crate::sim::{Caller, Dial, Dialler, Identity, Page, Request, Setup, TestCa, runtime};
+    pub use crate::telemetry::Metrics;
     pub use crate::wire::http::{BodyDecoder, Head};
     pub use crate::wire::port_forward::PortForward;
     pub use crate::wire::proxy::{ProxyHeader, RelayId};

@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
+/// Returns the settings for a property test that is quick and always the same.
 pub(crate) fn seeded() -> ProptestConfig {
     ProptestConfig {
         rng_seed: RngSeed::Fixed(0x6564_6765),
@@ -13,6 +14,7 @@ pub(crate) fn seeded() -> ProptestConfig {
     }
 }
 
+/// Chooses the places at which `split` cuts some bytes.
 pub(crate) fn cuts() -> impl Strategy<Value = Vec<Index>> {
     proptest::collection::vec(any::<Index>(), 0..40)
 }

@@ -1,9 +1,10 @@
-//! What one gateway keeps for each node, apart from its socket: the directory, the tunnel's record and a certificate.
+//! What one gateway keeps for each node, apart from its socket: its entry in the directory and its certificate.
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use edgegate::internals::{Ledger, Node};
+use edgegate::internals::{Authority, CertificateCache, Directory, Live, NamePolicy, Node, TestCa, choose};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -23,17 +24,20 @@ fn node(index: u32, address: Ipv4Addr) -> Node {
 }
 
 pub(crate) async fn run(nodes: u32) -> anyhow::Result<Value> {
-    let (process, ledger) = (Process(std::process::id()), Ledger::new()?);
+    let process = Process(std::process::id());
+    let directory = Arc::new(Directory::new(NamePolicy::default()));
+    let issuer = Authority::issuer(Live::new(Some(TestCa::new("ca")?.authority()?)), Duration::from_hours(24));
+    let certificates = CertificateCache::new(directory.clone(), issuer, None, None, Arc::default())?;
+    tokio::spawn(certificates.clone().maintain());
+    let look_up = async |index| {
+        certificates.get(&choose(None, Some((address(index), 10350).into()), &directory, None).subject).await
+    };
     let mut memory = vec![process.memory_kib()];
-    (0..nodes).for_each(|index| ledger.directory.upsert(node(index, address(index))));
-    ledger.directory.mark_complete();
-    memory.push(process.memory_kib());
-    for name in ledger.directory.names() {
-        ledger.connect(name).await?;
-    }
+    (0..nodes).for_each(|index| directory.upsert(node(index, address(index))));
+    directory.mark_complete();
     memory.push(process.memory_kib());
     for index in progress("Minting", nodes as usize).wrap_iter(0..nodes) {
-        ledger.look_up(address(index).into()).await?;
+        look_up(index).await?;
     }
     memory.push(process.memory_kib());
 
@@ -47,20 +51,19 @@ pub(crate) async fn run(nodes: u32) -> anyhow::Result<Value> {
     let idle = cpu_while(&mut || {}).await;
     let began = Instant::now();
     for _ in 0..LOOK_UPS {
-        ledger.look_up(address(fastrand::u32(..nodes)).into()).await?;
+        look_up(fastrand::u32(..nodes)).await?;
     }
     let look_up = began.elapsed() / LOOK_UPS;
     let moves =
-        cpu_while(&mut || (0..MOVES).for_each(|index| ledger.directory.upsert(node(index, address(nodes + index)))))
-            .await;
+        cpu_while(&mut || (0..MOVES).for_each(|index| directory.upsert(node(index, address(nodes + index))))).await;
 
     let bytes_each = |step: usize| (memory[step + 1] - memory[step]) * 1024 / u64::from(nodes);
     Ok(json!({
         "nodes": nodes,
-        "memoryMiB": (memory[3] - memory[0]) / 1024,
-        "bytesPerNode": { "directory": bytes_each(0), "tunnel": bytes_each(1), "certificate": bytes_each(2) },
+        "memoryMiB": (memory[2] - memory[0]) / 1024,
+        "bytesPerNode": { "directory": bytes_each(0), "certificate": bytes_each(1) },
         "idleCpuPercent": round(100.0 * idle.div_duration_f64(IDLE)),
-        "certificateAndTunnelLookUpNanos": look_up.as_nanos(),
+        "certificateLookUpNanos": look_up.as_nanos(),
         "newAddressAndCertificateMicros": (moves.saturating_sub(idle) / MOVES).as_micros(),
     }))
 }

@@ -18,7 +18,8 @@ pub(crate) async fn serve(listen: SocketAddr, target: SocketAddr, round_trip: Du
         let near = listener.accept().await?.0;
         let Ok(far) = TcpStream::connect(target).await else { continue };
         near.set_nodelay(true).and(far.set_nodelay(true))?;
-        let (near, far) = (near.into_split(), far.into_split());
+        let near = near.into_split();
+        let far = far.into_split();
         tokio::spawn(copy_late(near.0, far.1, round_trip / 2));
         tokio::spawn(copy_late(far.0, near.1, round_trip / 2));
     }

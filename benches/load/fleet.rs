@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use crate::measure::{Latencies, Process, progress, round};
-use crate::replicas;
+use crate::step::keep_step;
 use crate::support::Gateway;
 
 const ECHO_SIZE: usize = 1024;
@@ -52,7 +52,8 @@ pub(crate) fn setup(nodes: usize) -> anyhow::Result<Setup> {
 
 /// Sends `size` random bytes to `cat`, and checks that exactly they come back.
 pub(crate) async fn echo(exec: &mut Exec, size: usize) -> anyhow::Result<()> {
-    let (mut sent, mut received) = (vec![0; size], Vec::new());
+    let mut sent = vec![0; size];
+    let mut received = Vec::new();
     fastrand::fill(&mut sent);
     exec.input.write(&sent).await?;
     while received.len() < size {
@@ -77,18 +78,23 @@ impl Fleet {
     }
 
     async fn keep_step(&self) -> anyhow::Result<()> {
-        if self.share.is_some() { replicas::keep_step().await } else { Ok(()) }
+        if self.share.is_some() { keep_step().await } else { Ok(()) }
     }
 
     pub(crate) async fn run(self) -> anyhow::Result<Value> {
         let tunnels = self.own(self.nodes).len();
         ensure!(tunnels >= 10, "give at least 10 nodes for each replica");
-        let (setup, began) = (setup(self.nodes)?, Instant::now());
+        let setup = setup(self.nodes)?;
+        let began = Instant::now();
         let gateway = Gateway::start(setup).await;
-        let (start_up, process, caller) = (began.elapsed(), Process(gateway.pid()), gateway.caller());
+        let start_up = began.elapsed();
+        let process = Process(gateway.pid());
+        let caller = gateway.caller();
         let diallers: Vec<_> = self.own(self.nodes).map(|index| dialler(&gateway, index)).collect::<Result<_, _>>()?;
 
-        let (bare, mut edges, mut memory_curve) = (process.memory_kib(), Vec::new(), Vec::new());
+        let bare = process.memory_kib();
+        let mut edges = Vec::new();
+        let mut memory_curve = Vec::new();
         let bar = progress("Connecting the edges", tunnels);
         for step in diallers.chunks(tunnels / 10) {
             memory_curve.push(json!([edges.len(), process.memory_kib() / 1024]));
@@ -104,7 +110,8 @@ impl Fleet {
 
         let request_cpu = self.request_cost(&caller, process, idle_cpu).await?;
         let live = self.live_streams(&caller, process).await?;
-        let (lost, peak) = (gateway.metric("tunnel_events_total{event=\"lost\"}").await, process.peak_memory_kib());
+        let lost = gateway.metric("tunnel_events_total{event=\"lost\"}").await;
+        let peak = process.peak_memory_kib();
         ensure!(lost == 0, "{lost} tunnels were lost");
         self.keep_step().await?;
         let (storm, _still_connected) = restart(gateway, edges, &diallers).await?;
@@ -128,7 +135,9 @@ impl Fleet {
     /// One pooled connection, each request to another node. The tunnels' pings meanwhile are subtracted.
     async fn request_cost(&self, caller: &Caller, process: Process, idle_percent: f64) -> anyhow::Result<Duration> {
         let mut connection = caller.connect(Dial::Host("10.0.0.1")).await?;
-        let (bar, before, began) = (progress("Timing requests", REQUESTS), process.cpu(), Instant::now());
+        let bar = progress("Timing requests", REQUESTS);
+        let before = process.cpu();
+        let began = Instant::now();
         for _ in bar.wrap_iter(0..REQUESTS) {
             let node = name(fastrand::usize(self.own(self.nodes)));
             let page = connection
@@ -141,7 +150,8 @@ impl Fleet {
     }
 
     async fn live_streams(&self, caller: &Caller, process: Process) -> anyhow::Result<Value> {
-        let (nodes, streams) = (self.own(self.nodes), self.own(self.streams).len());
+        let nodes = self.own(self.nodes);
+        let streams = self.own(self.streams).len();
         let bar = progress("Running live streams", streams);
         let open = async |index: usize| {
             let protocol = [Protocol::Spdy, Protocol::WebSocket][index % 2];
@@ -186,7 +196,8 @@ async fn connect(dialler: &Dialler) -> anyhow::Result<Edge> {
 
 /// In percent of one core.
 async fn cpu_share<T>(process: Process, work: impl Future<Output = T>) -> (T, f64) {
-    let (began, before) = (Instant::now(), process.cpu());
+    let began = Instant::now();
+    let before = process.cpu();
     (work.await, round(100.0 * process.cpu().saturating_sub(before).div_duration_f64(began.elapsed())))
 }
 
@@ -199,7 +210,9 @@ async fn restart(
     let began = Instant::now();
     drop(edges);
     let gateway = gateway.restart().await;
-    let (over, caller, first) = (CancellationToken::new(), gateway.caller(), diallers[0].clone());
+    let over = CancellationToken::new();
+    let caller = gateway.caller();
+    let first = diallers[0].clone();
     let _end_on_error = over.clone().drop_guard();
     let until = over.clone();
     // On a runtime of its own, or it would measure this process's queue of handshakes.

@@ -33,7 +33,8 @@ pub(crate) async fn run() -> anyhow::Result<Value> {
         .stdout(Stdio::piped())
         .spawn()?;
     let address = BufReader::new(plain.stdout.take().unwrap()).lines().next().unwrap()?.parse()?;
-    let (to_plain, to_gateway) = (gateway.setup.caller(address, Some(&gateway.setup.api_server))?, gateway.caller());
+    let to_plain = gateway.setup.caller(address, Some(&gateway.setup.api_server))?;
+    let to_gateway = gateway.caller();
 
     let mut rounds = [const { Vec::new() }; 3];
     for round in progress("Handshake storms", ROUNDS).wrap_iter(0..ROUNDS) {
@@ -63,9 +64,11 @@ async fn storm(
     server: Process,
     node: impl Fn(usize) -> usize,
 ) -> anyhow::Result<(Duration, Duration)> {
-    let (began, before) = (Instant::now(), server.cpu());
+    let began = Instant::now();
+    let before = server.cpu();
     let shake = |index| {
-        let (caller, host) = (caller.clone(), name(node(index)));
+        let caller = caller.clone();
+        let host = name(node(index));
         tokio::spawn(async move {
             let mut tls = caller.handshake(Dial::Host(&host)).await?;
             // The server's close shows that it has verified our certificate too.
@@ -93,9 +96,10 @@ pub(crate) async fn serve_plain(folder: &Path) -> anyhow::Result<()> {
             WebPkiClientVerifier::builder_with_provider(roots.into(), provider().clone()).build()?,
         )
         .with_single_cert(chain, key)?;
-    (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
-    let (acceptor, listener) =
-        (tokio_rustls::TlsAcceptor::from(Arc::new(config)), TcpListener::bind("127.0.0.1:0").await?);
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
     println!("{}", listener.local_addr()?);
     tokio::spawn(async move {
         while let Ok((socket, _)) = listener.accept().await {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use bytes::BytesMut;
 use edgegate::internals::tunnel::{Kind, Message};
-use edgegate::internals::websocket::{Decoder, Frame, accept_key};
+use edgegate::internals::websocket::{Decoder, Frame, Side, accept_key};
 use edgegate::internals::{
     Caller, Dial, Dialler, EdgePath, EdgeRequest, Exec, HTTP_1, Identity, Protocol, Received, TestCa, certified_key,
     server_config,
@@ -159,14 +159,17 @@ async fn sink(listen: SocketAddr, path: String, query: String) -> anyhow::Result
         }
         .payload(1),
     }
-    .encode(&mut wire, false);
+    .encode(&mut wire, Side::Server);
     tls.write_all(&wire).await?;
 
     // Read on a timer and off the poller: being woken per message would take CPU from the edge.
     let (socket, mut session) = tls.into_inner();
-    let (began, mut socket) = (Instant::now(), socket.into_std()?);
-    let (mut decoder, mut input, mut bytes, mut plain) =
-        (Decoder::new(true, 1 << 20), BytesMut::new(), 0, vec![0; 64 << 10]);
+    let began = Instant::now();
+    let mut socket = socket.into_std()?;
+    let mut decoder = Decoder::new(Side::Client, 1 << 20);
+    let mut input = BytesMut::new();
+    let mut bytes = 0;
+    let mut plain = vec![0; 64 << 10];
     while began.elapsed() < Duration::from_mins(1) {
         match std::io::Read::read(&mut rustls::Stream::new(&mut session, &mut socket), &mut plain) {
             Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => sleep(Duration::from_millis(8)).await,

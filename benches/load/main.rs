@@ -15,6 +15,7 @@ mod plot;
 mod replicas;
 mod scrape;
 mod soak;
+mod step;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/support/mod.rs"]
 mod support;

@@ -30,7 +30,8 @@ impl Latencies {
         go_on: impl Fn() -> bool,
         mut operation: impl AsyncFnMut() -> anyhow::Result<()>,
     ) -> Self {
-        let (mut latencies, mut due) = (Self::default(), Instant::now() + period.mul_f64(fastrand::f64()));
+        let mut latencies = Self::default();
+        let mut due = Instant::now() + period.mul_f64(fastrand::f64());
         loop {
             sleep_until(due).await;
             if !go_on() {

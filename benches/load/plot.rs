@@ -19,10 +19,12 @@ pub(crate) fn fleet(results: &Value) -> String {
 
 fn chart(left: u32, title: &str, curve: &Value) -> String {
     let points: Vec<(f64, f64)> = serde_json::from_value(curve.clone()).unwrap_or_default();
-    let (x_end, y_end) = (axis_end(points.iter().map(|point| point.0)), axis_end(points.iter().map(|point| point.1)));
+    let x_end = axis_end(points.iter().map(|point| point.0));
+    let y_end = axis_end(points.iter().map(|point| point.1));
     let grid = (0..=TICKS).map(|tick| {
         let share = f64::from(tick) / f64::from(TICKS);
-        let (x, y) = (WIDTH * share, HEIGHT * (1.0 - share));
+        let x = WIDTH * share;
+        let y = HEIGHT * (1.0 - share);
         format!(
             "<path d=\"M0 {y}H{WIDTH}\" stroke=\"#ddd\"/><text x=\"-8\" y=\"{y}\" dy=\"4\" text-anchor=\"end\">{}</text>\
              <text x=\"{x}\" y=\"{HEIGHT}\" dy=\"18\" text-anchor=\"middle\">{}</text>\n",

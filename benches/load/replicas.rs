@@ -2,23 +2,14 @@
 
 use std::process::Stdio;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 
 use crate::fleet::Fleet;
 use crate::measure::round;
-
-const WAITING: &str = "waiting";
-
-/// In a driver, waits until all the others have come as far.
-pub(crate) async fn keep_step() -> anyhow::Result<()> {
-    println!("{WAITING}");
-    let read = tokio::task::spawn_blocking(|| std::io::stdin().read_line(&mut String::new())).await??;
-    ensure!(read > 0, "another driver failed");
-    Ok(())
-}
+use crate::step::WAITING;
 
 pub(crate) async fn run(fleet: &Fleet) -> anyhow::Result<Value> {
     let mut drivers = Vec::new();
@@ -29,7 +20,8 @@ pub(crate) async fn run(fleet: &Fleet) -> anyhow::Result<Value> {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
-        let (input, output) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
+        let input = child.stdin.take().unwrap();
+        let output = child.stdout.take().unwrap();
         drivers.push((input, BufReader::new(output).lines()));
     }
     loop {
@@ -48,7 +40,8 @@ pub(crate) async fn run(fleet: &Fleet) -> anyhow::Result<Value> {
 
 fn summary(replicas: &[Value]) -> Value {
     let each = |pointer| replicas.iter().map(move |replica| replica.pointer(pointer).and_then(Value::as_f64).unwrap());
-    let (sum, worst) = (|pointer| round(each(pointer).sum()), |pointer| each(pointer).fold(0.0, f64::max));
+    let sum = |pointer| round(each(pointer).sum());
+    let worst = |pointer| each(pointer).fold(0.0, f64::max);
     json!({
         "replicas": replicas,
         "together": {

@@ -32,9 +32,12 @@ impl Scrape {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         let any = Caller::new((Ipv4Addr::LOCALHOST, 0).into(), &std::fs::read_to_string(self.ca)?, None)?;
         let bearer: Arc<str> = format!("Bearer {}", std::fs::read_to_string(self.token)?.trim()).into();
-        let (began, (results, mut finished)) = (Instant::now(), mpsc::channel(1024));
+        let began = Instant::now();
+        let (results, mut finished) = mpsc::channel(1024);
         for node in 0..self.nodes {
-            let (mut caller, bearer, results) = (any.clone(), bearer.clone(), results.clone());
+            let mut caller = any.clone();
+            let bearer = bearer.clone();
+            let results = results.clone();
             // As `many_nodes` numbers them.
             caller.gateway = ([172, 20, u8::try_from(node / 250)?, u8::try_from(node % 250 + 1)?], KUBELET_PORT).into();
             tokio::spawn(async move {

@@ -38,16 +38,20 @@ impl Soak {
         setup.settings["limits"]["streamBuffer"] = "16KiB".into();
         let gateway = Gateway::start(setup).await;
         let edges = RefCell::new(join_all((0..EDGES).map(async |index| gateway.edge(&name(index)).await)).await);
-        let (idle_descriptors, caller, duration) =
-            (gateway.descriptors(), gateway.caller(), Duration::from_secs(self.seconds));
-        let (began, bar) = (tokio::time::Instant::now(), progress("Soaking", self.streams as usize));
-        let (failures, interrupted, unplugged) =
-            (RefCell::new(Vec::new()), Cell::new(0), RefCell::new([None::<Instant>; EDGES]));
+        let idle_descriptors = gateway.descriptors();
+        let caller = gateway.caller();
+        let duration = Duration::from_secs(self.seconds);
+        let began = tokio::time::Instant::now();
+        let bar = progress("Soaking", self.streams as usize);
+        let failures = RefCell::new(Vec::new());
+        let interrupted = Cell::new(0);
+        let unplugged = RefCell::new([None::<Instant>; EDGES]);
 
         let work = join_all((0..WORKERS).map(async |worker| {
             for number in (worker..self.streams).step_by(WORKERS as usize) {
                 sleep_until(began + duration * number / self.streams).await;
-                let (node, started) = (fastrand::usize(..EDGES), Instant::now());
+                let node = fastrand::usize(..EDGES);
+                let started = Instant::now();
                 match timeout(Duration::from_mins(1), one_stream(&caller, node)).await {
                     Ok(Ok(())) => {}
                     Ok(Err(_)) if unplugged.borrow()[node].is_some_and(|back| back > started) => {
@@ -123,7 +127,8 @@ async fn one_stream(caller: &Caller, node: usize) -> anyhow::Result<()> {
             2 => {
                 let exec = connect(&host).await?.exec(protocol, "web", &["seq", &lines.to_string()]).await?;
                 sleep(Duration::from_millis(fastrand::u64(..20))).await;
-                let (outcome, expected) = (exec.finish().await?, sequence(1..=lines));
+                let outcome = exec.finish().await?;
+                let expected = sequence(1..=lines);
                 assert!(expected.as_bytes().starts_with(&outcome.stdout), "a wrong byte");
                 assert!(outcome.exit.is_err() || outcome.stdout.len() == expected.len(), "a short success");
                 outcome.exit.map_err(anyhow::Error::msg)?;

@@ -6,7 +6,9 @@ use bytes::BytesMut;
 use edgegate::internals::{BodyDecoder, Head};
 
 fn decode(wire: &[u8], piece: usize) -> Option<(Vec<u8>, Option<BodyDecoder>)> {
-    let (mut input, mut decoder, mut body) = (BytesMut::new(), None, Vec::new());
+    let mut input = BytesMut::new();
+    let mut decoder = None;
+    let mut body = Vec::new();
     for bytes in wire.chunks(piece) {
         input.extend_from_slice(bytes);
         if decoder.is_none() {

@@ -28,6 +28,6 @@ libfuzzer_sys::fuzz_target!(|input: (u8, &str)| {
     let yaml = format!("{}{}", KEYS[usize::from(input.0) % KEYS.len()], input.1);
     if let Ok(config) = Config::parse(yaml.as_bytes()) {
         assert!(config.limits.stream_buffer.bytes() >= 8192 && !config.issuer.lifetime().is_zero());
-        assert!(config.shared_address_ports.is_none_or(|ports| !ports.0.is_empty() && !ports.0.contains(&0)));
+        assert!(config.shared_address_ports().is_none_or(|ports| !ports.is_empty() && !ports.contains(&0)));
     }
 });

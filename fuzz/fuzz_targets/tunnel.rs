@@ -4,10 +4,12 @@
 
 use bytes::BytesMut;
 use edgegate::internals::tunnel::Message;
-use edgegate::internals::websocket::{Decoder, Frame};
+use edgegate::internals::websocket::{Decoder, Frame, Side};
 
-fn decode(wire: &[u8], piece: usize, masked: bool) -> (Vec<Frame>, bool) {
-    let (mut decoder, mut input, mut frames) = (Decoder::new(masked, 2048), BytesMut::new(), Vec::new());
+fn decode(wire: &[u8], piece: usize, sender: Side) -> (Vec<Frame>, bool) {
+    let mut decoder = Decoder::new(sender, 2048);
+    let mut input = BytesMut::new();
+    let mut frames = Vec::new();
     for bytes in wire.chunks(piece) {
         input.extend_from_slice(bytes);
         while let Some(decoded) = decoder.decode(&mut input).transpose() {
@@ -19,16 +21,17 @@ fn decode(wire: &[u8], piece: usize, masked: bool) -> (Vec<Frame>, bool) {
 }
 
 libfuzzer_sys::fuzz_target!(|input: (u8, bool, &[u8])| {
-    let (piece, masked, wire) = input;
-    let whole = decode(wire, usize::MAX, masked);
-    assert_eq!(whole, decode(wire, usize::from(piece) + 1, masked));
+    let (piece, is_client, wire) = input;
+    let sender = if is_client { Side::Client } else { Side::Server };
+    let whole = decode(wire, usize::MAX, sender);
+    assert_eq!(whole, decode(wire, usize::from(piece) + 1, sender));
     for frame in whole.0 {
         if let Frame::Data(bytes) = frame
             && let Ok(message) = Message::decode(bytes.freeze())
         {
             let mut wire = BytesMut::new();
-            message.encode(&mut wire, masked);
-            let [Frame::Data(bytes)] = &decode(&wire, usize::MAX, masked).0[..] else { panic!("no message") };
+            message.encode(&mut wire, sender);
+            let [Frame::Data(bytes)] = &decode(&wire, usize::MAX, sender).0[..] else { panic!("no message") };
             assert_eq!(Message::decode(bytes.clone().freeze()), Ok(message));
         }
     }

@@ -3,13 +3,14 @@
 #![no_main]
 
 use bytes::{Bytes, BytesMut};
-use edgegate::internals::{PortForward, Protocol, Splice};
+use edgegate::internals::{Cargo, PortForward, Protocol, Splice};
 
 type Steps<'a> = Vec<(bool, &'a [u8])>;
 
 libfuzzer_sys::fuzz_target!(|input: (bool, u8, Steps<'_>)| {
     let (spdy, version, steps) = input;
-    let (mut forward, mut frames) = (PortForward::default(), BytesMut::new());
+    let mut forward = PortForward::default();
+    let mut frames = BytesMut::new();
     for (_, bytes) in &steps {
         frames.extend_from_slice(bytes);
         let before = (forward.ending(), forward.output.len());
@@ -24,8 +25,9 @@ libfuzzer_sys::fuzz_target!(|input: (bool, u8, Steps<'_>)| {
     let names = ["x-stream-protocol-version", "sec-websocket-protocol"].map(http::HeaderName::from_static);
     let accepted = names.into_iter().map(|name| (name, version.clone())).collect();
     let protocol = if spdy { Protocol::Spdy } else { Protocol::WebSocket };
-    let mut splice = Splice::new(protocol.dialect(&accepted, true), BytesMut::new());
-    let (mut to_caller, mut unanswered) = (BytesMut::new(), 0);
+    let mut splice = Splice::new(protocol.dialect(&accepted, Cargo::Command), BytesMut::new());
+    let mut to_caller = BytesMut::new();
+    let mut unanswered = 0;
     for (from_caller, bytes) in steps {
         if from_caller {
             splice.from_caller.extend_from_slice(bytes);

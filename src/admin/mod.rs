@@ -4,29 +4,36 @@ mod plain;
 mod status;
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use http::{Method, Request, Response, StatusCode};
 use rustls::sign::CertifiedKey;
-
 pub(crate) use status::{NodeStatus, Status};
 
 use self::plain::PlainServer;
 use crate::auth::Access;
-use crate::https::{Body, Caller, Handler, Hello, HttpsServer, Refusal, RequestAudit, ServingCertificate, reply};
+use crate::https::{
+    Body, Caller, Denial, Form, Handler, Hello, HttpsServer, Refusal, RequestAudit, ServingCertificate, reply,
+};
 use crate::net::Listener;
-use crate::nodes::{Directory, NO_PORT};
-use crate::pki::CertificateCache;
-use crate::telemetry::{Decision, Ending};
-use crate::tunnel::Registry;
+use crate::nodes::Directory;
+use crate::pki::{CallerTrust, CertificateCache};
+use crate::publish::NO_PORT;
+use crate::telemetry::{Asked, Ending, Metrics};
+use crate::tunnel::{Registry, SHUTTING_DOWN};
 
 const TEXT: &str = "text/plain; charset=utf-8";
 
+/// Answers the health and admin ports.
 pub(crate) struct Admin {
     pub directory: Arc<Directory>,
     pub tunnels: Arc<Registry>,
     pub certificates: Arc<CertificateCache>,
     pub server: Arc<HttpsServer>,
+    pub trust: CallerTrust,
+    pub metrics: Arc<Metrics>,
+    /// `limits.requestHead`.
+    pub deadline: Duration,
     /// The certificate for the admin port. It is the tunnel's, because a node's would not name this host.
     pub own_certificate: Box<dyn Fn() -> Arc<CertifiedKey> + Send + Sync>,
     pub listening: Box<dyn Fn() -> Listening + Send + Sync>,
@@ -48,11 +55,11 @@ enum Page {
 }
 
 impl Page {
-    fn of<B>(request: &Request<B>) -> Result<Self, Refusal> {
+    fn of<B>(request: &Request<B>) -> Result<Self, Denial> {
         match (request.method(), request.uri().path()) {
             (&Method::GET, "/metrics") => Ok(Self::Metrics),
             (&Method::GET, "/nodes") => Ok(Self::Nodes),
-            _ => Err(Refusal::no_such_route()),
+            _ => Err(Denial::NoSuchRoute),
         }
     }
 
@@ -66,15 +73,15 @@ impl Page {
 }
 
 impl Admin {
+    /// Serves `/healthz` and `/readyz`, to anyone.
     pub(crate) async fn serve_health(self: Arc<Self>, listener: Listener) {
-        let deadline = self.server.context.limits.request_head;
-        let server = PlainServer::new(deadline, move |request| match request.uri().path() {
+        let server = PlainServer::new(self.deadline, move |request| match request.uri().path() {
             "/healthz" => reply(StatusCode::OK, TEXT, "ok\n".into()),
             "/readyz" => match self.unready() {
                 None => reply(StatusCode::OK, TEXT, "ok\n".into()),
                 Some(reason) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reason}\n")),
             },
-            _ => Refusal::no_such_route().into_response(false),
+            _ => Refusal::from(Denial::NoSuchRoute).into_response(Form::Text),
         });
         loop {
             let (socket, peer) = listener.accept().await;
@@ -82,11 +89,12 @@ impl Admin {
         }
     }
 
+    /// Serves metrics and node status.
     pub(crate) async fn serve_admin(self: Arc<Self>, listener: Listener) {
         let admin = self.clone();
-        let local = PlainServer::new(self.server.context.limits.request_head, move |request| match Page::of(request) {
+        let local = PlainServer::new(self.deadline, move |request| match Page::of(request) {
             Ok(page) => admin.render(page),
-            Err(unknown) => unknown.into_response(false),
+            Err(unknown) => Refusal::from(unknown).into_response(Form::Text),
         });
         loop {
             let (socket, peer) = listener.accept().await;
@@ -97,31 +105,24 @@ impl Admin {
         }
     }
 
-    /// Why the gateway cannot serve, if it cannot.
+    /// Returns why the gateway cannot serve, if it cannot.
     pub(crate) fn unready(&self) -> Option<String> {
         self.unready_with(&(self.listening)())
     }
 
     fn unready_with(&self, listening: &Listening) -> Option<String> {
-        let trust = &self.server.context.auth.trust;
-        [
-            listening.is_leaving.then_some("the gateway is shutting down"),
+        let lacks_client_ca = self.trust.clients.get().is_none();
+        let lacks_tunnel_ca = self.trust.edges.get().is_none();
+        let reasons = [
+            listening.is_leaving.then_some(SHUTTING_DOWN),
             listening.obstacle.as_deref(),
             (!self.directory.is_complete()).then_some("the node directory has not loaded"),
-            trust
-                .clients
-                .get()
-                .is_none()
+            lacks_client_ca
                 .then_some("the client CA has not loaded. If the cluster publishes none, set clients.caFile"),
-            trust
-                .edges
-                .get()
-                .is_none()
-                .then_some("the tunnel CA has not loaded. Start cloudcore, or set tunnel.caFile"),
+            lacks_tunnel_ca.then_some("the tunnel CA has not loaded. Start cloudcore, or set tunnel.caFile"),
             listening.kubelet_port.is_none().then_some(NO_PORT),
-        ]
-        .into_iter()
-        .find_map(|reason| reason.map(String::from))
+        ];
+        reasons.into_iter().find_map(|reason| reason.map(String::from))
     }
 
     fn render(&self, page: Page) -> Response<Body> {
@@ -130,7 +131,7 @@ impl Admin {
                 reply(StatusCode::OK, "application/json", serde_json::to_string(&self.status()).unwrap_or_default())
             }
             Page::Metrics => {
-                let metrics = &self.server.context.telemetry.metrics;
+                let metrics = &self.metrics;
                 let expiry = self
                     .certificates
                     .earliest_expiry()
@@ -145,21 +146,16 @@ impl Admin {
             }
         }
     }
+}
 
-    async fn authorize(
-        &self,
-        page: Result<Page, Refusal>,
-        headers: &http::HeaderMap,
-        audit: &mut RequestAudit,
-    ) -> Result<Page, Refusal> {
-        let identity = audit.caller.authenticate(headers).await?;
-        audit.record.user = Some(identity.name.clone());
-        let page = page?;
-        match self.server.context.auth.gatekeeper.allows_on_all_nodes(&identity, page.access()).await? {
-            true => audit.caller.admit(&identity.name).map(|()| page),
-            false => Err(Refusal::forbidden(&identity.name, page.access())),
-        }
-    }
+async fn authorize(request: &Request<()>, caller: &Caller, audit: &mut RequestAudit) -> Result<Page, Refusal> {
+    let identity = caller.authenticate(request.headers()).await?;
+    audit.authenticated(&identity);
+    let page = Page::of(request)?;
+    caller.authorize_on_all_nodes(&identity, page.access()).await?;
+    caller.admit(&identity.name)?;
+    audit.permitted_on_all_nodes(&identity);
+    Ok(page)
 }
 
 impl Handler for Admin {
@@ -172,15 +168,14 @@ impl Handler for Admin {
     }
 
     async fn handle(&self, request: Request<()>, caller: Arc<Caller>) -> Response<Body> {
-        let mut audit = RequestAudit::new(caller, "admin");
-        let (page, (head, ())) = (Page::of(&request), request.into_parts());
-        match self.authorize(page, &head.headers, &mut audit).await {
+        let mut audit = caller.audit(Asked::route("admin"));
+        match authorize(&request, &caller, &mut audit).await {
             Ok(page) => {
-                (audit.record.decision, audit.record.status) = (Decision::Allow, Some(StatusCode::OK.as_u16()));
-                audit.end(Ending::Complete, None);
+                audit.answered(StatusCode::OK);
+                audit.end(Ending::Complete);
                 self.render(page)
             }
-            Err(refusal) => audit.refuse(refusal, false),
+            Err(refusal) => caller.refuse(audit, refusal, Form::Text),
         }
     }
 }

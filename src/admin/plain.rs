@@ -33,7 +33,8 @@ impl<Respond: Fn(&Request<Incoming>) -> Response<Body> + Send + Sync + 'static> 
 
     pub(super) async fn spawn(&self, socket: TcpStream, peer: SocketAddr) {
         let Some(slot) = self.pending.admit(peer.ip()).await else { return };
-        let (respond, deadline) = (self.respond.clone(), self.deadline);
+        let respond = self.respond.clone();
+        let deadline = self.deadline;
         let service = service_fn(move |request| std::future::ready(Ok::<_, Infallible>(respond(&request))));
         let connection = http1::Builder::new()
             .keep_alive(false)

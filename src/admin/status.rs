@@ -11,11 +11,13 @@ use crate::telemetry::timestamp;
 use crate::tunnel::Absence;
 use crate::wire::{Address, NodeName};
 
+/// The gateway's report on its nodes.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Status {
     pub nodes: Vec<NodeStatus>,
 }
 
+/// One node's names, certificate and tunnel.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct NodeStatus {
@@ -28,6 +30,7 @@ pub(crate) struct NodeStatus {
     pub certificate_error: Option<String>,
 }
 
+/// A tunnel that this gateway holds.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct TunnelStatus {
@@ -41,6 +44,7 @@ pub(crate) struct TunnelStatus {
     pub shared_identity: bool,
 }
 
+/// An address that is not in a node's certificate, and why.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct LeftOutName {
     pub name: String,

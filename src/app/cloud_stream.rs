@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::Api;
 use kube::api::ListParams;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::doctor::cloud_stream_answers;
 use crate::kube::{ApiError, CLOUDCORE, CloudcoreSettings, Cluster, call};
-use crate::nodes::{Directory, RECORD_NAME, parse_record, pods_behind};
+use crate::nodes::Directory;
 use crate::telemetry::Metrics;
+use crate::watches::{RECORD_NAME, parse_record, pods_behind};
 
 const LOOK_EVERY: Duration = Duration::from_secs(30);
 const CONCURRENT_PROBES: usize = 16;
@@ -64,7 +64,7 @@ async fn tunnel_listeners(
     assumed_port: u16,
     directory: &Directory,
 ) -> Result<Vec<SocketAddr>, ApiError> {
-    let maps = Api::<ConfigMap>::namespaced(cluster.client.clone(), &cluster.namespace);
+    let maps = cluster.own::<ConfigMap>();
     let map = async |name| {
         let listed = call(maps.list(&ListParams::default().fields(&format!("metadata.name={name}")))).await?;
         Ok::<_, ApiError>(listed.items.into_iter().next())

@@ -12,7 +12,7 @@ use crate::kube::Cluster;
 use crate::pki::{self, Authority, CallerTrust, FileWatch, Live, Summary, Trust, serving_pair};
 use crate::telemetry::Metrics;
 
-/// What is `None` here is discovered from the cluster.
+/// The key material that comes from files. What is `None` here is discovered from the cluster.
 pub(crate) struct Files {
     authority: Option<FileWatch<Authority, 2>>,
     client_ca: Option<FileWatch<Trust, 1>>,
@@ -21,6 +21,7 @@ pub(crate) struct Files {
     is_self_signed: bool,
 }
 
+/// The current key material, wherever it comes from.
 pub(crate) struct Material {
     pub authority: Option<Arc<Live<Authority>>>,
     pub trust: CallerTrust,
@@ -28,6 +29,7 @@ pub(crate) struct Material {
 }
 
 impl Files {
+    /// Reads every file that the settings name.
     pub(crate) fn load(config: &Config) -> anyhow::Result<Self> {
         let trust = |setting, path: Option<&Path>| path.map(|path| trust_file(setting, path)).transpose();
         let tunnel = &config.tunnel;
@@ -55,7 +57,7 @@ impl Files {
         Ok(files)
     }
 
-    /// What each file holds, for `edgegate check`.
+    /// Says what each file holds, for `edgegate check`.
     pub(crate) fn describe(&self) -> [(&'static str, Option<String>); 4] {
         [
             ("issuer", loaded(self.authority.as_ref()).map(|authority| authority.summary.to_string())),

@@ -14,6 +14,8 @@ use std::time::Duration;
 use anyhow::{Context as _, anyhow};
 use futures::FutureExt;
 use futures::future::{OptionFuture, join};
+pub(crate) use material::Files;
+pub(crate) use parts::static_nodes;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
@@ -21,30 +23,28 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::info;
 
-pub(crate) use material::Files;
-pub(crate) use parts::static_nodes;
-
 use self::edge_tls::EdgeTls;
 use self::parts::Parts;
 use self::ports::Ports;
 use crate::admin::{Admin, Listening};
 use crate::config::{Config, Listen};
-use crate::https::{self, HttpsServer};
 use crate::kube::Cluster;
 use crate::net::{answer_probes, raise_descriptor_limit};
-use crate::nodes::{self, Directory, NamePolicy, Publisher};
-use crate::telemetry::Metrics;
-use crate::tunnel::{Registry, TunnelServer};
+use crate::nodes::{Directory, NamePolicy};
+use crate::publish::{Publisher, report_left_out_addresses, report_tunnel_events};
+use crate::telemetry::{AuditLog, Metrics};
+use crate::tunnel::{Registry, SHUTTING_DOWN, TunnelServer};
 
 /// The last part of the drain is kept for telling the remaining callers that their streams were cut.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 const RELEASE_EVERY: Duration = Duration::from_secs(1);
 const SHED_EVERY: Duration = Duration::from_millis(50);
 
+/// A gateway whose ports are bound, and that is ready to run.
 pub(crate) struct App {
     /// As bound, which differs from the settings for port 0.
     pub addresses: Listen,
-    callers: Arc<HttpsServer>,
+    parts: Parts,
     edges: Arc<TunnelServer>,
     is_leaving: CancellationToken,
     /// Stopped first, so that edges turn to another replica.
@@ -61,14 +61,15 @@ impl App {
         let files = Files::load(&config)?;
         let cluster = connect(&config)?;
         let [mut accepting, mut serving, mut background] = [(); 3].map(|()| JoinSet::new());
-        let ports =
-            Ports::new(&config.listen, cluster.is_none(), &reservations(&config, cluster.as_ref(), &mut background))?;
+        let ports = Ports::new(&config, &reservations(&config, cluster.as_ref(), &mut background))?;
         let metrics = Arc::new(Metrics::default());
         let parts = Parts {
             material: files.keep_current(cluster.as_ref(), &metrics, &mut background),
             directory: Arc::new(Directory::new(NamePolicy::of(&config))),
             tunnels: Registry::new(metrics.clone()),
+            audit: AuditLog::open(&config.audit, metrics.clone())?,
             tasks: TaskTracker::new(),
+            draining: CancellationToken::new(),
             config,
             cluster,
             metrics,
@@ -77,13 +78,15 @@ impl App {
         let certificates = parts.certificates(&mut background)?;
         let edge_tls =
             Arc::new(EdgeTls::new(parts.material.trust.edges.clone(), parts.material.tunnel_certificate.clone())?);
-        let (callers, edges) = (parts.callers()?, parts.edges(edge_tls.clone())?);
-        let (server, gateway) =
-            (callers.clone(), parts.gateway(certificates.clone(), ports.addresses().kubelet.port(), &mut background)?);
+        let callers = parts.callers();
+        let edges = parts.edges(edge_tls.clone())?;
+        let server = callers.clone();
+        let gateway = parts.gateway(certificates.clone(), ports.addresses().kubelet.port(), &mut background)?;
         serving
             .spawn(ports.kubelet.clone().keep(move |listener| server.clone().accept_from(listener, gateway.clone())));
         // Only a gateway that edges can reach writes to their Nodes.
-        let (server, writer) = (edges.clone(), publisher.clone());
+        let server = edges.clone();
+        let writer = publisher.clone();
         accepting.spawn(ports.tunnel.clone().keep(move |listener| {
             let publishing = OptionFuture::from(writer.clone().map(Publisher::run));
             join(server.clone().accept_from(listener), publishing).map(drop)
@@ -91,22 +94,27 @@ impl App {
         accepting.spawn(release_edges(ports.clone(), edges.clone()));
         // Stopped with the listeners, so that TunnelLost is not reported during shutdown.
         if let Some(cluster) = &parts.cluster {
-            accepting.spawn(nodes::report_tunnel_events(cluster.clone(), parts.tunnels.events()));
-            accepting.spawn(nodes::report_left_out_addresses(cluster.clone(), parts.directory.clone()));
+            accepting.spawn(report_tunnel_events(cluster.clone(), parts.tunnels.events()));
+            accepting.spawn(report_left_out_addresses(cluster.clone(), parts.directory.clone()));
             if parts.config.cluster.steered {
-                let (port, directory) = (parts.config.listen.tunnel.port(), parts.directory.clone());
+                let port = parts.config.listen.tunnel.port();
+                let directory = parts.directory.clone();
                 accepting.spawn(cloud_stream::watch_for_gaps(cluster.clone(), port, directory, parts.metrics.clone()));
             }
         }
 
-        let (addresses, watched) = (ports.addresses(), ports.clone());
+        let addresses = ports.addresses();
+        let watched = ports.clone();
         let is_leaving = CancellationToken::new();
         let leaving = is_leaving.clone();
         let status = Arc::new(Admin {
-            directory: parts.directory,
-            tunnels: parts.tunnels,
+            directory: parts.directory.clone(),
+            tunnels: parts.tunnels.clone(),
             certificates,
-            server: callers.clone(),
+            server: callers,
+            trust: parts.material.trust.clone(),
+            metrics: parts.metrics.clone(),
+            deadline: parts.config.limits.request_head,
             own_certificate: Box::new(move || edge_tls.certificate()),
             listening: Box::new(move || Listening {
                 is_leaving: leaving.is_cancelled(),
@@ -115,7 +123,8 @@ impl App {
                 kubelet_port: publisher.as_ref().map_or(Some(addresses.kubelet.port()), |writer| writer.kubelet_port()),
             }),
         });
-        let (admin, health) = (status.clone(), status.clone());
+        let admin = status.clone();
+        let health = status.clone();
         background.spawn(ports.admin.keep(move |listener| admin.clone().serve_admin(listener)));
         background.spawn(ports.health.keep(move |listener| health.clone().serve_health(listener)));
         if let Some(path) = probe_socket {
@@ -123,9 +132,10 @@ impl App {
         }
         let Listen { kubelet, tunnel, admin, health } = &addresses;
         info!(%kubelet, %tunnel, %admin, %health, version = env!("CARGO_PKG_VERSION"), "listening");
-        Ok(Self { addresses, callers, edges, is_leaving, accepting, serving, background })
+        Ok(Self { addresses, parts, edges, is_leaving, accepting, serving, background })
     }
 
+    /// Serves until `shutdown`, and then drains.
     pub(crate) async fn run_until(mut self, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
         let ran = tokio::select! {
             () = shutdown => Ok(()),
@@ -139,8 +149,7 @@ impl App {
     }
 
     async fn drain(mut self) {
-        let https::Context { limits, telemetry, shutdown, .. } = &*self.callers.context;
-        let (https::Telemetry { audit, metrics }, https::Shutdown { tasks, draining, .. }) = (telemetry, shutdown);
+        let Parts { config: Config { limits, .. }, audit, metrics, tasks, draining, tunnels, .. } = &self.parts;
         info!("draining {} streams, for at most {:?}", metrics.streams.get(), limits.drain);
         self.is_leaving.cancel();
         self.accepting.shutdown().await;
@@ -148,8 +157,12 @@ impl App {
         let cut_at = Instant::now() + limits.drain.saturating_sub(LAST_WORDS).max(limits.drain / 2);
         let shedding = async {
             while !tasks.is_empty() {
-                self.edges.shed(Instant::now() >= cut_at);
-                if self.edges.registry.is_empty() {
+                // Idle edges go first, so that they redial another replica.
+                match Instant::now() < cut_at {
+                    true => self.edges.end_idle_tunnels(SHUTTING_DOWN),
+                    false => self.edges.end_all_tunnels(),
+                }
+                if tunnels.is_empty() {
                     self.serving.shutdown().await;
                     draining.cancel();
                 }
@@ -164,6 +177,7 @@ impl App {
     }
 }
 
+/// Connects to the cluster, unless the settings list the nodes themselves.
 pub(crate) fn connect(config: &Config) -> anyhow::Result<Option<Cluster>> {
     if config.nodes.is_some() {
         return Ok(None);

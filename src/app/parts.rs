@@ -16,12 +16,16 @@ use crate::auth::{Gatekeeper, Insiders, Reviewer};
 use crate::config::{Config, Port};
 use crate::https::{self, HttpsServer};
 use crate::kube::Cluster;
-use crate::kubelet::{Gateway, Locator, Reach};
+use crate::kubelet::{Edged, Gateway, Locator};
 use crate::net::{HandshakeLimiter, PendingConnections, Places};
-use crate::nodes::{self, Directory, Node, PodTable, Pods, Publisher, TunnelChange};
+use crate::nodes::{Directory, Node};
 use crate::pki::{self, Authority, CertificateCache, CsrIssuer, Live, OUTSIDER_NAMES, Store, Subject};
+use crate::pods::{PodTable, Pods};
+use crate::publish::Publisher;
+use crate::reach::Reach;
 use crate::telemetry::{AuditLog, Metrics, Throttle};
-use crate::tunnel::{self, Registry, SpoolSpace, TunnelServer};
+use crate::tunnel::{self, Registry, SpoolSpace, TunnelChange, TunnelServer};
+use crate::watches::{TunnelPorts, feed_directory, feed_labelled_pods};
 
 /// A client sends its ClientHello right behind its connection, however long the round trip is.
 const HELLO_GRACE: Duration = Duration::from_millis(250);
@@ -33,9 +37,12 @@ pub(super) struct Parts {
     pub directory: Arc<Directory>,
     pub tunnels: Arc<Registry>,
     pub metrics: Arc<Metrics>,
+    pub audit: Arc<AuditLog>,
     pub tasks: TaskTracker,
+    pub draining: CancellationToken,
 }
 
+/// Fills the directory with the nodes that the settings list.
 pub(crate) fn static_nodes(config: &Config, directory: &Directory) {
     for node in config.nodes.iter().flatten() {
         directory.upsert(Node::new(node.name.clone(), node.addresses.iter().map(String::as_str)));
@@ -44,27 +51,29 @@ pub(crate) fn static_nodes(config: &Config, directory: &Directory) {
 }
 
 impl Parts {
-    pub(super) fn fill_directory(&self, background: &mut JoinSet<()>) -> Option<Arc<Publisher<Registry>>> {
+    pub(super) fn fill_directory(&self, background: &mut JoinSet<()>) -> Option<Arc<Publisher>> {
         let Self { config, directory, tunnels, metrics, .. } = self;
         let Some(cluster) = &self.cluster else {
             static_nodes(config, directory);
             return None;
         };
-        let ((ports, record), service) = (watch::channel(nodes::TunnelPorts::new()), &config.cluster.gateway_service);
-        background.spawn(nodes::feed_directory(cluster.clone(), service.clone(), directory.clone(), ports, None));
+        let (ports, record) = watch::channel(TunnelPorts::new());
+        let service = &config.cluster.gateway_service;
+        background.spawn(feed_directory(cluster.clone(), service.clone(), directory.clone(), ports, None));
         Some(Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()))
     }
 
     pub(super) fn certificates(&self, background: &mut JoinSet<()>) -> anyhow::Result<Arc<CertificateCache>> {
         let Self { config, directory, metrics, .. } = self;
-        let fleet_limit = config.certificates.fleet.then_some(config.limits.fleet_addresses);
+        let fleet_limit = config.has_fleet_certificate().then_some(config.limits.fleet_addresses);
         let cache =
             |issuer, store| CertificateCache::new(directory.clone(), issuer, store, fleet_limit, metrics.clone());
         let cache = match &self.material.authority {
             Some(authority) => cache(Authority::issuer(authority.clone(), config.issuer.lifetime()), None)?,
             None => {
                 let cluster = self.cluster.as_ref().context("issuer.kind csr needs a cluster")?;
-                let (state_dir, root_ca) = (config.state_dir(), Live::new(None));
+                let state_dir = config.state_dir();
+                let root_ca = Live::new(None);
                 let issuer =
                     CsrIssuer::new(cluster, config.issuer.clone(), &state_dir, directory.clone(), root_ca.clone());
                 let cache = cache(Arc::new(issuer), Some(Store::open(&state_dir)?))?;
@@ -77,28 +86,25 @@ impl Parts {
         Ok(cache)
     }
 
-    pub(super) fn callers(&self) -> anyhow::Result<Arc<HttpsServer>> {
+    pub(super) fn callers(&self) -> Arc<HttpsServer> {
         let config = &self.config;
         let gatekeeper = match &self.cluster {
-            Some(cluster) => {
-                Gatekeeper::Cluster(Box::new(Reviewer::new(cluster.client.clone(), config.clients.review_each_node)))
-            }
+            Some(cluster) => Gatekeeper::Cluster(Box::new(Reviewer::new(cluster.client.clone(), &config.clients))),
             None => Gatekeeper::Subjects(config.clients.allowed_subjects.iter().cloned().collect()),
         };
-        let audit = AuditLog::open(&config.audit, self.metrics.audit_dropped.clone())?;
-        let insiders = Insiders::new(&config.clients, self.directory.clone(), self.pods());
         let context = https::Context {
-            auth: https::Auth { trust: self.material.trust.clone(), gatekeeper, insiders },
+            trust: self.material.trust.clone(),
+            gatekeeper: Arc::new(gatekeeper),
+            insiders: Insiders::new(&config.clients, self.directory.clone(), self.pods()),
             limits: config.limits.clone(),
-            telemetry: https::Telemetry { audit, metrics: self.metrics.clone() },
-            shutdown: https::Shutdown {
-                tasks: self.tasks.clone(),
-                draining: CancellationToken::new(),
-                departures: https::Departures::default(),
-            },
+            audit: self.audit.clone(),
+            metrics: self.metrics.clone(),
+            tasks: self.tasks.clone(),
+            draining: self.draining.clone(),
+            departures: https::Departures::default(),
             connections: Places::new(config.limits.connections),
         };
-        Ok(HttpsServer::new(context, PendingConnections::new(config.limits.unauthenticated_connections, HELLO_GRACE)))
+        HttpsServer::new(context, PendingConnections::new(config.limits.unauthenticated_connections, HELLO_GRACE))
     }
 
     pub(super) fn edges(&self, tls: Arc<EdgeTls>) -> anyhow::Result<Arc<TunnelServer>> {
@@ -106,7 +112,7 @@ impl Parts {
         let spool = SpoolSpace::new(self.config.spool_dir(), &limits, self.metrics.spool_bytes.clone())?;
         Ok(Arc::new(TunnelServer {
             tls,
-            allow_shared_identity: self.config.tunnel.allow_shared_identity,
+            settings: self.config.tunnel.clone(),
             directory: self.directory.clone(),
             registry: self.tunnels.clone(),
             context: Arc::new(tunnel::Context {
@@ -129,28 +135,28 @@ impl Parts {
         port: u16,
         background: &mut JoinSet<()>,
     ) -> anyhow::Result<Arc<Gateway>> {
-        let Self { config, directory, tunnels, .. } = self;
+        let Self { config, directory, tunnels, metrics, .. } = self;
         let labelled_pods = Arc::new(PodTable::default());
         if let Some(cluster) = self.cluster.as_ref().filter(|_| config.reach.pods) {
-            background.spawn(labelled_pods.clone().follow_labelled(cluster.client.clone()));
+            background.spawn(feed_labelled_pods(cluster.clone(), labelled_pods.clone()));
         }
-        let reach = Reach::new(config, directory.clone(), labelled_pods.clone(), tunnels.clone());
+        let reach = Arc::new(Reach::new(config, directory.clone(), labelled_pods.clone(), tunnels.clone()));
         let locator = Locator {
             directory: directory.clone(),
-            shared_ports: config.shared_address_ports.clone().map(|range| range.0),
+            shared_ports: config.shared_address_ports(),
             pods: self.pods(),
             labelled_pods,
             listen_port: port,
             published_port: config.cluster.kubelet_port.map(Port::get),
             node_ports: config.reach.node_ports.clone(),
         };
-        let for_outsiders = Arc::new(pki::self_signed(&OUTSIDER_NAMES)?);
         Ok(Arc::new(Gateway {
             locator,
             certificates,
-            for_outsiders,
-            tunnels: tunnels.clone(),
-            edge: config.edge.clone(),
+            for_outsiders: Arc::new(pki::self_signed(&OUTSIDER_NAMES)?),
+            settings: config.edge.clone(),
+            audit: config.audit.clone(),
+            edged: Edged { tunnels: tunnels.clone(), limits: config.limits.clone(), metrics: metrics.clone() },
             reach,
         }))
     }
@@ -167,9 +173,7 @@ async fn ask_ahead(certificates: Arc<CertificateCache>, directory: Arc<Directory
     let mut event = Err(RecvError::Lagged(0));
     loop {
         match event {
-            Ok(nodes::TunnelEvent { node, change: TunnelChange::Connected }) => {
-                certificates.ask_ahead(&Subject::Node(node))
-            }
+            Ok((node, TunnelChange::Connected)) => certificates.ask_ahead(&Subject::Node(node)),
             Ok(_) => {}
             Err(_) => tunnels
                 .sessions()

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::reservations::Reservations;
-use crate::config::Listen;
+use crate::config::{Config, Listen};
 use crate::net::Listener;
 
 /// Short, so that a restart that overlaps the old process costs no time.
@@ -47,14 +47,13 @@ pub(super) struct Ports {
 }
 
 impl Ports {
-    /// With `at_once`, a port that is taken is an error. Otherwise it is waited for.
+    /// With no cluster, a port that is taken is an error. Otherwise it is waited for.
     pub(super) fn new(
-        listen: &Listen,
-        at_once: bool,
+        Config { listen, nodes, .. }: &Config,
         reservations: &watch::Receiver<Reservations>,
     ) -> anyhow::Result<Self> {
         let port = |setting, address: SocketAddr, hint| {
-            let now = at_once || address.port() == 0;
+            let now = nodes.is_some() || address.port() == 0;
             // With port 0 this still finds an address that is not this host's.
             let listener =
                 Listener::bind(SocketAddr::new(address.ip(), if now { address.port() } else { 0 }), setting, hint)?;

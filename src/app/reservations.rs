@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference};
-use kube::{Api, Resource};
+use kube::Resource;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -56,17 +56,16 @@ pub(super) async fn follow_config_map(
     own_ports: [u16; 2],
     reservations: watch::Sender<Reservations>,
 ) {
-    let api = Api::<ConfigMap>::namespaced(cluster.client.clone(), &cluster.namespace);
     let source = format!("the ConfigMap {}/{CLOUDCORE}", cluster.namespace);
     let object = parking_lot::Mutex::new(None::<ObjectReference>);
-    let following = follow(api, only(CLOUDCORE), |update| match update {
-        Update::Put(_, map) => {
+    let following = follow(cluster.own::<ConfigMap>(), only(CLOUDCORE), |update| match update {
+        Update::Changed(_, Some(map)) => {
             *object.lock() = Some(map.object_ref(&()));
             publish(&reservations, &source, CloudcoreSettings::of(&map));
         }
         Update::Listed if reservations.borrow().is_none() => drop(reservations.send_replace(Some(BTreeMap::new()))),
         // A running cloudcore keeps its mounted copy, so a deletion frees nothing.
-        Update::Gone(_) | Update::Listed => {}
+        Update::Changed(_, None) | Update::Listed => {}
     });
     let reporting = async {
         let mut changes = reservations.subscribe();

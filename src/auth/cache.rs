@@ -76,7 +76,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn an_answer_is_fetched_once_kept_for_its_time_and_never_pushed_out() {
-        let (cache, fetches) = (ExpiringCache::new(1), AtomicU32::new(0));
+        let cache = ExpiringCache::new(1);
+        let fetches = AtomicU32::new(0);
         let get = |key| {
             cache.get([key; 32], async {
                 tokio::task::yield_now().await;

@@ -3,26 +3,26 @@
 //! A certificate names its node, and is shown before the caller has authenticated. So it goes only to peers that
 //! could dial a cloud node's kubelet anyway.
 
-use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
-use tracing::warn;
+use tokio::time::timeout;
 
 use super::cache::ExpiringCache;
 use super::turns::Turns;
 use super::{Access, Gatekeeper, Identity};
 use crate::config::Clients;
-use crate::nodes::{Directory, Pods};
-use crate::telemetry::Throttle;
+use crate::net::Recent;
+use crate::nodes::Directory;
+use crate::pods::Pods;
+use crate::telemetry::{Throttle, warn_throttled};
 use crate::wire::proxy::RELAY_AUDIENCE;
 use crate::wire::sha256;
 
 /// A relay's or a pod's address stays known for this long, which carries it through an outage of the API server.
+/// That server confirms each address, which bounds their number.
 const MEMORY: Duration = Duration::from_hours(1);
 const POD_LIFETIME: Duration = Duration::from_mins(5);
 /// Short, because a pod can dial before its address is in the API.
@@ -34,35 +34,20 @@ const LOOKUP_WAIT: Duration = Duration::from_secs(3);
 const RELAY_RIGHT: Access = Access { verb: "create", subresources: &["relay"] };
 const TOKEN_POD: &str = "authentication.kubernetes.io/pod-name";
 
+/// Tells the cloud's own callers and relays from outsiders.
 pub(crate) struct Insiders {
     directory: Arc<Directory>,
     address_ranges: Vec<IpNet>,
     relay_ranges: Vec<IpNet>,
     /// The addresses that have shown a relay's token. On an overlay network, a host dials pods from an address that
     /// its Node does not list.
-    proven_relays: Sightings,
+    proven_relays: Recent<IpAddr>,
     /// `None` with no cluster.
     pods: Option<Pods>,
     pod_addresses: ExpiringCache<bool>,
-    known_pods: Sightings,
+    known_pods: Recent<IpAddr>,
     lookups: Turns<Lane>,
     warnings: Throttle,
-}
-
-/// When each address was last confirmed, for up to `MEMORY`. The API server confirms each, which bounds their number.
-#[derive(Default)]
-struct Sightings(Mutex<HashMap<IpAddr, Instant>>);
-
-impl Sightings {
-    fn note(&self, ip: IpAddr) {
-        let mut seen = self.0.lock();
-        seen.retain(|_, when| when.elapsed() < MEMORY);
-        seen.insert(ip, Instant::now());
-    }
-
-    fn has(&self, ip: IpAddr, within: Duration) -> bool {
-        self.0.lock().get(&ip).is_some_and(|when| when.elapsed() < within)
-    }
 }
 
 /// Strangers cause look-ups too. Each lane has an allowance of its own for those that find nothing.
@@ -74,22 +59,24 @@ enum Lane {
 }
 
 impl Insiders {
+    /// Makes the check. Without `pods`, no address is looked up as a pod's.
     pub(crate) fn new(settings: &Clients, directory: Arc<Directory>, pods: Option<Pods>) -> Self {
         Self {
             directory,
             address_ranges: settings.address_ranges.clone(),
             relay_ranges: settings.relay_ranges.clone(),
-            proven_relays: Sightings::default(),
+            proven_relays: Recent::new(MEMORY),
             pods,
             pod_addresses: ExpiringCache::new(CACHED_PODS),
-            known_pods: Sightings::default(),
+            known_pods: Recent::new(MEMORY),
             lookups: Turns::new(2),
             warnings: Throttle::default(),
         }
     }
 
+    /// Says whether `ip` counts as a relay without showing a token.
     pub(crate) fn is_known_relay(&self, ip: IpAddr) -> bool {
-        self.is_relay_host(ip) || self.proven_relays.has(ip, MEMORY)
+        self.is_relay_host(ip) || self.proven_relays.age(&ip).is_some()
     }
 
     fn is_relay_host(&self, ip: IpAddr) -> bool {
@@ -100,10 +87,11 @@ impl Insiders {
         self.relay_ranges.iter().any(|range| range.contains(&ip))
     }
 
-    /// Whether a PROXY header from `ip` counts.
+    /// Says whether a PROXY header from `ip` counts.
     pub(crate) async fn is_relay(&self, ip: IpAddr, token: Option<&str>, gatekeeper: &Gatekeeper) -> bool {
         self.directory.completed().await;
-        if let Some(token) = token.filter(|_| !self.is_relay_host(ip) && !self.proven_relays.has(ip, MEMORY / 2))
+        let needs_proof = !self.is_relay_host(ip) && self.proven_relays.age(&ip).is_none_or(|age| age >= MEMORY / 2);
+        if let Some(token) = token.filter(|_| needs_proof)
             && Box::pin(self.is_relay_token(token, ip, gatekeeper)).await
         {
             self.proven_relays.note(ip);
@@ -111,8 +99,8 @@ impl Insiders {
         self.is_known_relay(ip)
     }
 
-    /// Whether a caller that a relay has seen at `ip` may be any pod. Network plugins give a pod its node's address
-    /// on the way to another node.
+    /// Says whether a caller that a relay has seen at `ip` may be any pod. Network plugins give a pod its node's
+    /// address on the way to another node.
     pub(crate) fn may_hide_a_pod(&self, ip: IpAddr) -> bool {
         self.directory.is_cloud_node_at(ip) && !self.is_in_relay_ranges(ip)
     }
@@ -132,6 +120,7 @@ impl Insiders {
         matches!(pods.node_of(namespace, pod).await, Ok(Some(node)) if self.directory.is_cloud_node(node.as_str()))
     }
 
+    /// Says whether a caller at `ip` is inside the cloud.
     pub(crate) async fn includes(&self, ip: IpAddr) -> bool {
         self.directory.completed().await;
         self.address_ranges.iter().any(|range| range.contains(&ip))
@@ -141,7 +130,7 @@ impl Insiders {
     }
 
     fn was_pod(&self, ip: IpAddr) -> bool {
-        self.known_pods.has(ip, MEMORY)
+        self.known_pods.age(&ip).is_some()
     }
 
     fn lane(&self, ip: IpAddr) -> Lane {
@@ -167,9 +156,7 @@ impl Insiders {
                 }
                 Ok(_) => (false, NO_POD_LIFETIME),
                 Err(error) => {
-                    if self.warnings.allow() {
-                        warn!("cannot find out whether {ip} is a pod's address: {error}");
-                    }
+                    warn_throttled!(self.warnings, "cannot find out whether {ip} is a pod's address: {error}");
                     (self.was_pod(ip), NO_POD_LIFETIME)
                 }
             }

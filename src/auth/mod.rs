@@ -2,26 +2,23 @@
 
 mod cache;
 mod insiders;
+mod permit;
 mod review;
 mod turns;
 
 use std::collections::{BTreeMap, HashSet};
-use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
+use derive_more::Display;
+pub(crate) use insiders::Insiders;
+pub(crate) use permit::{Permit, Revocation};
+pub(crate) use review::Reviewer;
 use serde::Serialize;
 
-pub(crate) use insiders::Insiders;
-pub(crate) use review::Reviewer;
-
-use crate::telemetry::printable;
 use crate::wire::NodeName;
 
-/// An open stream's right is looked up this often, which the cache mostly answers.
-const RECHECK_EVERY: Duration = Duration::from_secs(10);
-
+/// An authenticated user.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub(crate) struct Identity {
     pub name: String,
@@ -31,16 +28,11 @@ pub(crate) struct Identity {
 }
 
 /// A verb on any one of some subresources of `nodes`, tried in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[display("{verb} nodes/{}", subresources.join(" or nodes/"))]
 pub struct Access {
     pub verb: &'static str,
     pub subresources: &'static [&'static str],
-}
-
-impl fmt::Display for Access {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} nodes/{}", self.verb, self.subresources.join(" or nodes/"))
-    }
 }
 
 /// What a request is for on its node.
@@ -51,30 +43,7 @@ pub enum Target {
     PodPort { namespace: String, name: String, port: u16 },
 }
 
-/// Proof that a caller may reach a target on a node. Only this module makes one.
-#[derive(Clone, Debug)]
-pub(crate) struct Permit {
-    node: NodeName,
-    target: Target,
-    caller: Arc<Identity>,
-    access: Access,
-}
-
-impl Permit {
-    pub(crate) fn node(&self) -> &NodeName {
-        &self.node
-    }
-
-    pub(crate) fn user(&self) -> &str {
-        &self.caller.name
-    }
-
-    pub(crate) fn target(&self) -> &Target {
-        &self.target
-    }
-}
-
-/// There is no answer from the API server, so nothing is allowed.
+/// Why a review has no result. There is no answer from the API server, so nothing is allowed.
 #[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum ReviewFailed {
     #[error("{0}")]
@@ -83,6 +52,7 @@ pub(crate) enum ReviewFailed {
     Crowded(IpAddr),
 }
 
+/// Authenticates and authorizes callers, by asking the API server or by the settings alone.
 pub(crate) enum Gatekeeper {
     /// With no cluster: these common names may do everything, and nobody else anything.
     Subjects(HashSet<String>),
@@ -90,6 +60,7 @@ pub(crate) enum Gatekeeper {
 }
 
 impl Gatekeeper {
+    /// Returns the user behind a bearer token, or `None` if the token is not valid.
     pub(crate) async fn identify_token(
         &self,
         token: &str,
@@ -101,29 +72,7 @@ impl Gatekeeper {
         }
     }
 
-    pub(crate) async fn authorize(
-        &self,
-        caller: &Arc<Identity>,
-        access: Access,
-        node: NodeName,
-        target: Target,
-    ) -> Result<Option<Permit>, ReviewFailed> {
-        let is_allowed = self.allows(caller, access, Some(&node)).await?;
-        Ok(is_allowed.then(|| Permit { node, target, caller: caller.clone(), access }))
-    }
-
-    /// Resolves, with the reason, once the right behind `permit` is gone. An API server that is
-    /// away revokes nothing.
-    pub(crate) async fn revocation(&self, permit: &Permit) -> String {
-        let Permit { node, caller, access, .. } = permit;
-        loop {
-            tokio::time::sleep(RECHECK_EVERY).await;
-            if matches!(Box::pin(self.allows(caller, *access, Some(node))).await, Ok(false)) {
-                return format!("user \"{}\" may no longer {access} here", printable(&caller.name));
-            }
-        }
-    }
-
+    /// Says whether a caller has `access` to every node.
     pub(crate) async fn allows_on_all_nodes(&self, caller: &Identity, access: Access) -> Result<bool, ReviewFailed> {
         self.allows(caller, access, None).await
     }

@@ -14,14 +14,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
-use tracing::warn;
 
 use super::cache::{ExpiringCache, Key};
 use super::turns::Turns;
 use super::{Access, Identity, ReviewFailed};
+use crate::config::Clients;
 use crate::kube::call_retrying;
 use crate::net::Places;
-use crate::telemetry::{Throttle, printable};
+use crate::telemetry::{Throttle, printable, warn_throttled};
 use crate::wire::{NodeName, sha256};
 
 const TOKEN_LIFETIME: Duration = Duration::from_mins(2);
@@ -41,6 +41,7 @@ const REVIEWS_PER_SOURCE: usize = 4;
 const REVIEWS_PER_USER: usize = 24;
 const TURN_WAIT: Duration = Duration::from_secs(10);
 
+/// Asks the API server about tokens and rights, and caches its answers.
 pub(crate) struct Reviewer {
     client: Client,
     /// Without this, a right to all nodes is enough, although an authorizer may still deny one of them.
@@ -73,10 +74,11 @@ impl Question<'_> {
 }
 
 impl Reviewer {
-    pub(crate) fn new(client: Client, reviews_each_node: bool) -> Self {
+    /// Makes a reviewer with empty caches.
+    pub(crate) fn new(client: Client, settings: &Clients) -> Self {
         Self {
             client,
-            reviews_each_node,
+            reviews_each_node: settings.review_each_node,
             tokens: ExpiringCache::new(CACHED_TOKENS),
             decisions: ExpiringCache::new(CACHED_DECISIONS),
             waiting_tokens: Places::new(WAITING_TOKENS),
@@ -205,9 +207,7 @@ impl Reviewer {
     }
 
     fn failure(&self, reason: String) -> ReviewFailed {
-        if self.warnings.allow() {
-            warn!("{reason}");
-        }
+        warn_throttled!(self.warnings, "{reason}");
         ReviewFailed::Unanswered(reason.into())
     }
 }
@@ -222,12 +222,13 @@ fn lifetime(granted: Option<bool>, if_granted: Duration) -> Duration {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+    use std::sync::atomic::AtomicU16;
+    use std::sync::atomic::Ordering::Relaxed;
 
     use tokio::time::timeout;
 
     use super::*;
-    use crate::auth::{Gatekeeper, Target};
+    use crate::auth::{Gatekeeper, Revocation, Target};
 
     #[tokio::test(start_paused = true)]
     async fn a_revoked_right_is_noticed_within_five_minutes_and_an_outage_revokes_nothing() {
@@ -238,19 +239,21 @@ mod tests {
             let body = kube::client::Body::from(review.to_string().into_bytes());
             http::Response::builder().status(if verdict == 403 { 200 } else { verdict }).body(body)
         });
-        let gatekeeper = Gatekeeper::Cluster(Box::new(Reviewer::new(Client::new(api_server, "default"), false)));
-        let (caller, access) = (Arc::default(), Access { verb: "get", subresources: &["proxy"] });
-        let authorize =
-            async |node: &str| gatekeeper.authorize(&caller, access, node.parse().unwrap(), Target::Kubelet).await;
+        let reviewer = Reviewer::new(Client::new(api_server, "default"), &Clients::default());
+        let gatekeeper = Arc::new(Gatekeeper::Cluster(Box::new(reviewer)));
+        let access = Access { verb: "get", subresources: &["proxy"] };
+        let authorize = async |node: &str| {
+            gatekeeper.authorize(Arc::default(), access, node.parse().unwrap(), Target::Kubelet).await
+        };
 
         let permit = authorize("a").await.unwrap().unwrap();
         for verdict in [500, 200] {
             VERDICT.store(verdict, Relaxed);
-            assert!(timeout(Duration::from_mins(20), gatekeeper.revocation(&permit)).await.is_err());
+            assert!(timeout(Duration::from_mins(20), permit.revoked()).await.is_err());
         }
         let permit = authorize("b").await.unwrap().unwrap();
         VERDICT.store(403, Relaxed);
-        let reason = timeout(Duration::from_mins(5), gatekeeper.revocation(&permit)).await.unwrap();
-        assert!(reason.contains("may no longer get nodes/proxy"));
+        let revocation = timeout(Duration::from_mins(5), permit.revoked()).await.unwrap();
+        assert_eq!(revocation, Revocation::RightLost { user: String::new(), access });
     }
 }

@@ -46,7 +46,8 @@ impl<Party: Eq + Hash> Turns<Party> {
     }
 
     fn account(&self, party: Party) -> Arc<Account> {
-        let ((accounts, next_sweep), now) = (&mut *self.accounts.lock(), Instant::now());
+        let (accounts, next_sweep) = &mut *self.accounts.lock();
+        let now = Instant::now();
         if now >= *next_sweep {
             accounts.retain(|_, account| Arc::strong_count(account) > 1 || *account.paid_until.lock() > now);
             *next_sweep = now + SWEEP_EVERY;

@@ -9,9 +9,10 @@ use tracing::info;
 
 use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_SERVING_SIGNER, Log};
 use crate::kube::{CLOUDCORE, Cluster};
-use crate::nodes::{Directory, NamePolicy, TunnelPorts, feed_directory};
+use crate::nodes::{Directory, NamePolicy};
 use crate::pki::{ApprovalPolicy, approve_forever};
 use crate::telemetry::init_logging;
+use crate::watches::{TunnelPorts, feed_directory};
 
 /// Approve or deny the gateway's certificate requests, under a separate account
 #[derive(clap::Args)]

@@ -102,7 +102,8 @@ fn say(text: impl std::fmt::Display) {
 
 /// Resolves on SIGTERM or SIGINT. Both are caught from this call on.
 fn termination() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

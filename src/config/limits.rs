@@ -4,72 +4,68 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use serde::Deserialize;
+use smart_default::SmartDefault;
 
 use super::units::{Size, count, duration};
 
-#[derive(Clone, Debug, Deserialize)]
+/// The section `limits` of the settings.
+#[derive(Clone, Debug, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Limits {
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(10))]
     pub handshake: Duration,
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(10))]
     pub request_head: Duration,
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(90))]
     pub idle: Duration,
+    #[default(Size::kib(512))]
     pub request_head_size: Size,
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(30))]
     pub first_byte: Duration,
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(25))]
     pub tunnel_silence: Duration,
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_mins(10))]
     pub caller_silence: Duration,
+    #[default(Size::kib(1 << 10))]
     pub tunnel_message: Size,
     #[serde(deserialize_with = "count")]
+    #[default(256)]
     pub streams_per_node: usize,
     #[serde(deserialize_with = "count")]
+    #[default(256)]
     pub reach_streams_per_node: usize,
+    #[default(Size::kib(256))]
     pub stream_buffer: Size,
+    #[default(Size::kib(1 << 20))]
     pub spool_per_stream: Size,
+    #[default(Size::kib(4 << 20))]
     pub spool_total: Size,
     #[serde(deserialize_with = "count")]
+    #[default(8000)]
     pub fleet_addresses: usize,
     #[serde(deserialize_with = "count")]
+    #[default(1024)]
     pub unauthenticated_connections: usize,
     #[serde(deserialize_with = "count")]
+    #[default(16_384)]
     pub connections: usize,
     #[serde(deserialize_with = "count")]
+    #[default(16_384)]
     pub reach_connections: usize,
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(10))]
     pub drain: Duration,
 }
 
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            handshake: Duration::from_secs(10),
-            request_head: Duration::from_secs(10),
-            idle: Duration::from_secs(90),
-            request_head_size: Size::kib(512),
-            first_byte: Duration::from_secs(30),
-            tunnel_silence: Duration::from_secs(25),
-            caller_silence: Duration::from_mins(10),
-            tunnel_message: Size::kib(1 << 10),
-            streams_per_node: 256,
-            reach_streams_per_node: 256,
-            stream_buffer: Size::kib(256),
-            spool_per_stream: Size::kib(1 << 20),
-            spool_total: Size::kib(4 << 20),
-            fleet_addresses: 8000,
-            unauthenticated_connections: 1024,
-            connections: 16_384,
-            reach_connections: 16_384,
-            drain: Duration::from_secs(25),
-        }
-    }
-}
-
 impl Limits {
-    /// This also covers reading the next head, so it is never shorter than `requestHead`.
+    /// Returns how long a connection may wait for its next request. This also covers reading the next head, so it is
+    /// never shorter than `requestHead`.
     pub fn between_requests(&self) -> Duration {
         self.idle.max(self.request_head)
     }

@@ -5,11 +5,11 @@ mod schema;
 mod units;
 
 use std::collections::HashSet;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-
 pub(crate) use limits::Limits;
 pub use schema::*;
 pub(crate) use units::{Port, PortRange, Size, address_range};
@@ -19,7 +19,7 @@ const MIN_CSR_LIFETIME: Duration = Duration::from_mins(10);
 const MAX_LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
 
 impl Config {
-    /// With no file, every setting has its default.
+    /// Reads the settings file. With no file, every setting has its default.
     pub fn load(path: Option<&Path>) -> anyhow::Result<Self> {
         let Some(path) = path else { return Ok(Self::default()) };
         let bytes = std::fs::read(path)
@@ -29,6 +29,7 @@ impl Config {
         Ok(config)
     }
 
+    /// Reads settings from YAML, and checks the rules between them.
     pub fn parse(yaml: &[u8]) -> anyhow::Result<Self> {
         ensure!(!yaml.is_empty(), "the file is empty; for the defaults, leave out --config");
         let config = read(yaml).map_err(|error| {
@@ -43,12 +44,25 @@ impl Config {
         Ok(config)
     }
 
+    /// Returns the folder that holds certificates across restarts.
     pub fn state_dir(&self) -> PathBuf {
         self.state_dir.clone().unwrap_or_else(|| "/var/lib/edgegate".into())
     }
 
+    /// Returns the folder for what slow callers have not read yet.
     pub fn spool_dir(&self) -> PathBuf {
         self.spool_dir.clone().or_else(|| self.state_dir.clone()).unwrap_or_else(std::env::temp_dir)
+    }
+
+    /// Says whether there is a fleet certificate. Where relays steer, they also tell which node was dialled.
+    pub fn has_fleet_certificate(&self) -> bool {
+        self.certificates.fleet.unwrap_or(!self.cluster.steered)
+    }
+
+    /// Returns the kubelet ports for nodes that share an address. Only a relay leads them to a gateway.
+    pub fn shared_address_ports(&self) -> Option<RangeInclusive<u16>> {
+        let given = self.shared_address_ports.clone().map(|range| range.0);
+        given.or(self.cluster.steered.then_some(10400..=19999))
     }
 
     fn validate(&self) -> anyhow::Result<()> {
@@ -120,6 +134,7 @@ impl Config {
 }
 
 impl Issuer {
+    /// Returns how long a new certificate is valid.
     pub fn lifetime(&self) -> Duration {
         self.lifetime.unwrap_or(match self.kind {
             IssuerKind::Ca => Duration::from_hours(24),
@@ -127,7 +142,7 @@ impl Issuer {
         })
     }
 
-    /// The certificate and key of a `ca` issuer.
+    /// Returns the certificate and key of a `ca` issuer.
     pub fn ca_files(&self) -> Option<(&Path, &Path)> {
         Some((self.cert_file.as_deref()?, self.key_file.as_deref()?))
     }
@@ -275,7 +290,23 @@ mod tests {
             let config = Config::parse(&saved).unwrap();
             assert_eq!((config.state_dir(), config.limits.stream_buffer.bytes()), ("/state".into(), 1 << 20));
         }
-        assert!(Config::parse(b"# nothing but a comment\n").unwrap().certificates.fleet);
-        assert!(Config::parse(b"certificates:\n  # fleet: false\n").unwrap().certificates.fleet);
+        assert!(Config::parse(b"# nothing but a comment\n").unwrap().has_fleet_certificate());
+        assert!(Config::parse(b"certificates:\n  # fleet: false\n").unwrap().has_fleet_certificate());
+    }
+
+    #[test]
+    fn steering_relays_turn_the_fleet_certificate_off_and_shared_ports_on() {
+        let steered = "cluster: {gatewayService: edgegate, steered: true}";
+        for (yaml, expected) in [
+            ("log: {}".into(), (true, None)),
+            (steered.into(), (false, Some(10400..=19999))),
+            (
+                format!("{steered}\ncertificates: {{fleet: true}}\nsharedAddressPorts: 10400-10499"),
+                (true, Some(10400..=10499)),
+            ),
+        ] {
+            let config = Config::parse(String::as_bytes(&yaml)).unwrap();
+            assert_eq!((config.has_fleet_certificate(), config.shared_address_ports()), expected, "{yaml}");
+        }
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
+use smart_default::SmartDefault;
 
 use super::{Limits, Port, PortRange, units};
 use crate::wire::NodeName;
@@ -20,6 +21,7 @@ pub(crate) const STANDARD_KUBELET_PORT: u16 = 10250;
 pub(crate) const KUBEEDGE_NAMESPACE: &str = "kubeedge";
 pub(crate) const KUBELET_SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 
+/// The gateway's settings.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Config {
@@ -41,7 +43,7 @@ pub struct Config {
     pub reach: Reach,
     pub state_dir: Option<PathBuf>,
     pub spool_dir: Option<PathBuf>,
-    pub shared_address_ports: Option<PortRange>,
+    pub(super) shared_address_ports: Option<PortRange>,
     #[serde(deserialize_with = "section")]
     pub listen: Listen,
     #[serde(deserialize_with = "section")]
@@ -57,6 +59,7 @@ fn section<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserialize
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
+/// A node that the settings list, for use without a cluster.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct StaticNode {
@@ -65,9 +68,11 @@ pub struct StaticNode {
     pub addresses: Vec<String>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+/// How to reach the cluster, and where KubeEdge is in it.
+#[derive(Clone, Debug, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Cluster {
+    #[default(KUBEEDGE_NAMESPACE.into())]
     pub namespace: String,
     pub kubelet_port: Option<Port>,
     pub advertise_address: Option<IpAddr>,
@@ -77,79 +82,56 @@ pub struct Cluster {
     pub cloudcore_config_file: Option<PathBuf>,
 }
 
-impl Default for Cluster {
-    fn default() -> Self {
-        Self {
-            namespace: KUBEEDGE_NAMESPACE.into(),
-            kubelet_port: None,
-            advertise_address: None,
-            gateway_service: None,
-            steered: false,
-            cloudcore_config_file: None,
-        }
-    }
-}
-
-#[derive(Clone, Debug, Deserialize)]
+/// Who signs serving certificates.
+#[derive(Clone, Debug, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Issuer {
     #[serde(deserialize_with = "units::choice")]
+    #[default(IssuerKind::Csr)]
     pub kind: IssuerKind,
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
     #[serde(deserialize_with = "units::optional_duration")]
     pub lifetime: Option<Duration>,
+    #[default(KUBELET_SERVING_SIGNER.into())]
     pub signer_name: String,
     #[serde(deserialize_with = "units::choice")]
+    #[default(Approve::Internal)]
     pub approve: Approve,
 }
 
-impl Default for Issuer {
-    fn default() -> Self {
-        Self {
-            kind: IssuerKind::Csr,
-            cert_file: None,
-            key_file: None,
-            lifetime: None,
-            signer_name: KUBELET_SERVING_SIGNER.into(),
-            approve: Approve::Internal,
-        }
-    }
-}
-
+/// The ways of getting a certificate signed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum IssuerKind {
     Csr,
     Ca,
 }
 
+/// Who approves the gateway's certificate signing requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Approve {
     Internal,
     External,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+/// Which names may go into certificates.
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Certificates {
-    #[serde(deserialize_with = "units::switch")]
-    pub fleet: bool,
+    #[serde(deserialize_with = "units::optional_switch")]
+    pub(super) fleet: Option<bool>,
     #[serde(deserialize_with = "units::ranges")]
     pub address_ranges: Vec<IpNet>,
 }
 
-impl Default for Certificates {
-    fn default() -> Self {
-        Self { fleet: true, address_ranges: Vec::new() }
-    }
-}
-
-#[derive(Clone, Debug, Deserialize)]
+/// How callers are authenticated and authorized.
+#[derive(Clone, Debug, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Clients {
     pub ca_file: Option<PathBuf>,
     pub allowed_subjects: Vec<String>,
     #[serde(deserialize_with = "units::switch")]
+    #[default(true)]
     pub review_each_node: bool,
     #[serde(deserialize_with = "units::ranges")]
     pub address_ranges: Vec<IpNet>,
@@ -157,18 +139,7 @@ pub struct Clients {
     pub relay_ranges: Vec<IpNet>,
 }
 
-impl Default for Clients {
-    fn default() -> Self {
-        Self {
-            ca_file: None,
-            allowed_subjects: Vec::new(),
-            review_each_node: true,
-            address_ranges: Vec::new(),
-            relay_ranges: Vec::new(),
-        }
-    }
-}
-
+/// The TLS of the port that edges dial.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Tunnel {
@@ -181,6 +152,7 @@ pub struct Tunnel {
     pub self_signed: bool,
 }
 
+/// What the gateway assumes about edged, the kubelet inside edgecore.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Edge {
@@ -193,12 +165,13 @@ pub struct Edge {
 }
 
 impl Edge {
-    /// Where edged listens on the node's own loopback.
+    /// Returns where edged listens on the node's own loopback.
     pub fn port_of(&self, node: &NodeName) -> u16 {
         self.port_by_node.get(node).copied().or(self.port).map_or(EDGED_PORT, Port::get)
     }
 }
 
+/// Which other ports of a node, and of its pods, may be reached.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Reach {
@@ -208,30 +181,25 @@ pub struct Reach {
     pub pods: bool,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+/// The addresses that the gateway listens on.
+#[derive(Clone, Copy, Debug, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Listen {
     #[serde(deserialize_with = "units::public_address")]
+    #[default((Ipv6Addr::UNSPECIFIED, KUBELET_PORT).into())]
     pub kubelet: SocketAddr,
     #[serde(deserialize_with = "units::public_address")]
+    #[default((Ipv6Addr::UNSPECIFIED, TUNNEL_PORT).into())]
     pub tunnel: SocketAddr,
     #[serde(deserialize_with = "units::private_address")]
+    #[default((Ipv4Addr::LOCALHOST, 10005).into())]
     pub admin: SocketAddr,
     #[serde(deserialize_with = "units::public_address")]
+    #[default((Ipv6Addr::UNSPECIFIED, 10006).into())]
     pub health: SocketAddr,
 }
 
-impl Default for Listen {
-    fn default() -> Self {
-        Self {
-            kubelet: (Ipv6Addr::UNSPECIFIED, KUBELET_PORT).into(),
-            tunnel: (Ipv6Addr::UNSPECIFIED, TUNNEL_PORT).into(),
-            admin: (Ipv4Addr::LOCALHOST, 10005).into(),
-            health: (Ipv6Addr::UNSPECIFIED, 10006).into(),
-        }
-    }
-}
-
+/// The gateway's own log.
 #[derive(Clone, Copy, Debug, Default, Deserialize, clap::Args)]
 #[serde(default, deny_unknown_fields)]
 pub struct Log {
@@ -245,6 +213,7 @@ pub struct Log {
     pub level: LogLevel,
 }
 
+/// The form of a log line.
 #[derive(Clone, Copy, Debug, Default, clap::ValueEnum)]
 pub enum LogFormat {
     #[default]
@@ -252,6 +221,7 @@ pub enum LogFormat {
     Json,
 }
 
+/// The least severe level that is logged.
 #[derive(Clone, Copy, Debug, Default, clap::ValueEnum)]
 pub enum LogLevel {
     Error,
@@ -262,20 +232,17 @@ pub enum LogLevel {
     Debug,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+/// The audit log.
+#[derive(Clone, Debug, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Audit {
     #[serde(deserialize_with = "units::switch")]
+    #[default(true)]
     pub enabled: bool,
     pub file: Option<PathBuf>,
     #[serde(deserialize_with = "units::switch")]
     pub exec_arguments: bool,
     #[serde(deserialize_with = "units::switch")]
+    #[default(true)]
     pub starts: bool,
-}
-
-impl Default for Audit {
-    fn default() -> Self {
-        Self { enabled: true, file: None, exec_arguments: false, starts: false }
-    }
 }

@@ -32,6 +32,10 @@ pub(super) fn switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool,
     }
 }
 
+pub(super) fn optional_switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<bool>, D::Error> {
+    switch(deserializer).map(Some)
+}
+
 /// One of an enum's words, in any case.
 pub(super) fn choice<'de, D: Deserializer<'de>, T: ValueEnum>(deserializer: D) -> Result<T, D::Error> {
     let text = String::deserialize(deserializer)?;
@@ -75,6 +79,7 @@ pub(super) fn ports<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u1
     texts.map(|text| Port::try_from(text).map(Port::get).map_err(D::Error::custom)).collect()
 }
 
+/// Reads a range of addresses, such as `10.0.0.0/8`.
 pub(crate) fn address_range(text: &str) -> Result<IpNet, String> {
     (text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from)))
         .ok_or_else(|| format!("{text:?} is not a CIDR range, such as 192.168.0.0/16"))
@@ -103,11 +108,13 @@ fn listen_address(text: &str, default: IpAddr) -> Result<SocketAddr, String> {
     })
 }
 
+/// A TCP port other than 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Port(NonZeroU16);
 
 impl Port {
+    /// Returns the port's number.
     pub fn get(self) -> u16 {
         self.0.get()
     }
@@ -127,14 +134,17 @@ impl TryFrom<String> for Port {
 pub struct Size(u64);
 
 impl Size {
+    /// Makes a size from kibibytes.
     pub const fn kib(count: u64) -> Self {
         Self(count << 10)
     }
 
+    /// Returns the size in bytes.
     pub fn bytes(self) -> u64 {
         self.0
     }
 
+    /// Returns the size in bytes, as the length of a buffer.
     pub fn in_memory(self) -> usize {
         usize::try_from(self.0).unwrap_or(usize::MAX)
     }
@@ -164,10 +174,10 @@ impl fmt::Display for Size {
     }
 }
 
-/// Written as `10400-10499`; never empty.
+/// A range of ports that is never empty, written as `10400-10499`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct PortRange(pub RangeInclusive<u16>);
+pub(crate) struct PortRange(pub RangeInclusive<u16>);
 
 impl FromStr for PortRange {
     type Err = String;

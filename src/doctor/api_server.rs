@@ -9,10 +9,12 @@ use kube::api::ListParams;
 
 use crate::kube::{Cluster, call, proxy_for};
 
+/// The API server's arguments and environment.
+#[derive(Default)]
 pub(super) struct ApiServerProcess {
-    arguments: Vec<String>,
+    pub arguments: Vec<String>,
     /// `None` if it cannot be seen.
-    environment: Option<HashMap<String, String>>,
+    pub environment: Option<HashMap<String, String>>,
 }
 
 impl ApiServerProcess {
@@ -50,10 +52,6 @@ impl ApiServerProcess {
             .rev()
             .find_map(|argument| argument.strip_prefix(name)?.strip_prefix('='))
             .unwrap_or_default()
-    }
-
-    pub(super) fn shows_environment(&self) -> bool {
-        self.environment.is_some()
     }
 
     /// The host of the proxy through which it dials `kubelet`. The rest of the proxy's URL may hold a password.

@@ -6,15 +6,15 @@ use http::Request;
 use http::header::{CONNECTION, UPGRADE};
 use http::request::Builder;
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 use kube::api::ListParams;
-use kube::{Api, ResourceExt};
 use tokio::time::timeout;
 
 use super::symptom::Symptom;
 use crate::kube::{Cluster, call};
-use crate::net::read_text;
 use crate::telemetry::printable;
 
+/// How the API server's request to a node ended.
 pub(super) struct Attempt {
     /// `None` with no answer in time.
     pub symptom: Option<Symptom>,
@@ -41,18 +41,21 @@ impl Attempt {
     /// The right to a node's proxy is a shell on it, so `helm test` does without, and asks for no lines of a log.
     async fn by_log(cluster: &Cluster, node: &str, patience: Duration) -> Option<Self> {
         let running = ListParams::default().fields(&format!("spec.nodeName={node},status.phase=Running")).limit(1);
-        let Some(pod) = call(Api::<Pod>::all(cluster.client.clone()).list(&running)).await.ok()?.items.pop() else {
+        let Some(pod) = call(cluster.all::<Pod>().list(&running)).await.ok()?.items.pop() else {
             return Some(Self { symptom: Some(Symptom::NoPodToTry), answer: String::new() });
         };
-        let (namespace, name, container) = (pod.namespace()?, pod.name_any(), &pod.spec?.containers.pop()?.name);
-        let log = format!("/api/v1/namespaces/{namespace}/pods/{name}/log?container={container}&tailLines=0");
+        let container = &pod.spec.as_ref()?.containers.last()?.name;
+        let log = format!(
+            "/api/v1/namespaces/{}/pods/{}/log?container={container}&tailLines=0",
+            pod.namespace()?,
+            pod.name_any()
+        );
         Some(ask(cluster, Request::get(log), patience).await)
     }
 }
 
 async fn ask(cluster: &Cluster, request: Builder, patience: Duration) -> Attempt {
-    let asking = async { read_text(cluster.client.send(request.body(kube::client::Body::empty())?).await?).await };
-    let (symptom, answer) = match timeout(patience, asking).await {
+    let (symptom, answer) = match timeout(patience, cluster.fetch(request)).await {
         Ok(Ok((status, body))) => {
             let message = serde_json::from_str::<kube::core::Status>(&body).map_or(body, kubelets_words);
             (Some(Symptom::of(status, &message)), printable(message.trim()))

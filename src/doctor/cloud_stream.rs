@@ -37,7 +37,7 @@ impl OpenCloudStream {
     }
 }
 
-/// Whether anything but a gateway shows a certificate at a tunnel port. A gateway hangs up on `PROBE_NAME`.
+/// Says whether anything but a gateway shows a certificate at a tunnel port. A gateway hangs up on `PROBE_NAME`.
 pub(crate) async fn cloud_stream_answers(tunnel_port: SocketAddr) -> bool {
     let probing = async { handshake(TcpStream::connect(tunnel_port).await?, ServerName::try_from(PROBE_NAME)?).await };
     matches!(timeout(PATIENCE, probing).await, Ok(Ok(_)))

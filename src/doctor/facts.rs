@@ -1,12 +1,14 @@
 //! Everything that `doctor` looks at. What it may not read is `None`.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, SystemTime};
 
+use futures::future::join_all;
 use http::Request;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Csr;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{self as core, ConfigMap, ServiceAccount};
+use k8s_openapi::api::core::v1::{self as core, ConfigMap, Pod, ServiceAccount};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
@@ -14,17 +16,19 @@ use kube::{Api, ResourceExt};
 
 use super::api_server::ApiServerProcess;
 use super::attempt::Attempt;
+use super::cloud_stream::OpenCloudStream;
 use super::local::Rules;
+use super::pod_health::{PodHealth, unready_reason};
 use super::probe::Probe;
-use super::setup::SetupFacts;
 use super::symptom::Symptom;
-use super::workloads::{GATEWAY, Workloads, address_of, addresses_of};
+use super::workloads::{GATEWAY, Workloads, is_running};
 use super::{Doctor, rights};
-use crate::config::EDGED_PORT;
-use crate::kube::{CLOUDCORE, Cluster, call};
+use crate::config::{Config, EDGED_PORT};
+use crate::kube::{CLOUDCORE, Cluster, StreamPorts, addresses_of, call, pod_ips};
 use crate::net::is_local_address;
-use crate::nodes::{Holder, Node, RECORD_NAME, TunnelPorts, edge_node, parse_record};
-use crate::pki::{MANAGED_BY, condition};
+use crate::nodes::Node;
+use crate::pki::{MANAGED_BY, Summary, condition};
+use crate::watches::{RECORD_NAME, TunnelPorts, edge_node, parse_record};
 use crate::wire::Address;
 
 /// Longer than the API server waits for a handshake.
@@ -32,12 +36,27 @@ const ATTEMPT: Duration = Duration::from_secs(12);
 /// A certificate request of this age counts as stuck.
 const PENDING_AFTER_SECONDS: i64 = 3;
 
+/// What holds for the whole cluster.
+#[derive(Default)]
 pub(super) struct ClusterFacts {
-    /// `Err` says why the workloads cannot be read.
-    pub setup: Result<SetupFacts, String>,
-    /// With the chart, its gateways take the record's place.
+    /// Why the workloads cannot be read. They are then empty.
+    pub unreadable: Option<String>,
+    pub workloads: Workloads,
+    /// The edge nodes that are examined.
+    pub edges: Vec<core::Node>,
+    /// The gateway's settings, or the defaults where those cannot be seen.
+    pub settings: Config,
+    /// The addresses in KubeEdge's `tunnelport` record and those of cloudcore's pods.
+    pub cloudcore_addresses: BTreeSet<IpAddr>,
+    pub open_cloud_streams: Vec<OpenCloudStream>,
+    pub cloudcores: Vec<PodHealth>,
+    pub gateways: Vec<PodHealth>,
+    pub relays: Vec<PodHealth>,
+    /// A gateway's pod, and what its `/readyz` says.
+    pub unready: Option<(String, String)>,
+    /// KubeEdge's `tunnelport` record. With the chart, its gateways take the record's place.
     pub record: Option<TunnelPorts>,
-    pub api_addresses: Vec<IpAddr>,
+    pub api_addresses: BTreeSet<IpAddr>,
     /// How far this host's clock is ahead of the API server's, in seconds.
     pub clock_ahead: Option<i64>,
     pub is_on_api_host: bool,
@@ -45,65 +64,89 @@ pub(super) struct ClusterFacts {
     pub rules: Option<Rules>,
     pub gateway_user: String,
     pub missing_rights: Option<Vec<String>>,
-    /// The name of one of our requests that has no certificate, and whether it is approved.
-    pub pending_request: Option<(String, bool)>,
+    pub pending_request: Option<PendingRequest>,
+    /// Whether the API server gets no connection to one of the nodes.
+    pub cannot_connect: bool,
+}
+
+/// One of our CertificateSigningRequests that has no certificate, by name.
+pub(super) enum PendingRequest {
+    Unapproved(String),
+    Unsigned(String),
 }
 
 impl ClusterFacts {
-    pub(super) async fn gather(doctor: &Doctor, edges: &[core::Node]) -> Self {
+    pub(super) async fn gather(doctor: &Doctor, edges: Vec<core::Node>) -> Self {
         let cluster = &doctor.cluster;
-        let client = || cluster.client.clone();
-        let record = call(Api::<ConfigMap>::namespaced(client(), &cluster.namespace).get_opt(RECORD_NAME)).await.ok();
-        let record = record.map(|map| map.and_then(|map| parse_record(&map).ok()).unwrap_or_default());
-        let setup = match Box::pin(Workloads::read(cluster)).await {
-            Ok(workloads) => {
-                Ok(Box::pin(SetupFacts::gather(cluster, workloads, &record.clone().unwrap_or_default(), edges)).await)
-            }
-            Err(error) => Err(error.to_string()),
+        let mut facts = match Box::pin(Workloads::read(cluster)).await {
+            Ok(workloads) => Self { workloads, edges, ..Self::default() },
+            Err(error) => Self { unreadable: Some(error.to_string()), edges, ..Self::default() },
         };
-        let workloads = setup.as_ref().ok().map(|setup| &setup.workloads);
-        let chart = workloads.filter(|workloads| workloads.chart.is_some());
-        let record = match chart {
-            Some(chart) => Some(chart.gateway_pods().filter_map(address_of).map(|ip| (ip, EDGED_PORT)).collect()),
-            None => record,
+        let settings = facts.workloads.settings().and_then(Result::ok);
+        let account = if facts.has_chart() { GATEWAY } else { CLOUDCORE };
+        facts.gateway_user = doctor.gateway_user.clone().unwrap_or_else(|| cluster.service_account(account));
+        if doctor.gateway_user.is_some() || call(cluster.own::<ServiceAccount>().get(account)).await.is_ok() {
+            facts.missing_rights = rights::missing(cluster, &facts.gateway_user, settings.as_ref()).await.ok();
+        }
+        facts.settings = settings.unwrap_or_default();
+        facts.clock_ahead = clock_ahead(cluster).await;
+        facts.pending_request = pending_request(cluster, facts.clock_ahead.unwrap_or(0)).await;
+        Box::pin(facts.look_at_pods(cluster)).await;
+        Box::pin(facts.look_at_cloudcores(cluster)).await;
+        Box::pin(facts.look_at_api_server(cluster)).await;
+        facts
+    }
+
+    async fn look_at_pods(&mut self, cluster: &Cluster) {
+        let health =
+            |pods, container| join_all(<[Pod]>::iter(pods).map(move |pod| PodHealth::gather(cluster, pod, container)));
+        self.cloudcores = health(&self.workloads.cloudcore_pods, CLOUDCORE).await;
+        self.gateways = health(&self.workloads.gateway_pods, GATEWAY).await;
+        self.relays = health(&self.workloads.relay_pods, "relay").await;
+        let port = self.settings.listen.health.port();
+        let running = self.workloads.gateway_pods.iter().filter(|pod| is_running(pod, GATEWAY));
+        let reasons = running.map(async |pod| Some((pod.name_any(), unready_reason(cluster, pod, port).await?)));
+        self.unready = join_all(reasons).await.into_iter().flatten().next();
+    }
+
+    async fn look_at_cloudcores(&mut self, cluster: &Cluster) {
+        let record = call(cluster.own::<ConfigMap>().get_opt(RECORD_NAME)).await.ok();
+        self.record = record.map(|map| map.and_then(|map| parse_record(&map).ok()).unwrap_or_default());
+        let addresses = |pods: &[Pod]| pods.iter().filter_map(|pod| pod_ips(pod).next()).collect::<BTreeSet<_>>();
+        self.cloudcore_addresses = addresses(&self.workloads.cloudcore_pods);
+        self.cloudcore_addresses.extend(self.record.iter().flat_map(TunnelPorts::keys));
+        if !self.has_chart() {
+            return;
+        }
+        self.record = Some(addresses(&self.workloads.gateway_pods).into_iter().map(|ip| (ip, EDGED_PORT)).collect());
+        let listen = &self.settings.listen;
+        let ports = match self.workloads.cloudcore_settings() {
+            Some(Ok(cloudcore)) => cloudcore.stream_ports,
+            _ => StreamPorts { kubelet: listen.kubelet.port(), tunnel: listen.tunnel.port() },
         };
-        let endpoints = call(Api::<EndpointSlice>::namespaced(client(), "default").get("kubernetes")).await;
-        let api_addresses =
-            endpoints.iter().flat_map(|slice| &slice.endpoints).flat_map(|endpoint| &endpoint.addresses);
-        let api_addresses: Vec<IpAddr> = api_addresses.filter_map(|address| address.parse().ok()).collect();
-        let is_on_api_host = api_addresses.iter().copied().any(is_local_address);
-        let account = if chart.is_some() { GATEWAY } else { CLOUDCORE };
-        let gateway_user = doctor.gateway_user.clone().unwrap_or_else(|| cluster.service_account(account));
-        let accounts = Api::<ServiceAccount>::namespaced(client(), &cluster.namespace);
-        let user_exists = doctor.gateway_user.is_some() || call(accounts.get(account)).await.is_ok();
-        let settings = workloads.and_then(|workloads| workloads.settings()?.ok());
-        let clock_ahead = clock_ahead(cluster).await;
-        Self {
-            api_server: ApiServerProcess::in_static_pod(cluster)
-                .await
-                .or_else(|| is_on_api_host.then(ApiServerProcess::on_this_host).flatten()),
-            rules: if is_on_api_host { Rules::read().await } else { None },
-            missing_rights: if user_exists {
-                rights::missing(cluster, &gateway_user, settings.as_ref()).await.ok()
-            } else {
-                None
-            },
-            pending_request: pending_request(cluster, clock_ahead.unwrap_or(0)).await,
-            clock_ahead,
-            is_on_api_host,
-            gateway_user,
-            setup,
-            record,
-            api_addresses,
+        let names: Vec<_> = self.edges.iter().map(ResourceExt::name_any).collect();
+        let open = join_all(self.cloudcore_addresses.iter().map(|ip| OpenCloudStream::find(*ip, ports, &names))).await;
+        self.open_cloud_streams = open.into_iter().flatten().collect();
+    }
+
+    async fn look_at_api_server(&mut self, cluster: &Cluster) {
+        let slice = call(Api::<EndpointSlice>::namespaced(cluster.client.clone(), "default").get("kubernetes")).await;
+        let addresses = slice.iter().flat_map(|slice| &slice.endpoints).flat_map(|endpoint| &endpoint.addresses);
+        self.api_addresses = addresses.filter_map(|address| address.parse().ok()).collect();
+        self.is_on_api_host = self.api_addresses.iter().copied().any(is_local_address);
+        self.api_server = ApiServerProcess::in_static_pod(cluster).await;
+        if self.is_on_api_host {
+            self.api_server = self.api_server.take().or_else(ApiServerProcess::on_this_host);
+            self.rules = Rules::read().await;
         }
     }
 
-    pub(super) fn workloads(&self) -> Option<&Workloads> {
-        self.setup.as_ref().ok().map(|setup| &setup.workloads)
+    pub(super) fn has_chart(&self) -> bool {
+        self.workloads.chart.is_some()
     }
 
-    pub(super) fn has_chart(&self) -> bool {
-        self.workloads().is_some_and(|workloads| workloads.chart.is_some())
+    pub(super) fn sees_api_servers_environment(&self) -> bool {
+        self.api_server.as_ref().is_some_and(|process| process.environment.is_some())
     }
 
     /// The value of one of the API server's flags: `None` if they cannot be seen.
@@ -113,9 +156,9 @@ impl ClusterFacts {
 
     /// Whether the API server or a cloud node has this address too.
     pub(super) fn is_cloud_host(&self, address: &Address) -> bool {
-        let mut of_nodes = self.workloads().into_iter().flat_map(|it| &it.cloud_nodes).flat_map(addresses_of);
+        let mut of_nodes = self.workloads.cloud_nodes.iter().flat_map(addresses_of);
         address.ip().is_some_and(|ip| self.api_addresses.contains(&ip))
-            || of_nodes.any(|text| text.parse().is_ok_and(|held: Address| held == *address))
+            || of_nodes.any(|it| it.address.parse().is_ok_and(|held: Address| held == *address))
     }
 }
 
@@ -128,17 +171,20 @@ async fn clock_ahead(cluster: &Cluster) -> Option<i64> {
     Some(Timestamp::now().as_second() - theirs.as_second())
 }
 
-async fn pending_request(cluster: &Cluster, clock_ahead: i64) -> Option<(String, bool)> {
+async fn pending_request(cluster: &Cluster, clock_ahead: i64) -> Option<PendingRequest> {
     let ours = ListParams::default().labels(&format!("{}={}", MANAGED_BY.0, MANAGED_BY.1)).limit(100);
     let cutoff = Timestamp::now().as_second() - clock_ahead - PENDING_AFTER_SECONDS;
-    let request =
-        call(Api::<Csr>::all(cluster.client.clone()).list(&ours)).await.ok()?.into_iter().find(|request| {
-            request.status.as_ref().is_none_or(|status| status.certificate.is_none())
-                && request.creation_timestamp().is_some_and(|created| created.0.as_second() <= cutoff)
-        })?;
-    Some((request.name_any(), condition(&request, "Approved").is_some()))
+    let request = call(cluster.all::<Csr>().list(&ours)).await.ok()?.into_iter().find(|request| {
+        request.status.as_ref().is_none_or(|status| status.certificate.is_none())
+            && request.creation_timestamp().is_some_and(|created| created.0.as_second() <= cutoff)
+    })?;
+    Some(match condition(&request, "Approved") {
+        Some(_) => PendingRequest::Unsigned(request.name_any()),
+        None => PendingRequest::Unapproved(request.name_any()),
+    })
 }
 
+/// What holds for one edge node.
 pub(super) struct NodeFacts {
     pub node: Node,
     pub is_ready: bool,
@@ -161,7 +207,7 @@ impl NodeFacts {
     /// `None` for a node that is no edge.
     pub(super) async fn gather(doctor: &Doctor, cluster: &ClusterFacts, object: &core::Node) -> Option<Self> {
         let node = edge_node(object)?;
-        let (client, name) = (&doctor.cluster.client, node.name.as_str());
+        let name = node.name.as_str();
         let address = dialled_address(object, cluster);
         let gateway = gateway_of(&node, cluster, doctor.gateway_port);
         let by_name = async { Some((gateway?, Probe::of(gateway?, Some(&node.name)).await)) };
@@ -179,8 +225,7 @@ impl NodeFacts {
         let (Attempt { symptom, answer }, gateway, as_dialled) =
             tokio::join!(Attempt::make(&doctor.cluster, name, ATTEMPT), by_name, as_dialled);
         let https_proxy = address.as_ref().and_then(|address| proxy_to(address, &node, cluster));
-        let dials_as_we_do =
-            https_proxy.is_none() && cluster.api_server.as_ref().is_some_and(ApiServerProcess::shows_environment);
+        let dials_as_we_do = https_proxy.is_none() && cluster.sees_api_servers_environment();
         // If a connection can be made, a timeout means that edged is silent and not that the network is at
         // fault.
         let symptom = symptom.unwrap_or(match &as_dialled {
@@ -188,7 +233,8 @@ impl NodeFacts {
             Some(Probe::Answered { .. }) if cluster.is_on_api_host => Symptom::Unknown,
             _ => Symptom::NoConnection,
         });
-        let lease = call(Api::<Lease>::namespaced(client.clone(), "kube-node-lease").get(name)).await.ok();
+        let lease =
+            call(Api::<Lease>::namespaced(doctor.cluster.client.clone(), "kube-node-lease").get(name)).await.ok();
         let renewed = lease.and_then(|lease| lease.spec?.renew_time).map(|time| SystemTime::from(time.0));
         let mut conditions = object.status.iter().flat_map(|status| status.conditions.iter().flatten());
         Some(Self {
@@ -202,6 +248,20 @@ impl NodeFacts {
             gateway,
             as_dialled,
         })
+    }
+
+    /// Returns what the API server answered, if its attempt ended with `symptom`.
+    pub(super) fn answer_if(&self, symptom: Symptom) -> Option<&str> {
+        (self.symptom == symptom).then_some(&self.answer)
+    }
+
+    pub(super) fn edgegate_answers(&self) -> bool {
+        matches!(self.gateway, Some((_, Probe::Answered { is_edgegate: true, .. })))
+    }
+
+    /// Returns the certificate that a dial like the API server's is shown.
+    pub(super) fn certificate(&self) -> Option<&Summary> {
+        self.as_dialled.as_ref()?.certificate()
     }
 }
 
@@ -231,7 +291,7 @@ fn gateway_of(node: &Node, cluster: &ClusterFacts, gateway_port: u16) -> Option<
         .as_ref()
         .filter(|rules| !rules.has_relay && !cluster.has_chart())
         .and_then(|rules| rules.dnat_target(node.kubelet_port?));
-    let holder = Holder::of(node).and_then(|holder| holder.address);
+    let holder = node.holder.as_ref().and_then(|holder| holder.address);
     let likeliest = cluster
         .record
         .iter()

@@ -4,9 +4,10 @@ use std::net::SocketAddr;
 
 use crate::relay::run_program;
 
+/// This host's NAT rules.
 #[derive(Debug, Default)]
 pub(super) struct Rules {
-    listing: String,
+    pub listing: String,
     pub has_relay: bool,
 }
 

@@ -4,11 +4,11 @@ use http::Request;
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, Event, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
 use kube::api::{ListParams, LogParams};
-use kube::{Api, ResourceExt};
 
-use super::workloads::{container_status, node_of};
-use crate::kube::{Cluster, call};
+use super::workloads::container_status;
+use crate::kube::{Cluster, call, node_of};
 use crate::net::read_text;
 use crate::telemetry::printable;
 
@@ -44,7 +44,7 @@ impl PodHealth {
         let mut health = Self::of(pod, container, Timestamp::now());
         if let (Health::Down(why) | Health::Recovered(why), Some(_)) = (&mut health.health, last_crash(pod, container))
         {
-            let api = Api::<Pod>::namespaced(cluster.client.clone(), &cluster.namespace);
+            let api = cluster.own::<Pod>();
             let previous =
                 container_status(pod, container).and_then(|it| it.state.as_ref()?.terminated.as_ref()).is_none();
             let last_line =
@@ -63,8 +63,8 @@ impl PodHealth {
     pub(super) fn of(pod: &Pod, container: &str, now: Timestamp) -> Self {
         let age = |time: &Option<Time>| time.as_ref().map_or(0, |time| now.as_second() - time.0.as_second());
         let status = container_status(pod, container);
-        let (state, restarts) =
-            (status.and_then(|status| status.state.as_ref()), status.map_or(0, |it| it.restart_count));
+        let state = status.and_then(|status| status.state.as_ref());
+        let restarts = status.map_or(0, |it| it.restart_count);
         let crash = last_crash(pod, container).filter(|crash| age(&crash.finished_at) < RECENT_SECONDS).map(|crash| {
             format!(
                 "exited with code {} ({}), and has restarted {restarts} times",
@@ -94,7 +94,7 @@ fn last_crash<'a>(pod: &'a Pod, container: &str) -> Option<&'a ContainerStateTer
 
 /// A volume that cannot be mounted and a probe that fails are explained only in Events.
 async fn last_warning(cluster: &Cluster, pod: &Pod) -> Option<String> {
-    let api = Api::<Event>::namespaced(cluster.client.clone(), &cluster.namespace);
+    let api = cluster.own::<Event>();
     let of_pod = ListParams::default().fields(&format!("type=Warning,involvedObject.uid={}", pod.uid()?));
     call(api.list(&of_pod)).await.ok()?.into_iter().max_by_key(|event| event.last_timestamp.clone())?.message
 }

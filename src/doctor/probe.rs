@@ -18,6 +18,7 @@ use crate::wire::NodeName;
 
 const STEP: Duration = Duration::from_secs(3);
 
+/// What answers at an address.
 #[derive(Debug)]
 pub(crate) enum Probe {
     Closed,
@@ -27,6 +28,7 @@ pub(crate) enum Probe {
 }
 
 impl Probe {
+    /// Connects to `address`, and asks for its health.
     pub(crate) async fn of(address: SocketAddr, server_name: Option<&NodeName>) -> Self {
         let socket = match timeout(STEP, TcpStream::connect(address)).await {
             Ok(Ok(socket)) => socket,
@@ -37,7 +39,7 @@ impl Probe {
         timeout(STEP, converse(socket, address, server_name)).await.ok().flatten().unwrap_or(Self::NoHandshake)
     }
 
-    /// Why no connection could be made.
+    /// Returns why no connection could be made.
     pub(crate) fn failure(&self) -> Option<&str> {
         match self {
             Self::Closed => Some("connection refused"),
@@ -46,7 +48,7 @@ impl Probe {
         }
     }
 
-    /// `None` also where the gateway takes this host for an outsider.
+    /// Returns the certificate that was shown, unless it is the one for outsiders.
     pub(crate) fn certificate(&self) -> Option<&Summary> {
         let Self::Answered { certificate, .. } = self else { return None };
         let is_outsiders = certificate.addresses.iter().any(|name| OUTSIDER_NAMES.contains(&name.to_string().as_str()));

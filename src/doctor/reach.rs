@@ -7,15 +7,13 @@ use std::time::Duration;
 use futures::future::join_all;
 use http::Request;
 use k8s_openapi::api::core::v1 as core;
-use kube::Api;
 use kube::api::ListParams;
 use tokio::time::timeout;
 
 use super::report::{Finding, Hop};
 use crate::config::Reach;
 use crate::kube::{Cluster, call};
-use crate::net::read_text;
-use crate::nodes::{Pod, REACH_LABEL};
+use crate::pods::{Pod, REACH_LABEL};
 use crate::telemetry::printable;
 use crate::wire::NodeName;
 
@@ -30,7 +28,7 @@ pub(super) async fn examine(cluster: &Cluster, settings: &Reach, node: &NodeName
     let of_pods = async {
         let selection =
             ListParams::default().labels(&format!("{REACH_LABEL}=true")).fields(&format!("spec.nodeName={node}"));
-        match call(Api::<core::Pod>::all(cluster.client.clone()).list(&selection.limit(PODS_TRIED))).await {
+        match call(cluster.all::<core::Pod>().list(&selection.limit(PODS_TRIED))).await {
             Ok(pods) => {
                 let pods: Vec<_> = pods.iter().filter_map(Pod::of).collect();
                 match pods.is_empty() {
@@ -59,9 +57,7 @@ async fn try_pod(cluster: &Cluster, pod: &Pod) -> Finding {
 /// The words of the API server or of the gateway, which are empty if the port itself answered. `None` without an
 /// answer in time.
 async fn ask(cluster: &Cluster, path: &str) -> Option<String> {
-    let asking =
-        async { read_text(cluster.client.send(Request::get(path).body(kube::client::Body::empty())?).await?).await };
-    Some(match timeout(ATTEMPT, asking).await.ok()? {
+    Some(match timeout(ATTEMPT, cluster.fetch(Request::get(path))).await.ok()? {
         Ok((_, body)) if body.starts_with("edgegate: ") => body,
         Ok((_, body)) => {
             serde_json::from_str::<kube::core::Status>(&body).map(|status| status.message).unwrap_or_default()
@@ -84,5 +80,23 @@ fn judge(what: &str, answer: Option<String>) -> Finding {
              (the chart's relay.reachRanges), \
              and that nothing in the cloud holds that address.",
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_tells_a_refusal_from_a_port_that_no_relay_captures() {
+        for (answer, cause) in [
+            (Some(""), None),
+            (Some("tls: first record does not look like a TLS handshake"), None),
+            (Some("edgegate: port 80 is not in reach.nodePorts"), Some("reach-refused")),
+            (Some("dial tcp 192.168.1.100:9100: connect: no route to host"), Some("reach-not-captured")),
+            (None, Some("reach-not-captured")),
+        ] {
+            assert_eq!(judge("port 80", answer.map(String::from)).cause, cause, "{answer:?}");
+        }
     }
 }

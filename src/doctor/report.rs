@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::wire::NodeName;
 
+/// How a hop fares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Status {
@@ -16,6 +17,7 @@ pub(crate) enum Status {
     Unseen,
 }
 
+/// What `doctor` says about one hop.
 #[derive(Debug, Serialize)]
 pub(crate) struct Finding {
     pub status: Status,
@@ -26,32 +28,39 @@ pub(crate) struct Finding {
 }
 
 impl Finding {
+    /// Makes a finding about a hop that works.
     pub(crate) fn ok(detail: impl Into<String>) -> Self {
         Self { status: Status::Ok, cause: None, detail: detail.into(), fix: None }
     }
 
+    /// Makes a finding about a hop that cannot be judged.
     pub(crate) fn unseen(detail: impl Into<String>) -> Self {
         Self { status: Status::Unseen, ..Self::ok(detail) }
     }
 
+    /// Makes a finding about a fault.
     pub(crate) fn broken(cause: &'static str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { status: Status::Broken, cause: Some(cause), detail: detail.into(), fix: Some(fix.into()) }
     }
 
+    /// Makes a finding about a fault that lets requests through.
     pub(crate) fn warning(cause: &'static str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { status: Status::Warning, ..Self::broken(cause, detail, fix) }
     }
 
-    /// A fault that does not explain the failure at hand is only a warning.
+    /// Lowers a fault to a warning unless it explains the failure at hand.
+    #[expect(clippy::fn_params_excessive_bools, reason = "it is given a condition, and never a literal")]
     pub(crate) fn broken_only_if(self, explains: bool) -> Self {
         Self { status: if self.is_broken() && !explains { Status::Warning } else { self.status }, ..self }
     }
 
+    /// Says whether this is a fault and not only a warning.
     pub(crate) fn is_broken(&self) -> bool {
         self.status == Status::Broken
     }
 }
 
+/// One step of the examination, with its finding.
 #[derive(Debug, Serialize)]
 pub(crate) struct Hop {
     pub hop: &'static str,
@@ -59,6 +68,7 @@ pub(crate) struct Hop {
     pub finding: Finding,
 }
 
+/// The findings on the way to one node.
 #[derive(Debug, Serialize)]
 pub(crate) struct NodeReport {
     pub node: NodeName,
@@ -68,6 +78,7 @@ pub(crate) struct NodeReport {
 }
 
 impl NodeReport {
+    /// Makes the report, and names the cause that comes first.
     pub(crate) fn new(node: NodeName, workloads: &[Hop], hops: Vec<Hop>) -> Self {
         Self { node, cause: culprit(workloads, &hops).and_then(|hop| hop.finding.cause), hops }
     }
@@ -82,23 +93,22 @@ fn culprit<'a>(workloads: &'a [Hop], hops: &'a [Hop]) -> Option<&'a Hop> {
     first_broken(hops).map(|own| first_broken(workloads).unwrap_or(own))
 }
 
+/// All that `doctor` has found.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Report {
     pub ok: bool,
-    workloads: Vec<Hop>,
+    pub(super) workloads: Vec<Hop>,
     pub nodes: Vec<NodeReport>,
-    more_nodes: bool,
+    /// Whether there are edge nodes that were not examined.
+    pub(super) more_nodes: bool,
 }
 
 impl Report {
-    pub(crate) fn new(workloads: Vec<Hop>, nodes: Vec<NodeReport>, more_nodes: bool) -> Self {
+    /// Makes the report, which is `ok` if nothing is broken.
+    pub(crate) fn new(workloads: Vec<Hop>, nodes: Vec<NodeReport>) -> Self {
         let ok = first_broken(&workloads).is_none() && nodes.iter().all(|node| node.cause.is_none());
-        Self { ok, workloads, nodes, more_nodes }
-    }
-
-    fn has_broken_workload(&self) -> bool {
-        first_broken(&self.workloads).is_some()
+        Self { ok, workloads, nodes, more_nodes: false }
     }
 }
 
@@ -108,7 +118,7 @@ impl fmt::Display for Report {
         for node in &self.nodes {
             section(f, node.node.as_str(), &node.hops, culprit(&self.workloads, &node.hops))?;
         }
-        if self.has_broken_workload() {
+        if first_broken(&self.workloads).is_some() {
             f.write_str("A workload has a fault. ")?;
         }
         let broken = self.nodes.iter().filter(|node| node.cause.is_some()).count();

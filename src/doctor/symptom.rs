@@ -6,6 +6,7 @@ use http::StatusCode;
 
 use crate::pki::OUTSIDER_NAMES;
 
+/// How far the API server's request got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Symptom {
     // In the order of the path, so that `>` reads as "got further than".
@@ -70,6 +71,7 @@ const BY_TEXT: [(&str, Symptom); 32] = [
 ];
 
 impl Symptom {
+    /// Reads the symptom from the API server's answer.
     pub(crate) fn of(status: StatusCode, text: &str) -> Self {
         match (status, BY_TEXT.iter().find(|(marker, _)| text.contains(marker))) {
             (StatusCode::OK, _) => Self::Healthy,

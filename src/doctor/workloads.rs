@@ -2,23 +2,23 @@
 
 use std::fmt::Debug;
 
-use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{ConfigMap, ContainerStatus, Node, Pod, PodSpec};
 use kube::api::ListParams;
 use kube::core::Selector;
-use kube::{Api, Resource, ResourceExt};
-use serde::de::DeserializeOwned;
+use kube::{Api, ResourceExt};
 
 use crate::config::Config;
-use crate::kube::{ApiError, CLOUDCORE, CloudcoreSettings, Cluster, call};
+use crate::kube::{ApiError, CLOUDCORE, CloudcoreSettings, Cluster, call, has_ended, node_of};
 use crate::nodes::{EDGE_LABEL, Role};
+use crate::watches::role_of;
 
 /// The chart's Deployment and account, and the gateway's container.
 pub(super) const GATEWAY: &str = "edgegate";
 /// The annotation in which the chart gives each gateway's pod its settings file.
 const SETTINGS_ANNOTATION: &str = "edgegate/settings";
 
+/// The objects that make up an install. Pods that have ended or are being deleted are left out.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Workloads {
     pub namespace: String,
@@ -30,7 +30,7 @@ pub(super) struct Workloads {
     pub cloudcore_config: Option<ConfigMap>,
     pub cloudcore_pods: Vec<Pod>,
     pub chart: Option<Deployment>,
-    pub chart_pods: Vec<Pod>,
+    pub gateway_pods: Vec<Pod>,
     pub relay_pods: Vec<Pod>,
     pub iptables_manager_pods: Vec<Pod>,
     pub konnectivity_pods: Vec<Pod>,
@@ -40,31 +40,32 @@ pub(super) struct Workloads {
 impl Workloads {
     pub(super) async fn read(cluster: &Cluster) -> Result<Self, ApiError> {
         let not_edges = ListParams::default().labels(&format!("!{EDGE_LABEL}"));
-        let others = call(Api::<Node>::all(cluster.client.clone()).list(&not_edges)).await?;
+        let others = call(cluster.all::<Node>().list(&not_edges)).await?;
         let (cloud_nodes, unlabelled_edges): (Vec<_>, _) =
-            others.into_iter().partition(|node| Role::of(node) == Role::Cloud);
+            others.into_iter().partition(|node| role_of(node) == Role::Cloud);
         // An edge can create pods with any labels on itself, so those are left out.
         let pods = async |namespace: &str, labels: &str| {
             let api = Api::<Pod>::namespaced(cluster.client.clone(), namespace);
             let mut pods = call(api.list(&ListParams::default().labels(labels))).await?.items;
             pods.retain(|pod| node_of(pod).is_none_or(|name| cloud_nodes.iter().any(|node| node.name_any() == name)));
+            pods.retain(|pod| pod.metadata.deletion_timestamp.is_none() && !has_ended(pod));
             Ok::<_, ApiError>(pods)
         };
         let system_maps = Api::<ConfigMap>::namespaced(cluster.client.clone(), "kube-system");
-        let (own, component) =
-            (cluster.namespace.as_str(), "app.kubernetes.io/name=edgegate,app.kubernetes.io/component");
-        let cloudcore = get::<Deployment>(cluster, CLOUDCORE).await?;
+        let own = cluster.namespace.as_str();
+        let component = "app.kubernetes.io/name=edgegate,app.kubernetes.io/component";
+        let cloudcore = call(cluster.own::<Deployment>().get_opt(CLOUDCORE)).await?;
         let selector = cloudcore.clone().and_then(|deployment| Selector::try_from(deployment.spec?.selector).ok());
         Ok(Self {
             namespace: own.to_owned(),
             kubernetes: call(cluster.client.apiserver_version()).await?.git_version,
-            cloudcore_config: get(cluster, CLOUDCORE).await?,
+            cloudcore_config: call(cluster.own().get_opt(CLOUDCORE)).await?,
             cloudcore_pods: match selector {
                 Some(selector) => pods(own, &selector.to_string()).await?,
                 None => Vec::new(),
             },
-            chart: get(cluster, GATEWAY).await?,
-            chart_pods: pods(own, &format!("{component}=gateway")).await?,
+            chart: call(cluster.own().get_opt(GATEWAY)).await?,
+            gateway_pods: pods(own, &format!("{component}=gateway")).await?,
             relay_pods: pods(own, &format!("{component}=relay")).await?,
             iptables_manager_pods: pods(own, "kubeedge=iptables-manager").await?,
             konnectivity_pods: [
@@ -87,47 +88,11 @@ impl Workloads {
         self.cloudcore.as_ref()?.spec.as_ref()?.template.spec.as_ref()
     }
 
-    /// The pods that run a gateway and are not being deleted.
-    pub(super) fn gateway_pods(&self) -> impl Iterator<Item = &Pod> {
-        staying(&self.chart_pods)
-    }
-
     /// The settings that the chart gives its gateways. Those of a gateway on a host cannot be seen.
     pub(super) fn settings(&self) -> Option<anyhow::Result<Config>> {
         let pod = self.chart.as_ref()?.spec.as_ref()?.template.metadata.as_ref()?;
         Some(Config::parse(pod.annotations.as_ref()?.get(SETTINGS_ANNOTATION)?.as_bytes()))
     }
-}
-
-/// An object in KubeEdge's namespace.
-async fn get<K>(cluster: &Cluster, name: &str) -> Result<Option<K>, ApiError>
-where
-    K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + DeserializeOwned + Debug,
-{
-    Box::pin(call(Api::<K>::namespaced(cluster.client.clone(), &cluster.namespace).get_opt(name))).await
-}
-
-/// Those that are neither being deleted nor left over from an eviction.
-pub(super) fn staying(pods: &[Pod]) -> impl Iterator<Item = &Pod> {
-    let has_ended = |pod: &Pod| {
-        pod.status
-            .as_ref()
-            .and_then(|status| status.phase.as_deref())
-            .is_some_and(|phase| ["Failed", "Succeeded"].contains(&phase))
-    };
-    pods.iter().filter(move |pod| pod.metadata.deletion_timestamp.is_none() && !has_ended(pod))
-}
-
-pub(super) fn node_of(pod: &Pod) -> Option<&str> {
-    pod.spec.as_ref()?.node_name.as_deref()
-}
-
-pub(super) fn address_of(pod: &Pod) -> Option<std::net::IpAddr> {
-    pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()
-}
-
-pub(super) fn addresses_of(node: &Node) -> impl Iterator<Item = &str> {
-    node.status.iter().flat_map(|status| status.addresses.iter().flatten()).map(|address| address.address.as_str())
 }
 
 pub(super) fn container_status<'a>(pod: &'a Pod, name: &str) -> Option<&'a ContainerStatus> {

@@ -1,75 +1,86 @@
-//! One request's audit line and metrics. They are written on drop, so a cancelled request counts too.
+//! One request's audit record, built from what each step returns.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
-use http::Response;
+use http::StatusCode;
 
-use super::{Body, Caller, Refusal};
-use crate::telemetry::{AuditRecord, Ending, timestamp};
+use crate::auth::{Identity, Permit};
+use crate::telemetry::{Asked, AuditLog, AuditRecord, Decision, Ending, Traffic, timestamp};
+use crate::wire::NodeName;
 
+/// The record of one request. It is written on drop, so a cancelled request counts too.
 pub(crate) struct RequestAudit {
-    pub record: AuditRecord,
-    pub caller: Arc<Caller>,
+    record: AuditRecord,
+    log: Arc<AuditLog>,
     started: Instant,
 }
 
 impl RequestAudit {
-    pub(crate) fn new(caller: Arc<Caller>, route: &'static str) -> Self {
-        let record = AuditRecord {
-            peer: Some(caller.peer),
-            claimed_source: Some(caller.source).filter(|source| *source != caller.peer),
-            protocol: Some(caller.protocol),
-            route,
-            ..AuditRecord::default()
-        };
-        Self { record, caller, started: Instant::now() }
+    pub(super) fn new(record: AuditRecord, log: Arc<AuditLog>) -> Self {
+        Self { record, log, started: Instant::now() }
     }
 
-    /// For a request inside this one, by the same user and to the same port.
-    pub(crate) fn another(&self, route: &'static str) -> Self {
-        let mut inner = Self::new(self.caller.clone(), route);
-        let AuditRecord { user, node, port, is_anonymous, .. } = &self.record;
-        (inner.record.user, inner.record.node) = (user.clone(), node.clone());
-        (inner.record.port, inner.record.is_anonymous) = (*port, *is_anonymous);
-        inner
+    /// Starts the record of a request inside this one, by the same user and to the same port.
+    pub(crate) fn inner(&self, route: &'static str) -> Self {
+        let AuditRecord { peer, claimed_source, protocol, ref user, ref node, ref asked, .. } = self.record;
+        let asked = Asked { route, ..asked.clone() };
+        let known = AuditRecord { user: user.clone(), node: node.clone(), asked, ..AuditRecord::default() };
+        Self::new(AuditRecord { peer, claimed_source, protocol, ..known }, self.log.clone())
     }
 
-    /// Records that the stream has started, so that a crash of the gateway hides no access.
-    pub(crate) fn record_start(&mut self) {
+    /// Records who the caller is.
+    pub(crate) fn authenticated(&mut self, identity: &Identity) {
+        self.record.user = Some(identity.name.clone());
+    }
+
+    /// Records which node the request is for.
+    pub(crate) fn located(&mut self, node: &NodeName) {
+        self.record.node = Some(node.clone());
+    }
+
+    /// Records the request as allowed. The user and the node are the permit's, so the two cannot disagree.
+    pub(crate) fn permitted(&mut self, permit: &Permit) {
+        self.record.user = Some(permit.user().into());
+        self.located(permit.node());
+        self.record.decision = Decision::Allow;
+    }
+
+    /// Records a request as allowed that concerns all nodes and opens no stream.
+    pub(crate) fn permitted_on_all_nodes(&mut self, identity: &Identity) {
+        self.authenticated(identity);
+        self.record.decision = Decision::Allow;
+    }
+
+    /// Writes a line now, so that a crash of the gateway hides no access.
+    pub(crate) fn stream_starts(&mut self) {
         self.record.id = Some(format!("{:016x}", fastrand::u64(..)));
-        (self.record.time, self.record.ending) = (timestamp(SystemTime::now()), Ending::Open);
-        self.caller.context.telemetry.audit.write_start(&self.record);
-        self.record.ending = Ending::default();
+        self.record.time = timestamp(SystemTime::now());
+        self.end(Ending::Open);
+        self.log.write(&self.record);
+        self.end(Ending::Dropped);
     }
 
-    pub(crate) fn refuse(mut self, refusal: Refusal, is_upgrade: bool) -> Response<Body> {
-        self.caller.slot.protect_for(Duration::ZERO);
-        self.end(refusal.ending, Some(refusal.message.clone()));
-        let response = refusal.into_response(is_upgrade);
-        self.record.status = Some(response.status().as_u16());
-        response
+    /// Records the status that the caller gets.
+    pub(crate) fn answered(&mut self, status: StatusCode) {
+        self.record.status = Some(status.as_u16());
     }
 
-    pub(crate) fn end(&mut self, ending: Ending, reason: Option<String>) {
-        (self.record.ending, self.record.reason) = (ending, reason);
+    /// Returns the counters of the bytes carried.
+    pub(crate) fn traffic(&mut self) -> &mut Traffic {
+        &mut self.record.traffic
+    }
+
+    /// Records how the request ended.
+    pub(crate) fn end(&mut self, ending: Ending) {
+        self.record.ending = ending;
     }
 }
 
 impl Drop for RequestAudit {
     fn drop(&mut self) {
-        let (record, context) = (&mut self.record, &self.caller.context);
-        record.time = timestamp(SystemTime::now());
-        record.duration_ms = self.started.elapsed().as_millis();
-        context
-            .telemetry
-            .metrics
-            .requests
-            .get_or_create(&[("route", record.route), ("ending", record.ending.as_str())])
-            .inc();
-        for (direction, bytes) in [("to_edge", record.bytes_to_edge), ("to_caller", record.bytes_to_caller)] {
-            context.telemetry.metrics.stream_bytes.get_or_create(&[("direction", direction)]).inc_by(bytes);
-        }
-        context.telemetry.audit.write(record);
+        self.record.time = timestamp(SystemTime::now());
+        self.record.duration_ms = self.started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
+        self.log.finish(&self.record);
     }
 }

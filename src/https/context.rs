@@ -12,33 +12,22 @@ use crate::net::Places;
 use crate::pki::CallerTrust;
 use crate::telemetry::{AuditLog, Metrics};
 
+/// What all of a server's connections share. Handlers see none of it, but only a `Caller`.
 pub(crate) struct Context {
-    pub auth: Auth,
-    pub limits: Limits,
-    pub telemetry: Telemetry,
-    pub shutdown: Shutdown,
-    /// A place for each connection with an authorized request, held by that request's user.
-    pub connections: Arc<Places<String>>,
-}
-
-pub(crate) struct Auth {
     /// Verifies client certificates.
     pub trust: CallerTrust,
     /// Verifies tokens, and decides what a caller may do.
-    pub gatekeeper: Gatekeeper,
+    pub gatekeeper: Arc<Gatekeeper>,
     /// Decides who may be a relay, and who may see which nodes there are.
     pub insiders: Insiders,
-}
-
-pub(crate) struct Telemetry {
-    pub audit: AuditLog,
+    pub limits: Limits,
+    pub audit: Arc<AuditLog>,
     pub metrics: Arc<Metrics>,
-}
-
-pub(crate) struct Shutdown {
     /// The tasks that a drain waits for.
     pub tasks: TaskTracker,
     /// Once this is cancelled, connections close after their open requests.
     pub draining: CancellationToken,
     pub departures: Departures,
+    /// A place for each connection with an authorized request, held by that request's user.
+    pub connections: Arc<Places<String>>,
 }

@@ -16,6 +16,7 @@ const LONGEST_LINE: usize = 32 << 10;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LongQuery(pub Arc<str>);
 
+/// What came of reading a connection's first head.
 #[derive(Debug, PartialEq, Eq)]
 pub enum FirstHead {
     /// `bytes` are all that was read, less the long query.
@@ -27,8 +28,10 @@ pub enum FirstHead {
 }
 
 impl FirstHead {
+    /// Reads a head of at most `limit` bytes.
     pub async fn read(socket: impl AsyncRead + Unpin, limit: usize) -> io::Result<Self> {
-        let (mut lines, mut head) = (BufReader::new(socket).take(limit as u64), Vec::new());
+        let mut lines = BufReader::new(socket).take(limit as u64);
+        let mut head = Vec::new();
         while !(head.ends_with(b"\n\r\n") || head.ends_with(b"\n\n")) {
             if lines.read_until(b'\n', &mut head).await? == 0 {
                 return if lines.limit() == 0 { Ok(Self::TooLong) } else { Err(io::ErrorKind::UnexpectedEof.into()) };
@@ -49,7 +52,8 @@ impl FirstHead {
 
 fn take_long_query(head: &mut Vec<u8>) -> Option<LongQuery> {
     let line = head.split(|byte| *byte == b'\n').next().filter(|line| line.len() > LONGEST_LINE)?;
-    let (mark, end) = (line.iter().position(|byte| *byte == b'?')?, line.iter().rposition(|byte| *byte == b' ')?);
+    let mark = line.iter().position(|byte| *byte == b'?')?;
+    let end = line.iter().rposition(|byte| *byte == b' ')?;
     let query = String::from_utf8_lossy(line.get(mark + 1..end)?).into();
     head.drain(mark..end);
     Some(LongQuery(query))

@@ -10,6 +10,7 @@ use super::{Body, Caller};
 use crate::auth::Insiders;
 use crate::nodes::Claim;
 
+/// A service behind the HTTPS server.
 pub(crate) trait Handler: Send + Sync + 'static {
     fn certificate(&self, hello: Hello<'_>) -> impl Future<Output = anyhow::Result<ServingCertificate>> + Send;
 
@@ -24,11 +25,13 @@ pub(crate) struct Hello<'a> {
 }
 
 impl Hello<'_> {
+    /// Says whether the caller is inside the cloud.
     pub(crate) async fn is_from_insider(&self) -> bool {
         self.origin.is_on_own_host || self.insiders.includes(self.origin.source.ip()).await
     }
 }
 
+/// The certificate that a handler chose for a connection.
 pub(crate) struct ServingCertificate {
     pub key: Arc<CertifiedKey>,
     /// Why this certificate was chosen, for the log if the handshake fails.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::stream::unfold;
-use http::{HeaderMap, Request, Response, StatusCode};
+use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Body as _, Incoming};
 use hyper::server::conn::http1::Builder;
@@ -19,7 +19,8 @@ use tokio::time::timeout;
 
 use super::first_head::FirstHead;
 use super::socket::CallerSocket;
-use super::{Body, Caller, Handler, Refusal, RequestAudit};
+use super::{Body, Caller, Denial, Form, Handler};
+use crate::telemetry::Asked;
 
 /// hyper is given this request in place of one that is too long, so that it writes our refusal.
 const STAND_IN: Bytes = Bytes::from_static(b"GET / HTTP/1.1\r\n\r\n");
@@ -36,8 +37,7 @@ pub(super) async fn serve(
         first = reading => first,
         () = caller.closing() => return Ok(()),
     };
-    let (is_too_long, long_query);
-    (socket.read_ahead, long_query, is_too_long) = match first? {
+    let (read_ahead, long_query, is_too_long) = match first? {
         Ok(FirstHead::Read { bytes, query }) => (bytes, Mutex::new(query), false),
         Ok(FirstHead::TooLong) => (STAND_IN, Mutex::new(None), true),
         Err(ended) => {
@@ -45,12 +45,15 @@ pub(super) async fn serve(
             return Err(ended.into());
         }
     };
+    socket.read_ahead = read_ahead;
     let flushed = socket.flushed.clone();
     let service = service_fn(|mut request: Request<Incoming>| {
         if let Some(query) = long_query.lock().take() {
             request.extensions_mut().insert(query);
         }
-        let (handler, caller, flushed) = (handler.clone(), caller.clone(), flushed.clone());
+        let handler = handler.clone();
+        let caller = caller.clone();
+        let flushed = flushed.clone();
         Box::pin(async move {
             let response = match is_too_long {
                 true => refuse_long_head(caller).await,
@@ -84,15 +87,10 @@ pub(super) async fn serve(
 }
 
 async fn refuse_long_head(caller: Arc<Caller>) -> Response<Body> {
-    let message = format!(
-        "the request's line and headers, which hold a command's arguments, are longer than {} bytes \
-         (limits.requestHeadSize). Pass long input on stdin",
-        caller.head_limit()
-    );
-    let mut audit = RequestAudit::new(caller, "unknown");
-    audit.record.user = audit.caller.authenticate(&HeaderMap::new()).await.ok().map(|identity| identity.name.clone());
+    let mut audit = caller.audit(Asked::route("unknown"));
+    caller.authenticate(&HeaderMap::new()).await.inspect(|identity| audit.authenticated(identity)).ok();
     // Only an exec has a reason to be this long, so it gets the form that kubectl shows for upgrades.
-    audit.refuse(Refusal::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, message), true)
+    caller.refuse(audit, Denial::HeadTooLong(caller.head_limit()), Form::Status)
 }
 
 /// Holds back a streamed body's end, or its cut, until the last data has gone out.

@@ -24,6 +24,7 @@ use tracing::debug;
 
 use super::socket::CallerSocket;
 use super::{Body, Caller, Handler};
+use crate::wire::holding;
 
 /// As on a kubelet. Go opens another connection for more.
 const STREAMS: u32 = 250;
@@ -53,7 +54,8 @@ pub(super) async fn serve(socket: CallerSocket, caller: Arc<Caller>, handler: Ar
     let mut connection = timeout(caller.idle_limit(), preface).await??;
     // Each stream holds a clone while its answer is under way.
     let answering = Arc::new(());
-    let (mut streams, mut phase) = (FuturesUnordered::new(), Phase::Open { idle_until: strangers_deadline });
+    let mut streams = FuturesUnordered::new();
+    let mut phase = Phase::Open { idle_until: strangers_deadline };
     let mut closing = pin!(caller.closing());
     loop {
         let outcome = tokio::select! {
@@ -181,8 +183,7 @@ async fn send_body(mut body: Body, stream: &mut SendStream<Bytes>, silence: Dura
         };
         match next.transpose() {
             Ok(Some(frame)) => {
-                let piece = Piece { data: frame.into_data().unwrap_or_default(), _unwritten: unwritten.clone() };
-                send_piece(Bytes::from_owner(piece), stream, silence).await?;
+                send_piece(holding(frame.into_data().unwrap_or_default(), unwritten.clone()), stream, silence).await?;
             }
             Ok(None) => break Ok(stream.send_data(Bytes::new(), true)?),
             Err(cut) => break Err(cut.into()),
@@ -205,15 +206,4 @@ async fn send_piece(mut piece: Bytes, stream: &mut SendStream<Bytes>, silence: D
         stream.send_data(piece.split_to(stream.capacity().min(piece.len())), false)?;
     }
     Ok(())
-}
-
-struct Piece {
-    data: Bytes,
-    _unwritten: mpsc::Sender<()>,
-}
-
-impl AsRef<[u8]> for Piece {
-    fn as_ref(&self) -> &[u8] {
-        &self.data
-    }
 }

@@ -4,6 +4,7 @@
 mod audit;
 mod caller;
 mod context;
+mod credentials;
 pub(crate) mod first_head;
 mod handler;
 mod http1;
@@ -14,10 +15,10 @@ mod server;
 mod socket;
 
 pub(crate) use audit::RequestAudit;
-pub(crate) use caller::Caller;
-pub(crate) use context::{Auth, Context, Shutdown, Telemetry};
+pub(crate) use caller::{Caller, Switch};
+pub(crate) use context::Context;
 pub(crate) use first_head::LongQuery;
 pub(crate) use handler::{Handler, Hello, ServingCertificate};
 pub(crate) use origin::Departures;
-pub(crate) use refusal::{Body, Refusal, failure_status, reply, whole};
+pub(crate) use refusal::{Body, Cause, Denial, Form, Refusal, failure_status, reply, whole};
 pub(crate) use server::HttpsServer;

@@ -7,7 +7,8 @@ use anyhow::ensure;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 
-use super::Auth;
+use super::Context;
+use crate::auth::Insiders;
 use crate::net::{original_destination, peek_proxy_header, read_proxy_header};
 use crate::wire::NodeName;
 use crate::wire::proxy::{RelayId, canonical};
@@ -17,6 +18,7 @@ const MAX_RELAYS: usize = 2;
 /// A relay's connections end within seconds of its notice, and a large rollout stops this many at once.
 const REMEMBERED_DEPARTURES: usize = 8192;
 
+/// Where a connection came from, and where it was going.
 pub(crate) struct Origin {
     /// The caller's own end, which is the peer unless that is a relay.
     pub source: SocketAddr,
@@ -32,9 +34,9 @@ impl Origin {
     pub(super) async fn read(
         socket: &mut TcpStream,
         peer: SocketAddr,
-        auth: &Auth,
-        departures: &Departures,
+        context: &Context,
     ) -> anyhow::Result<Option<Self>> {
+        let Context { insiders, gatekeeper, departures, .. } = context;
         let mut origin = Self {
             source: peer,
             destination: original_destination(socket),
@@ -47,8 +49,8 @@ impl Origin {
             let sender = origin.source.ip();
             ensure!(
                 origin.is_on_own_host
-                    || auth.insiders.is_relay(sender, header.token.as_deref(), &auth.gatekeeper).await
-                        && (hop == 0 || !auth.insiders.may_hide_a_pod(sender)),
+                    || insiders.is_relay(sender, header.token.as_deref(), gatekeeper).await
+                        && (hop == 0 || !insiders.may_hide_a_pod(sender)),
                 "{sender} sent a PROXY header, and no relay is known to run there. If one does, add the address to \
                  clients.relayRanges. If it is a load balancer, turn the PROXY protocol off there"
             );
@@ -61,14 +63,15 @@ impl Origin {
                 origin.source = source;
                 origin.destination = Some(destination).filter(|destination| !destination.ip().is_unspecified());
             }
-            (origin.node, origin.is_on_own_host) = (header.node, header.is_from_own_host);
+            origin.node = header.node;
+            origin.is_on_own_host = header.is_from_own_host;
         }
         Ok(Some(origin))
     }
 
     /// The caller's address as far as it can be told without waiting, for the limits that apply at once.
-    pub(super) fn likely_source(socket: &TcpStream, peer: SocketAddr, auth: &Auth) -> IpAddr {
-        let is_relay = is_own(socket, peer) || auth.insiders.is_known_relay(peer.ip());
+    pub(super) fn likely_source(socket: &TcpStream, peer: SocketAddr, insiders: &Insiders) -> IpAddr {
+        let is_relay = is_own(socket, peer) || insiders.is_known_relay(peer.ip());
         let claimed = is_relay.then(|| peek_proxy_header(socket)?.addresses).flatten();
         claimed.map_or(peer, |(source, _)| source).ip()
     }
@@ -79,7 +82,7 @@ fn is_own(socket: &TcpStream, peer: SocketAddr) -> bool {
 }
 
 /// The relays that have said that they are stopping.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Departures(watch::Sender<VecDeque<RelayId>>);
 
 impl Departures {
@@ -91,7 +94,9 @@ impl Departures {
     }
 
     /// Resolves once one of `relays` is stopping.
-    pub(super) async fn of_any(&self, relays: &[RelayId]) {
-        self.0.subscribe().wait_for(|departed| relays.iter().any(|relay| departed.contains(relay))).await.ok();
+    pub(super) fn of_any(&self, relays: &[RelayId]) -> impl Future<Output = ()> + use<> {
+        let departures = self.0.clone();
+        let relays = relays.to_vec();
+        async move { drop(departures.subscribe().wait_for(|gone| relays.iter().any(|it| gone.contains(it))).await) }
     }
 }

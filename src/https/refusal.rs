@@ -1,6 +1,6 @@
 //! The gateway's own answers, above all its refusals.
 
-use std::io;
+use std::{fmt, io};
 
 use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
@@ -12,39 +12,102 @@ use serde_json::json;
 use crate::auth::{Access, ReviewFailed};
 use crate::telemetry::{Ending, printable};
 
+/// The body of any response.
 pub(crate) type Body = UnsyncBoxBody<Bytes, io::Error>;
 
+/// An error that a caller is told about. Its `Display` is the sentence that the caller reads.
+///
+/// Each step of a request has an enum of its own causes, and there is no other way to refuse.
+pub(crate) trait Cause: fmt::Display {
+    fn status(&self) -> StatusCode;
+}
+
+/// Why a caller is turned away, whatever the route.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Denial {
+    #[error("there is no such route")]
+    NoSuchRoute,
+    /// With what was wrong with the credentials that it showed, if any.
+    #[error("give a valid client certificate or bearer token{}", .0.as_ref().map(|why| format!("; {why}")).unwrap_or_default())]
+    Unauthenticated(Option<String>),
+    #[error("the token could not be checked; the gateway's log says why")]
+    TokenUnchecked,
+    /// The words are the same whether or not the node exists, so they reveal nothing.
+    #[error("user \"{}\" may not {access} here", printable(.user))]
+    Forbidden { user: String, access: Access },
+    #[error("this user has its share of the gateway's connections (limits.connections)")]
+    NoPlace,
+    #[error(
+        "the request's line and headers, which hold a command's arguments, are longer than {0} bytes \
+         (limits.requestHeadSize). Pass long input on stdin"
+    )]
+    HeadTooLong(usize),
+}
+
+impl Cause for Denial {
+    fn status(&self) -> StatusCode {
+        match self {
+            Self::NoSuchRoute => StatusCode::NOT_FOUND,
+            Self::Unauthenticated(_) => StatusCode::UNAUTHORIZED,
+            Self::TokenUnchecked => StatusCode::INTERNAL_SERVER_ERROR,
+            Self::Forbidden { .. } => StatusCode::FORBIDDEN,
+            Self::NoPlace => StatusCode::SERVICE_UNAVAILABLE,
+            Self::HeadTooLong(_) => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+        }
+    }
+}
+
+impl Cause for ReviewFailed {
+    fn status(&self) -> StatusCode {
+        match self {
+            Self::Unanswered(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            Self::Crowded(_) => StatusCode::TOO_MANY_REQUESTS,
+        }
+    }
+}
+
+/// Any `Cause`, as a status and a sentence.
 #[derive(Debug)]
 pub(crate) struct Refusal {
-    pub status: StatusCode,
-    pub message: String,
-    pub(super) ending: Ending,
+    status: StatusCode,
+    message: String,
+}
+
+impl<C: Cause> From<C> for Refusal {
+    fn from(cause: C) -> Self {
+        Self { status: cause.status(), message: cause.to_string() }
+    }
+}
+
+/// The form of refusal that the API server passes on to its user.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    Text,
+    /// Text, under a status whose body the API server does not hide from `kubectl logs`.
+    TextForLogs,
+    /// A `Status` object, for an upgrade.
+    Status,
 }
 
 impl Refusal {
-    pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        let ending = if status.is_server_error() { Ending::Failed } else { Ending::Refused };
-        Self { status, message: message.into(), ending }
+    pub(super) fn ending(&self) -> Ending {
+        let reason = self.message.clone();
+        if self.status.is_server_error() { Ending::Failed(reason) } else { Ending::Refused(reason) }
     }
 
-    pub(crate) fn no_such_route() -> Self {
-        Self::new(StatusCode::NOT_FOUND, "there is no such route")
-    }
-
-    /// The message is the same whether or not the node exists, so it reveals nothing.
-    pub(crate) fn forbidden(user: &str, access: Access) -> Self {
-        Self::new(StatusCode::FORBIDDEN, format!("user \"{}\" may not {access} here", printable(user)))
-    }
-
-    /// The API server shows the user a `Status` object for an upgrade, and plain text otherwise.
-    pub(crate) fn into_response(self, is_upgrade: bool) -> Response<Body> {
-        let status = self.status;
-        let message = format!("edgegate: {}", self.message);
-        let mut response = match is_upgrade {
-            true => reply(status, "application/json", failure_status(&message, status)),
-            false => reply(status, "text/plain; charset=utf-8", message + "\n"),
+    /// Builds the response, which also closes the connection.
+    pub(crate) fn into_response(self, form: Form) -> Response<Body> {
+        let status = match (form, self.status.as_u16()) {
+            (Form::TextForLogs, 404) => StatusCode::BAD_REQUEST,
+            (Form::TextForLogs, 429 | 503 | 504) => StatusCode::BAD_GATEWAY,
+            _ => self.status,
         };
-        // Close the connection, so that bytes sent behind a refused upgrade are not read as a new request.
+        let message = format!("edgegate: {}", self.message);
+        let mut response = match form {
+            Form::Status => reply(status, "application/json", failure_status(&message, status)),
+            Form::Text | Form::TextForLogs => reply(status, "text/plain; charset=utf-8", message + "\n"),
+        };
+        // Otherwise bytes sent behind a refused upgrade would be read as a new request.
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         if status == StatusCode::UNAUTHORIZED {
             response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
@@ -53,26 +116,18 @@ impl Refusal {
     }
 }
 
-impl From<ReviewFailed> for Refusal {
-    fn from(error: ReviewFailed) -> Self {
-        let status = match error {
-            ReviewFailed::Unanswered(_) => StatusCode::INTERNAL_SERVER_ERROR,
-            ReviewFailed::Crowded(_) => StatusCode::TOO_MANY_REQUESTS,
-        };
-        Self::new(status, error.to_string())
-    }
-}
-
-/// A Kubernetes `Status` object.
+/// Returns a Kubernetes `Status` object.
 pub(crate) fn failure_status(message: &str, code: StatusCode) -> String {
     json!({ "kind": "Status", "apiVersion": "v1", "status": "Failure", "message": message, "code": code.as_u16() })
         .to_string()
 }
 
+/// Returns a body that is all there.
 pub(crate) fn whole(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
 }
 
+/// Returns a response with a text of the gateway's own.
 pub(crate) fn reply(status: StatusCode, content_type: &'static str, body: String) -> Response<Body> {
     let mut response = Response::new(whole(body));
     *response.status_mut() = status;

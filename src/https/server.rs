@@ -13,21 +13,22 @@ use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 use tracing::{debug, warn};
 
-use super::caller::ClientCertificate;
+use super::credentials::ClientCertificate;
 use super::origin::Origin;
 use super::socket::{CallerSocket, linger, resets_after};
 use super::{Caller, Context, Handler, Hello, ServingCertificate, http1, http2};
 use crate::net::{Listener, PendingConnections, PendingSlot, bound_kernel_buffers, detect_dead_peer};
 use crate::nodes::Claim;
 use crate::pki::{HTTP_1, HTTP_2, Summary, server_config};
-use crate::telemetry::{AuditRecord, Ending, Metrics, Throttle, timestamp};
+use crate::telemetry::{Asked, AuditRecord, Ending, Metrics, Throttle, timestamp, warn_throttled};
 use crate::wire::opening::{FIRST_BYTES, Intermediary};
 
 /// How long a handshake is safe from being closed to make room. A second is ample within the cloud.
 const HANDSHAKE_GRACE: Duration = Duration::from_secs(1);
 
+/// The HTTPS server under the kubelet port and the admin port.
 pub(crate) struct HttpsServer {
-    pub context: Arc<Context>,
+    context: Arc<Context>,
     pending: Arc<PendingConnections>,
     warnings: Throttle,
 }
@@ -39,10 +40,12 @@ struct Handshake {
 }
 
 impl HttpsServer {
+    /// Makes a server whose new connections count in `pending`.
     pub(crate) fn new(context: Context, pending: Arc<PendingConnections>) -> Arc<Self> {
         Arc::new(Self { context: Arc::new(context), pending, warnings: Throttle::default() })
     }
 
+    /// Serves every connection that `listener` accepts.
     pub(crate) async fn accept_from(self: Arc<Self>, listener: Listener, handler: Arc<impl Handler>) {
         loop {
             let (socket, peer) = listener.accept().await;
@@ -50,11 +53,13 @@ impl HttpsServer {
         }
     }
 
+    /// Serves one connection, in a task of its own.
     pub(crate) async fn spawn(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr, handler: Arc<impl Handler>) {
-        let source = Origin::likely_source(&socket, peer, &self.context.auth);
+        let source = Origin::likely_source(&socket, peer, &self.context.insiders);
         let Some(slot) = self.pending.admit(source).await else { return };
-        let (server, slot) = (self.clone(), Arc::new(slot));
-        self.context.shutdown.tasks.spawn(async move {
+        let server = self.clone();
+        let slot = Arc::new(slot);
+        self.context.tasks.spawn(async move {
             tokio::select! {
                 () = server.serve(socket, peer, slot.clone(), handler) => {}
                 () = slot.evicted() => debug!(%peer, "closed to make room: no request of its was authorized"),
@@ -69,25 +74,18 @@ impl HttpsServer {
         slot: Arc<PendingSlot>,
         handler: Arc<impl Handler>,
     ) {
-        let Some(handshake) = self
-            .context
-            .shutdown
-            .draining
-            .run_until_cancelled(Box::pin(self.handshake(socket, peer, &slot, &*handler)))
-            .await
-        else {
-            return;
-        };
+        let handshake =
+            self.context.draining.run_until_cancelled(Box::pin(self.handshake(socket, peer, &slot, &*handler)));
+        let Some(handshake) = handshake.await.and_then(Result::transpose) else { return };
+        Metrics::count_result(&self.context.metrics.handshakes, &handshake);
         let Handshake { tls, origin, claims } = match handshake {
-            Ok(Some(handshake)) => handshake,
-            Ok(None) => return,
+            Ok(handshake) => handshake,
             Err(error) => return self.report_failure(peer, &error),
         };
-        Metrics::count_result(&self.context.telemetry.metrics.handshakes, true);
         bound_kernel_buffers(tls.get_ref().0, self.context.limits.stream_buffer.in_memory());
         detect_dead_peer(tls.get_ref().0, self.context.limits.caller_silence);
         let certificate =
-            tls.get_ref().1.peer_certificates().map(|chain| ClientCertificate::verify(chain, &self.context.auth.trust));
+            tls.get_ref().1.peer_certificates().map(|chain| ClientCertificate::verify(chain, &self.context.trust));
         if let Some(Err(rejection)) = &certificate
             && self.warnings.allow()
         {
@@ -122,10 +120,10 @@ impl HttpsServer {
         slot: &PendingSlot,
         handler: &impl Handler,
     ) -> anyhow::Result<Option<Handshake>> {
-        let Context { auth, limits, shutdown, .. } = &*self.context;
+        let Context { insiders, limits, .. } = &*self.context;
         let deadline = Instant::now() + limits.handshake;
         let hello = async {
-            let Some(origin) = Origin::read(&mut socket, peer, auth, &shutdown.departures).await? else {
+            let Some(origin) = Origin::read(&mut socket, peer, &self.context).await? else {
                 return Ok(None);
             };
             slot.attribute_to(origin.source.ip());
@@ -144,7 +142,7 @@ impl HttpsServer {
         slot.protect_for(HANDSHAKE_GRACE);
 
         let server_name = start.client_hello().server_name().map(str::to_owned);
-        let hello = Hello { server_name: server_name.as_deref(), origin: &origin, insiders: &auth.insiders };
+        let hello = Hello { server_name: server_name.as_deref(), origin: &origin, insiders };
         let ServingCertificate { key, because, claims } = timeout_at(deadline, handler.certificate(hello))
             .await
             .context("the issuer gave no certificate within limits.handshake")??;
@@ -167,16 +165,12 @@ impl HttpsServer {
     }
 
     fn report_failure(&self, peer: SocketAddr, error: &anyhow::Error) {
-        Metrics::count_result(&self.context.telemetry.metrics.handshakes, false);
-        if self.warnings.allow() {
-            warn!(%peer, "TLS handshake failed: {error:#}");
-        }
-        self.context.telemetry.audit.write(&AuditRecord {
+        warn_throttled!(self.warnings, %peer, "TLS handshake failed: {error:#}");
+        self.context.audit.write(&AuditRecord {
             time: timestamp(SystemTime::now()),
             peer: Some(peer),
-            route: "handshake",
-            ending: Ending::Refused,
-            reason: Some(format!("{error:#}")),
+            asked: Asked::route("handshake"),
+            ending: Ending::Refused(format!("{error:#}")),
             ..AuditRecord::default()
         });
     }

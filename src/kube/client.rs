@@ -4,12 +4,16 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
-use kube::{Client, Config};
+use http::StatusCode;
+use k8s_openapi::NamespaceResourceScope;
+use kube::{Api, Client, Config, Resource};
 
 use super::error::explain;
 use super::v1_identity::accept_version_1_identities;
 use super::{kubeconfig, transport};
+use crate::net::read_text;
 
+/// A client of the API server, and the namespace that KubeEdge is in.
 #[derive(Clone)]
 pub(crate) struct Cluster {
     pub client: Client,
@@ -21,7 +25,7 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    /// With no file, uses the pod's service account. Nothing is sent yet.
+    /// Makes a client from a kubeconfig. With no file, uses the pod's service account. Nothing is sent yet.
     pub(crate) fn connect(kubeconfig: Option<&Path>, namespace: &str) -> anyhow::Result<Self> {
         let config = match kubeconfig {
             Some(path) => kubeconfig::load(&[path.to_owned()])?,
@@ -30,7 +34,7 @@ impl Cluster {
         Self::new(config, namespace)
     }
 
-    /// With no file, looks where kubectl does.
+    /// Makes a client for a command that a person runs. With no file, looks where kubectl does.
     pub(crate) fn connect_as_kubectl(kubeconfig: Option<&Path>, namespace: &str) -> anyhow::Result<Self> {
         match kubeconfig::default_files() {
             files if kubeconfig.is_none() && !files.is_empty() => Self::new(kubeconfig::load(&files)?, namespace),
@@ -49,7 +53,22 @@ impl Cluster {
         Ok(Self { client, host, namespace: namespace.to_owned(), config: Arc::new(config) })
     }
 
-    /// The user name of a service account in KubeEdge's namespace.
+    /// Sends a request with no body, and returns the status and the text of whatever answers it.
+    pub(crate) async fn fetch(&self, request: http::request::Builder) -> anyhow::Result<(StatusCode, String)> {
+        read_text(self.client.send(request.body(kube::client::Body::empty())?).await?).await
+    }
+
+    /// Returns the API for one kind of object in KubeEdge's namespace.
+    pub(crate) fn own<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    /// Returns the API for one kind of object in the whole cluster.
+    pub(crate) fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+        Api::all(self.client.clone())
+    }
+
+    /// Returns the user name of a service account in KubeEdge's namespace.
     pub(crate) fn service_account(&self, name: &str) -> String {
         format!("system:serviceaccount:{}:{name}", self.namespace)
     }

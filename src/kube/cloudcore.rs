@@ -27,6 +27,7 @@ impl Default for StreamPorts {
     }
 }
 
+/// The few of cloudcore's settings that matter to edgegate.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct CloudcoreSettings {
     pub cloud_stream: bool,
@@ -46,11 +47,13 @@ impl Default for CloudcoreSettings {
 }
 
 impl CloudcoreSettings {
+    /// Reads the settings from cloudcore's ConfigMap.
     pub(crate) fn of(map: &ConfigMap) -> anyhow::Result<Self> {
         let file = map.data.as_ref().and_then(|data| data.get(CLOUDCORE_FILE));
         Self::parse(file.with_context(|| format!("the ConfigMap {CLOUDCORE} has no {CLOUDCORE_FILE}"))?)
     }
 
+    /// Reads the settings from the text of `cloudcore.yaml`.
     pub(crate) fn parse(yaml: &str) -> anyhow::Result<Self> {
         let options =
             serde_saphyr::options! { with_snippet: false, duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
@@ -81,7 +84,7 @@ impl CloudcoreSettings {
         }
     }
 
-    /// The ports that cloudcore binds at its next start, each with its module. It exits if one is taken.
+    /// Returns the ports that cloudcore binds at its next start, each with its module. It exits if one is taken.
     pub(crate) fn ports(&self) -> BTreeMap<u16, &'static str> {
         let stream = [self.stream_ports.kubelet, self.stream_ports.tunnel].into_iter().filter(|_| self.cloud_stream);
         let hub = [self.hub_port, self.https_port].map(|port| (port, "cloudHub"));

@@ -19,6 +19,7 @@ use tower::{BoxError, Layer, ServiceExt, service_fn};
 use super::Cluster;
 use crate::wire::pem::certificates;
 
+/// Our credentials for the cluster, ready to be shown to a gateway.
 pub(crate) struct Credentials {
     /// It shows our client certificate, if we have one, and always verifies the server.
     pub tls: TlsConnector,
@@ -32,7 +33,8 @@ impl Credentials {
         if let Some(path) = ca_file {
             let read = std::fs::read(path).map_err(anyhow::Error::from).and_then(|bytes| certificates(&bytes));
             let roots = read.with_context(|| format!("cannot read the CA in {}", path.display()))?;
-            (config.root_cert, config.root_cert_file) = (Some(roots.iter().map(|root| root.to_vec()).collect()), None);
+            config.root_cert = Some(roots.iter().map(|root| root.to_vec()).collect());
+            config.root_cert_file = None;
         }
         ensure!(
             config.root_cert.is_some(),

@@ -30,6 +30,7 @@ pub(super) fn explain(error: kube::Error) -> String {
     }
 }
 
+/// Why a request to the API server failed.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ApiError {
     #[error("{}{}", .0.message, if .0.code == 403 { "; restore the rights with `helm upgrade`, or without the chart apply deploy/rbac.yaml" } else { "" })]
@@ -39,11 +40,12 @@ pub(crate) enum ApiError {
 }
 
 impl ApiError {
-    /// Whether the same request may work later.
+    /// Says whether the same request may work later.
     pub(crate) fn is_transient(&self) -> bool {
         self.code().is_none_or(is_transient)
     }
 
+    /// Returns the HTTP status, if the API server answered.
     pub(crate) fn code(&self) -> Option<u16> {
         match self {
             Self::Refused(status) => Some(status.code),

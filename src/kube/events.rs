@@ -11,6 +11,7 @@ use super::{Cluster, call};
 
 const MAX_MESSAGE: usize = 1024;
 
+/// Records an Event of the type Warning about `object`.
 pub(crate) async fn record_warning(cluster: &Cluster, object: ObjectReference, reason: &str, message: &str) {
     // Events about objects without a namespace live in the default one.
     let api = Api::<Event>::namespaced(cluster.client.clone(), object.namespace.as_deref().unwrap_or("default"));

@@ -101,7 +101,7 @@ fn url(text: &str, default_scheme: &str) -> Result<Uri, http::uri::InvalidUri> {
     if text.contains("://") { text.parse() } else { format!("{default_scheme}://{text}").parse() }
 }
 
-/// The proxy that Go's HTTP client would take from the environment.
+/// Returns the proxy that Go's HTTP client would take from the environment.
 pub(crate) fn proxy_for(server: &Uri, environment: impl Fn(&str) -> Option<String>) -> anyhow::Result<Option<Uri>> {
     let variable = |name: &str| {
         [name.to_owned(), name.to_lowercase()].iter().find_map(|name| environment(name).filter(|text| !text.is_empty()))
@@ -118,6 +118,7 @@ pub(crate) fn proxy_for(server: &Uri, environment: impl Fn(&str) -> Option<Strin
     variable(name).map(|proxy| url(&proxy, "http").with_context(|| format!("{name} is not a URL"))).transpose()
 }
 
+/// hyper-util's matcher gets 5 of the 14 cases in the test below wrong, among them every entry with a port.
 fn exempts(entry: &str, host: &str, port: u16) -> bool {
     let name = entry.strip_suffix(&format!(":{port}")).unwrap_or(entry).trim_matches(['[', ']']);
     let matches = match host.parse::<IpAddr>() {

@@ -1,5 +1,6 @@
 //! The Kubernetes client: connecting, calling, watching and recording Events.
 
+mod backoff;
 mod call;
 mod client;
 mod cloudcore;
@@ -7,11 +8,13 @@ mod credentials;
 mod error;
 mod events;
 mod kubeconfig;
+mod objects;
 mod pinning;
 mod transport;
 mod v1_identity;
 mod watch;
 
+pub(crate) use backoff::Backoff;
 pub(crate) use call::{call, call_retrying};
 pub(crate) use client::Cluster;
 pub(crate) use cloudcore::{CLOUDCORE, CloudcoreSettings, StreamPorts};
@@ -19,4 +22,5 @@ pub(crate) use credentials::Credentials;
 pub(crate) use error::ApiError;
 pub(crate) use events::record_warning;
 pub(crate) use kubeconfig::proxy_for;
+pub(crate) use objects::{addresses_of, has_ended, node_of, pod_ips};
 pub(crate) use watch::{Update, follow, only};

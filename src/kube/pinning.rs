@@ -40,7 +40,8 @@ impl ServerCertVerifier for AcceptsPinned {
             return self.by_chain.verify_server_cert(leaf, intermediates, name, ocsp, now);
         }
         let (_, parsed) = parse_x509_certificate(leaf).map_err(|_| CertificateError::BadEncoding)?;
-        let (validity, now) = (parsed.validity(), now.as_secs().cast_signed());
+        let validity = parsed.validity();
+        let now = now.as_secs().cast_signed();
         if now < validity.not_before.timestamp() {
             return Err(CertificateError::NotValidYet.into());
         }

@@ -22,22 +22,26 @@ const PAGE_SIZE: u32 = 250;
 const WATCH_SECONDS: u32 = 30;
 const PAGE_WAIT: Duration = Duration::from_secs(35);
 
+/// What a watch tells its follower.
 pub(crate) enum Update<K> {
     /// With its key: `NAMESPACE/NAME`, or `NAME` for an object without a namespace.
-    Put(String, K),
-    Gone(String),
+    /// The object is `None` once it is deleted.
+    Changed(String, Option<K>),
     /// Every object that exists has been seen.
     Listed,
 }
 
+/// Watches for ever, and gives `apply` every change.
 pub(crate) async fn follow<K>(api: Api<K>, mut config: Config, mut apply: impl FnMut(Update<K>))
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
     config.timeout.get_or_insert(WATCH_SECONDS);
     let start = || watcher::watcher(api.clone(), config.clone().page_size(PAGE_SIZE)).boxed();
-    let (mut events, mut is_listing) = (start(), true);
-    let (mut known, mut not_relisted) = (HashSet::new(), HashSet::new());
+    let mut events = start();
+    let mut is_listing = true;
+    let mut known = HashSet::new();
+    let mut not_relisted = HashSet::new();
     let mut complained: Option<Instant> = None;
     loop {
         let Ok(event) = timeout(if is_listing { PAGE_WAIT } else { Duration::MAX }, events.next()).await else {
@@ -55,15 +59,15 @@ where
                 let key = key(&object);
                 not_relisted.remove(&key);
                 known.insert(key.clone());
-                apply(Update::Put(key, object));
+                apply(Update::Changed(key, Some(object)));
             }
             Ok(Event::Delete(object)) => {
                 known.remove(&key(&object));
-                apply(Update::Gone(key(&object)));
+                apply(Update::Changed(key(&object), None));
             }
             Ok(Event::InitDone) => {
                 is_listing = false;
-                std::mem::take(&mut not_relisted).into_iter().for_each(|key| apply(Update::Gone(key)));
+                std::mem::take(&mut not_relisted).into_iter().for_each(|key| apply(Update::Changed(key, None)));
                 apply(Update::Listed);
             }
             // The watch fell behind, and a relist follows.
@@ -79,7 +83,7 @@ where
     }
 }
 
-/// By field selector, so that RBAC can grant this one object.
+/// Selects one object by its name, so that RBAC can grant this one alone.
 pub(crate) fn only(name: &str) -> Config {
     Config::default().fields(&format!("metadata.name={name}"))
 }

@@ -9,7 +9,7 @@ use futures::future::BoxFuture;
 use http::HeaderMap;
 use http::header::ACCEPT_ENCODING;
 
-use super::body::Source;
+use crate::exchange::Source;
 
 /// A node with hundreds of pods has some megabytes of metrics.
 const MAX_INFLATED: usize = 256 << 20;
@@ -88,7 +88,8 @@ mod tests {
 
     async fn inflate(compressed: &[u8], piece: usize, room: usize) -> anyhow::Result<Vec<u8>> {
         let pieces: Vec<_> = compressed.chunks(piece).map(Bytes::copy_from_slice).collect();
-        let (mut inflated, mut plain) = (Inflated { room, ..Inflated::new(Pieces(pieces.into_iter())) }, Vec::new());
+        let mut inflated = Inflated { room, ..Inflated::new(Pieces(pieces.into_iter())) };
+        let mut plain = Vec::new();
         while let Some(bytes) = inflated.next().await? {
             assert!(bytes.len() <= 128 << 10);
             plain.extend_from_slice(&bytes);

@@ -11,18 +11,72 @@ use http::request::Parts;
 use http::uri::Authority;
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-use super::request::query_of;
 use super::route::{PodTarget, Route};
 use crate::auth::Target;
 use crate::config::{EDGED_PORT, STANDARD_KUBELET_PORT};
-use crate::https::Refusal;
-use crate::nodes::{Candidates, Claim, Directory, Names, PodTable, Pods, some_names};
+use crate::exchange::query_of;
+use crate::https::Cause;
+use crate::kube::ApiError;
+use crate::nodes::{Candidates, Claim, Directory, Mismatch, Names, some_names};
+use crate::pods::{PodTable, Pods};
 use crate::wire::NodeName;
 
 /// KubeEdge numbers its cloudcores from edged's port up, and a caller may still know an earlier one.
 const RECENT_KUBELET_PORTS: RangeInclusive<u16> = EDGED_PORT..=10399;
 const ANY_KUBELET_PORT: RangeInclusive<u16> = EDGED_PORT..=19999;
 
+/// Why a request cannot be matched to exactly one node.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Lost {
+    #[error(transparent)]
+    Mismatch(#[from] Mismatch),
+    #[error("nothing in the request names an edge node; dial the node's own address or name")]
+    Unnamed,
+    #[error("X-Forwarded-Uri names no node; use /api/v1/nodes/NAME/proxy/PATH")]
+    BadProxyPath,
+    #[error(
+        "{} nodes share that address ({}), so the request could be for any of them. Go through \
+         /api/v1/nodes/NAME/proxy, name the node in SNI, or use sharedAddressPorts with the relay",
+        .0.len(), some_names(.0.iter())
+    )]
+    SharedAddress(Names),
+    #[error(
+        "this upgrade does not show which node it is for. Run the relay on the API server's host, with the chart or \
+         as `edgegate relay`"
+    )]
+    UpgradeWithoutRelay,
+    #[error(
+        "this upgrade does not show which node it is for. Several nodes share the address. With the relay and \
+         sharedAddressPorts, each gets a port of its own seconds after it connects"
+    )]
+    UpgradeToSharedAddress,
+    #[error(
+        "the request was sent to port {1} of node {0}, which is not its kubelet port. Remove the rule that sends \
+         that port to the gateway, and list it in reach.nodePorts instead"
+    )]
+    ForeignPort(NodeName, u16),
+    #[error("pod {0} cannot be looked up: {1}")]
+    PodUnchecked(String, ApiError),
+    #[error("pod {0} does not exist, or has no node yet")]
+    NoPod(String),
+    #[error("pod {0} runs on {1}, which is not the edge node that was dialled")]
+    PodElsewhere(String, NodeName),
+}
+
+impl Cause for Lost {
+    fn status(&self) -> StatusCode {
+        match self {
+            Self::Mismatch(_) | Self::Unnamed | Self::NoPod(_) | Self::PodElsewhere(..) => StatusCode::NOT_FOUND,
+            Self::BadProxyPath => StatusCode::BAD_REQUEST,
+            Self::SharedAddress(_) => StatusCode::BAD_GATEWAY,
+            Self::UpgradeWithoutRelay | Self::UpgradeToSharedAddress => StatusCode::FORBIDDEN,
+            Self::ForeignPort(..) => StatusCode::MISDIRECTED_REQUEST,
+            Self::PodUnchecked(..) => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+}
+
+/// Finds the node that a request is for.
 pub(crate) struct Locator {
     pub directory: Arc<Directory>,
     pub shared_ports: Option<RangeInclusive<u16>>,
@@ -37,18 +91,13 @@ pub(crate) struct Locator {
 }
 
 impl Locator {
-    pub(crate) async fn locate(&self, route: &Route, connection: &[Claim], head: &Parts) -> Result<NodeName, Refusal> {
+    /// Returns the one node that fits the connection's claims and the request's.
+    pub(crate) async fn locate(&self, route: &Route, connection: &[Claim], head: &Parts) -> Result<NodeName, Lost> {
         let in_header = header_claim(head)?.filter(|claim| !self.is_gateways_own(claim));
         let name = self.choose(route, connection, in_header.as_ref(), head).await?;
         match connection.iter().chain(&in_header).find_map(|claim| self.foreign_port(claim, &name)) {
             None => Ok(name),
-            Some(port) => Err(Refusal::new(
-                StatusCode::MISDIRECTED_REQUEST,
-                format!(
-                    "the request was sent to port {port} of node {name}, which is not its kubelet port. Remove the \
-                     rule that sends that port to the gateway, and list it in reach.nodePorts instead"
-                ),
-            )),
+            Some(port) => Err(Lost::ForeignPort(name, port)),
         }
     }
 
@@ -79,16 +128,14 @@ impl Locator {
         connection: &[Claim],
         in_header: Option<&Claim>,
         head: &Parts,
-    ) -> Result<NodeName, Refusal> {
+    ) -> Result<NodeName, Lost> {
         let candidates = (connection.iter().chain(in_header))
-            .try_fold(Candidates::Any, |left, claim| left.narrow(claim, &self.directory, self.shared_ports.as_ref()))
-            .map_err(|mismatch| Refusal::new(StatusCode::NOT_FOUND, mismatch.to_string()))?;
+            .try_fold(Candidates::Any, |left, claim| left.narrow(claim, &self.directory, self.shared_ports.as_ref()))?;
+        let is_unsure = may_be_from_node_proxy(route, head);
         let candidates = match (candidates, route) {
             // With only one edge node, a pod route can go there at once. If the pod runs elsewhere, edged
             // answers 404.
-            (Candidates::Any, Route::Pod(..))
-                if self.directory.count() == 1 && (self.pods.is_none() || !may_be_from_node_proxy(route, head)) =>
-            {
+            (Candidates::Any, Route::Pod(..)) if self.directory.count() == 1 && (self.pods.is_none() || !is_unsure) => {
                 Candidates::Among(Names::Many(self.directory.names().into()))
             }
             (candidates, _) => candidates,
@@ -102,27 +149,20 @@ impl Locator {
             {
                 Ok(pod.node.clone())
             }
-            (_, Route::Pod(..), Some(_)) if may_be_from_node_proxy(route, head) => Err(unknown_node(&candidates)),
+            (Candidates::Any, Route::Pod(..), Some(_)) if is_unsure => Err(Lost::UpgradeWithoutRelay),
+            (Candidates::Among(_), Route::Pod(..), Some(_)) if is_unsure => Err(Lost::UpgradeToSharedAddress),
             (_, Route::Pod(_, pod), Some(pods)) => self.node_of(pod, pods, &candidates).await,
-            (Candidates::Among(names), ..) => Err(ambiguous(names)),
-            (Candidates::Any, ..) => Err(Refusal::new(
-                StatusCode::NOT_FOUND,
-                "nothing in the request names an edge node; dial the node's own address or name",
-            )),
+            (Candidates::Among(names), ..) => Err(Lost::SharedAddress(names.clone())),
+            (Candidates::Any, ..) => Err(Lost::Unnamed),
         }
     }
 
-    async fn node_of(&self, pod: &PodTarget, pods: &Pods, candidates: &Candidates) -> Result<NodeName, Refusal> {
-        let problem =
-            |status, problem: String| Refusal::new(status, format!("pod {}/{} {problem}", pod.namespace, pod.name));
-        match pods.node_of(&pod.namespace, &pod.name).await {
-            Err(error) => Err(problem(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot be looked up: {error}"))),
-            Ok(None) => Err(problem(StatusCode::NOT_FOUND, "does not exist, or has no node yet".into())),
-            Ok(Some(node)) if self.directory.node(node.as_str()).is_some() && candidates.includes(&node) => Ok(node),
-            Ok(Some(node)) => Err(problem(
-                StatusCode::NOT_FOUND,
-                format!("runs on {node}, which is not the edge node that was dialled"),
-            )),
+    async fn node_of(&self, pod: &PodTarget, pods: &Pods, candidates: &Candidates) -> Result<NodeName, Lost> {
+        let key = || format!("{}/{}", pod.namespace, pod.name);
+        match pods.node_of(&pod.namespace, &pod.name).await.map_err(|error| Lost::PodUnchecked(key(), error))? {
+            None => Err(Lost::NoPod(key())),
+            Some(node) if self.directory.node(node.as_str()).is_some() && candidates.includes(&node) => Ok(node),
+            Some(node) => Err(Lost::PodElsewhere(key(), node)),
         }
     }
 }
@@ -133,17 +173,6 @@ fn may_be_from_node_proxy(route: &Route, head: &Parts) -> bool {
     is_upgrade(&head.headers) && (!route.upgrades() || query_of(head).is_empty())
 }
 
-fn unknown_node(candidates: &Candidates) -> Refusal {
-    let remedy = match candidates {
-        Candidates::Any => "Run the relay on the API server's host, with the chart or as `edgegate relay`",
-        Candidates::Among(_) => {
-            "Several nodes share the address. With the relay and sharedAddressPorts, each gets a port of its own \
-             seconds after it connects"
-        }
-    };
-    Refusal::new(StatusCode::FORBIDDEN, format!("this upgrade does not show which node it is for. {remedy}"))
-}
-
 /// The API server goes by `Connection` alone.
 fn is_upgrade(headers: &HeaderMap) -> bool {
     let asks = |value: &HeaderValue| value.as_bytes().windows(7).any(|word| word.eq_ignore_ascii_case(b"upgrade"));
@@ -151,15 +180,13 @@ fn is_upgrade(headers: &HeaderMap) -> bool {
 }
 
 /// On an upgrade, both headers are the end user's and not the API server's.
-fn header_claim(Parts { headers, uri, .. }: &Parts) -> Result<Option<Claim>, Refusal> {
+fn header_claim(Parts { headers, uri, .. }: &Parts) -> Result<Option<Claim>, Lost> {
     if is_upgrade(headers) {
         return Ok(None);
     }
     if let Some(forwarded) = headers.get("x-forwarded-uri") {
         // A user can take the node's name out of it with `..`, and then chooses `Host` and the pod too.
-        let (node, port) = proxied_node(&String::from_utf8_lossy(forwarded.as_bytes())).ok_or_else(|| {
-            Refusal::new(StatusCode::BAD_REQUEST, "X-Forwarded-Uri names no node; use /api/v1/nodes/NAME/proxy/PATH")
-        })?;
+        let (node, port) = proxied_node(&String::from_utf8_lossy(forwarded.as_bytes())).ok_or(Lost::BadProxyPath)?;
         return Ok(Some(Claim::Named(node, port)));
     }
     // HTTP/2 has the host in the target.
@@ -178,16 +205,6 @@ fn proxied_node(uri: &str) -> Option<(NodeName, Option<u16>)> {
     }
 }
 
-fn ambiguous(names: &[NodeName]) -> Refusal {
-    let message = format!(
-        "{} nodes share that address ({}), so the request could be for any of them. Go through \
-         /api/v1/nodes/NAME/proxy, name the node in SNI, or use sharedAddressPorts with the relay",
-        names.len(),
-        some_names(names)
-    );
-    Refusal::new(StatusCode::BAD_GATEWAY, message)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -197,12 +214,12 @@ mod tests {
         let claim = |pairs: &[(&'static str, &str)]| {
             let request =
                 pairs.iter().fold(http::Request::builder(), |request, (name, value)| request.header(*name, *value));
-            header_claim(&request.body(()).unwrap().into_parts().0).map_err(|refusal| refusal.status)
+            header_claim(&request.body(()).unwrap().into_parts().0).map_err(|lost| matches!(lost, Lost::BadProxyPath))
         };
         let host = ("host", "[fd00::1]:10351");
         assert_eq!(claim(&[host]), Ok(Some(Claim::Dialled("fd00::1".parse().unwrap(), Some(10351)))));
         for collapsed in ["/api/v1/metrics", "/api/v1/nodes/metrics/cadvisor", "/metrics"] {
-            assert_eq!(claim(&[host, ("x-forwarded-uri", collapsed)]), Err(StatusCode::BAD_REQUEST));
+            assert_eq!(claim(&[host, ("x-forwarded-uri", collapsed)]), Err(true));
         }
         for (target, port) in [("a", None), ("a:10351", Some(10351)), ("https:a:10351", Some(10351))] {
             let uri = format!("/api/v1/nodes/{target}/proxy/metrics");

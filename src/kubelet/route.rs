@@ -3,10 +3,12 @@
 //! edged checks nothing, so it must not read a path differently from us. The path is parsed once into a route,
 //! that route is authorized, and the path for the edge is built from it.
 
-use http::Method;
+use http::{Method, StatusCode};
 use percent_encoding::percent_decode_str;
 
 use crate::auth::{Access, Target};
+use crate::https::Cause;
+use crate::telemetry::Asked;
 
 /// Paths without parameters: the path that edged serves, its metric label, and its subresources.
 const FIXED: [(&str, &str, &[&str]); 13] = [
@@ -25,6 +27,7 @@ const FIXED: [(&str, &str, &[&str]); 13] = [
     ("/configz", "configz", &["configz", "proxy"]),
 ];
 
+/// A request that the kubelet port serves.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Route {
     Pod(PodAction, PodTarget),
@@ -41,6 +44,7 @@ pub enum Route {
     Relayed(Target),
 }
 
+/// What a request does with a pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PodAction {
     Logs,
@@ -60,6 +64,7 @@ impl PodAction {
     }
 }
 
+/// The pod, and perhaps the container, that a path names.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodTarget {
     pub namespace: String,
@@ -68,12 +73,14 @@ pub struct PodTarget {
     pub container: Option<String>,
 }
 
+/// The routes that the settings turn on.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct OptionalRoutes {
     pub logs: bool,
     pub configz: bool,
 }
 
+/// Why a request is no route.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RouteError {
     #[error("there is no such route")]
@@ -84,9 +91,23 @@ pub enum RouteError {
     Banned,
     #[error("this route is off; set {0} to serve it")]
     Disabled(&'static str),
+    #[error("this route needs an upgrade to SPDY/3.1 or WebSocket")]
+    NeedsUpgrade,
+}
+
+impl Cause for RouteError {
+    fn status(&self) -> StatusCode {
+        match self {
+            Self::Unknown => StatusCode::NOT_FOUND,
+            Self::Method => StatusCode::METHOD_NOT_ALLOWED,
+            Self::Banned | Self::Disabled(_) => StatusCode::FORBIDDEN,
+            Self::NeedsUpgrade => StatusCode::BAD_REQUEST,
+        }
+    }
 }
 
 impl Route {
+    /// Reads the route from a request's method and path.
     pub fn parse(method: &Method, path: &str, optional: OptionalRoutes) -> Result<Self, RouteError> {
         let segments: Vec<_> = path.strip_prefix('/').ok_or(RouteError::Unknown)?.split('/').collect();
         let route = match segments[..] {
@@ -113,10 +134,12 @@ impl Route {
         }
     }
 
+    /// Says whether the route switches protocols.
     pub fn upgrades(&self) -> bool {
         matches!(self, Self::Pod(PodAction::Exec | PodAction::Attach | PodAction::PortForward, _) | Self::Relayed(_))
     }
 
+    /// Returns what the route is for on its node.
     pub fn target(&self) -> Target {
         match self {
             Self::Reach(target, _) | Self::Relayed(target) => target.clone(),
@@ -124,7 +147,8 @@ impl Route {
         }
     }
 
-    /// A WebSocket exec is a GET, yet it runs a command, so the verb follows the route.
+    /// Returns the right that the route needs. A WebSocket exec is a GET, yet it runs a command, so the verb follows
+    /// the route.
     pub fn access(&self) -> Access {
         let subresources: &[&str] = match self {
             Self::Pod(..) => &["proxy"],
@@ -136,6 +160,7 @@ impl Route {
         Access { verb: if self.upgrades() { "create" } else { "get" }, subresources }
     }
 
+    /// Returns the route's name in metrics and in the audit log.
     pub fn label(&self) -> &'static str {
         match self {
             Self::Pod(action, _) => action.segment(),
@@ -148,7 +173,19 @@ impl Route {
         }
     }
 
-    /// `None` for a route that is not edged's.
+    /// Describes the route for the audit log.
+    pub(super) fn asked(&self) -> Asked {
+        let asked = Asked { is_anonymous: matches!(self, Self::Relayed(_)), ..Asked::route(self.label()) };
+        let of_pod = |namespace, pod| Asked { namespace: Some(namespace), pod: Some(pod), ..asked.clone() };
+        match (self.clone(), self.target()) {
+            (Self::Pod(_, pod), _) => Asked { container: pod.container, ..of_pod(pod.namespace, pod.name) },
+            (_, Target::PodPort { namespace, name, port }) => Asked { port: Some(port), ..of_pod(namespace, name) },
+            (_, Target::NodePort(port)) => Asked { port: Some(port), ..asked },
+            (_, Target::Kubelet) => asked,
+        }
+    }
+
+    /// Returns the path to ask edged for, or `None` for a route that is not edged's.
     pub fn edge_path(&self) -> Option<String> {
         Some(match self {
             Self::Pod(action, PodTarget { namespace, name, uid, container }) => {

@@ -30,14 +30,15 @@ pub(crate) async fn read_proxy_header(stream: &mut TcpStream) -> io::Result<Opti
     ProxyHeader::parse(&header).map(Some)
 }
 
-/// The header, if all of it has arrived. It stays on the stream.
+/// Returns the header, if all of it has arrived. It stays on the stream.
 pub(crate) fn peek_proxy_header(stream: &TcpStream) -> Option<ProxyHeader> {
     let mut bytes = [0; PROXY_FIXED_PART + MAX_PROXY_HEADER];
     let (size, _) = recv(stream, &mut bytes, RecvFlags::PEEK | RecvFlags::DONTWAIT).ok()?;
     ProxyHeader::parse(bytes.get(..size)?).ok()
 }
 
-/// After a DNAT on another host, conntrack here has no entry, or one with our own address.
+/// Returns the address that the caller dialled before a DNAT on this host. After a DNAT on another host, conntrack here
+/// has no entry, or one with our own address.
 pub(crate) fn original_destination(stream: &TcpStream) -> Option<SocketAddr> {
     let local = canonical(stream.local_addr().ok()?);
     let socket = SockRef::from(stream);

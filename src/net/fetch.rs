@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 /// The status of 100,000 nodes fits.
 const MAX_BODY: usize = 128 << 20;
 
+/// Sends one GET, and returns the status and the text of the answer.
 pub(crate) async fn fetch(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     host: &str,
@@ -21,6 +22,7 @@ pub(crate) async fn fetch(
     read_text(requests.send_request(Request::get(path).header("Host", host).body(Empty::<Bytes>::new())?).await?).await
 }
 
+/// Reads a response of a bounded size as text.
 pub(crate) async fn read_text(
     response: Response<impl Body<Error: std::error::Error + Send + Sync + 'static>>,
 ) -> anyhow::Result<(StatusCode, String)> {

@@ -9,6 +9,7 @@ use std::task::Poll;
 
 use tokio::sync::Semaphore;
 
+/// Lets only a few handshakes compute at once.
 pub(crate) struct HandshakeLimiter {
     turns: Semaphore,
 }
@@ -20,6 +21,7 @@ impl Default for HandshakeLimiter {
 }
 
 impl HandshakeLimiter {
+    /// Runs a handshake in its turn.
     pub(crate) async fn run<T>(&self, work: impl Future<Output = T>) -> T {
         let mut work = pin!(work);
         loop {
@@ -37,7 +39,8 @@ impl HandshakeLimiter {
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
-    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::Relaxed;
 
     use tokio::task::JoinSet;
 
@@ -45,8 +48,10 @@ mod tests {
 
     #[tokio::test]
     async fn other_work_overtakes_a_storm_and_silent_peers_hold_no_turn() {
-        let (limiter, done) = (Arc::new(HandshakeLimiter::default()), Arc::new(AtomicUsize::new(0)));
-        let (mut silent, mut storm) = (JoinSet::new(), JoinSet::new());
+        let limiter = Arc::new(HandshakeLimiter::default());
+        let done = Arc::new(AtomicUsize::new(0));
+        let mut silent = JoinSet::new();
+        let mut storm = JoinSet::new();
         for _ in 0..1000 {
             let (limiter, waiting, done) = (limiter.clone(), limiter.clone(), done.clone());
             silent.spawn(async move { waiting.run(std::future::pending::<()>()).await });

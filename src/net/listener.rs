@@ -18,28 +18,35 @@ use crate::wire::proxy::canonical;
 const BACKLOG: i32 = 16_384;
 pub(super) const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+/// A bound TCP port.
 pub(crate) struct Listener {
     socket: TcpListener,
     address: SocketAddr,
     warnings: Throttle,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sharing {
+    Alone,
+    Shared,
+}
+
 impl Listener {
-    /// `setting` is where the operator can choose another address, and `hint` says who else may
-    /// hold the port.
+    /// Binds a port. `setting` is where the operator can choose another address, and `hint` says who else may hold the
+    /// port.
     pub(crate) fn bind(address: SocketAddr, setting: &str, hint: &str) -> anyhow::Result<Self> {
-        Self::open(address, false, setting, hint)
+        Self::open(address, Sharing::Alone, setting, hint)
     }
 
-    /// Beside any other process of this user that shares the port too.
+    /// Binds a port beside any other process of this user that shares it too.
     pub(crate) fn share(address: SocketAddr, setting: &str, hint: &str) -> anyhow::Result<Self> {
-        Self::open(address, true, setting, hint)
+        Self::open(address, Sharing::Shared, setting, hint)
     }
 
-    fn open(address: SocketAddr, shared: bool, setting: &str, hint: &str) -> anyhow::Result<Self> {
-        let bound = match listen(address, shared) {
+    fn open(address: SocketAddr, sharing: Sharing, setting: &str, hint: &str) -> anyhow::Result<Self> {
+        let bound = match listen(address, sharing) {
             Err(error) if address.ip() == Ipv6Addr::UNSPECIFIED && lacks_ipv6(&error) => {
-                listen((Ipv4Addr::UNSPECIFIED, address.port()).into(), shared)
+                listen((Ipv4Addr::UNSPECIFIED, address.port()).into(), sharing)
             }
             bound => bound,
         };
@@ -52,6 +59,7 @@ impl Listener {
         Ok(Self { address: socket.local_addr()?, socket, warnings: Throttle::default() })
     }
 
+    /// Returns the address that was bound.
     pub(crate) fn address(&self) -> SocketAddr {
         self.address
     }
@@ -75,13 +83,13 @@ impl Listener {
     }
 }
 
-fn listen(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {
+fn listen(address: SocketAddr, sharing: Sharing) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
     socket.set_reuse_address(true)?;
-    socket.set_reuse_port(shared)?;
+    socket.set_reuse_port(sharing == Sharing::Shared)?;
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     TcpListener::from_std(socket.into())
@@ -105,24 +113,25 @@ pub(crate) fn detect_dead_peer(stream: &TcpStream, silence: Duration) {
 /// holds megabytes there, out of memory that every socket on the host shares.
 pub(crate) fn bound_kernel_buffers(stream: &TcpStream, size: usize) {
     // The kernel doubles the receive buffer that it is given.
-    let (socket, half) = (SockRef::from(stream), size / 2);
+    let socket = SockRef::from(stream);
+    let half = size / 2;
     let bounded = socket.set_recv_buffer_size(half).and(socket.set_tcp_notsent_lowat(half.try_into().unwrap_or(0)));
     if let Err(error) = bounded {
         debug!("cannot bound a socket's buffers: {error}");
     }
 }
 
-/// False only if the kernel says that it has no IPv6.
+/// Says whether this host has IPv6, which it is taken to have unless the kernel denies it.
 pub(crate) fn has_ipv6() -> bool {
     !UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_err_and(|error| lacks_ipv6(&error))
 }
 
-/// False if the kernel cannot be asked.
+/// Says whether this host has the address, or false if the kernel cannot be asked.
 pub(crate) fn is_local_address(ip: IpAddr) -> bool {
     ask_if_local(ip).unwrap_or(false)
 }
 
-/// True if the kernel cannot be asked.
+/// Says whether this host has the address, or true if the kernel cannot be asked.
 pub(crate) fn may_be_local_address(ip: IpAddr) -> bool {
     ask_if_local(ip).unwrap_or(true)
 }
@@ -149,7 +158,8 @@ fn ask_if_local(ip: IpAddr) -> io::Result<bool> {
     })
 }
 
-/// Each tunnel and caller takes a descriptor, and the usual soft limit is 1,024.
+/// Raises the limit on open files as far as it goes, and returns it. Each tunnel and caller takes a descriptor, and the
+/// usual soft limit is 1,024.
 pub fn raise_descriptor_limit() -> u64 {
     let hard = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard }).ok();

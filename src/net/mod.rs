@@ -7,6 +7,7 @@ mod listener;
 mod pending;
 mod places;
 mod probe;
+mod recent;
 mod refusal;
 
 pub(crate) use destination::{original_destination, peek_proxy_header, read_proxy_header};
@@ -19,4 +20,5 @@ pub(crate) use listener::{
 pub(crate) use pending::{PendingConnections, PendingSlot};
 pub(crate) use places::{Place, Places};
 pub(crate) use probe::{answer_probes, ask_readiness};
+pub(crate) use recent::Recent;
 pub(crate) use refusal::{OPENING_SIZE, explain_refusal};

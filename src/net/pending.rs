@@ -21,6 +21,7 @@ use super::raise_descriptor_limit;
 /// Its further connections are then refused, so that those behind them get in.
 const LONGEST_STALL: Duration = Duration::from_secs(1);
 
+/// The connections that wait to be admitted.
 pub(crate) struct PendingConnections {
     capacity: usize,
     grace: Duration,
@@ -78,7 +79,8 @@ impl Table {
 }
 
 impl PendingConnections {
-    /// A new connection is protected for `grace`. The capacity is cut to an eighth of the open-file limit.
+    /// Makes room for `capacity` connections. A new connection is protected for `grace`. The capacity is cut to an
+    /// eighth of the open-file limit.
     pub(crate) fn new(capacity: usize, grace: Duration) -> Arc<Self> {
         let capacity = usize::try_from(raise_descriptor_limit() / 8).unwrap_or(usize::MAX).clamp(1, capacity);
         let table =
@@ -86,7 +88,7 @@ impl PendingConnections {
         Arc::new(Self { capacity, grace, table: Mutex::new(table), vacated: Notify::new() })
     }
 
-    /// `None` if the connection is refused.
+    /// Gives a new connection a slot, or `None` if it is refused.
     pub(crate) async fn admit(self: &Arc<Self>, source: IpAddr) -> Option<PendingSlot> {
         let (left, since) = self.table.lock().stall_left;
         let give_up_at = Instant::now() + (left + since.elapsed()).min(LONGEST_STALL);
@@ -100,7 +102,8 @@ impl PendingConnections {
             };
             timeout_at(retry_at, self.vacated.notified()).await.ok();
         };
-        let (stall_left, now) = (&mut self.table.lock().stall_left, Instant::now());
+        let stall_left = &mut self.table.lock().stall_left;
+        let now = Instant::now();
         if stall_left.1 == since {
             *stall_left = (give_up_at.saturating_duration_since(now), now);
         }
@@ -108,17 +111,20 @@ impl PendingConnections {
     }
 
     fn try_admit(self: &Arc<Self>, source: IpAddr) -> Result<PendingSlot, Full> {
-        let (mut table, now) = (self.table.lock(), Instant::now());
+        let mut table = self.table.lock();
+        let now = Instant::now();
         if table.count >= self.capacity {
             table.make_room(source, now)?;
         }
         table.arrivals += 1;
-        let (key, eviction) = ((now + self.grace, table.arrivals), CancellationToken::new());
+        let key = (now + self.grace, table.arrivals);
+        let eviction = CancellationToken::new();
         table.insert(source, key, eviction.clone());
         Ok(PendingSlot { pending: self.clone(), entry: Mutex::new((source, key)), eviction })
     }
 }
 
+/// One connection's place among the pending ones.
 pub(crate) struct PendingSlot {
     pending: Arc<PendingConnections>,
     entry: Mutex<(IpAddr, Key)>,
@@ -142,7 +148,8 @@ impl PendingSlot {
     }
 
     fn refile(&self, change: impl FnOnce(&mut (IpAddr, Key))) {
-        let (mut entry, mut table) = (self.entry.lock(), self.pending.table.lock());
+        let mut entry = self.entry.lock();
+        let mut table = self.pending.table.lock();
         if let Some(eviction) = table.remove(entry.0, entry.1) {
             change(&mut entry);
             table.insert(entry.0, entry.1, eviction);
@@ -150,6 +157,7 @@ impl PendingSlot {
         }
     }
 
+    /// Frees the slot, because the connection has been admitted.
     pub(crate) fn admitted(&self) {
         self.pending.table.lock().stall_left = (LONGEST_STALL, Instant::now());
         self.leave();
@@ -208,7 +216,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn an_address_that_takes_every_slot_holds_up_the_others_for_a_second_at_most() {
-        let (pending, began) = (PendingConnections::new(4, GRACE), Instant::now());
+        let pending = PendingConnections::new(4, GRACE);
+        let began = Instant::now();
         let slots = [1; 4].map(|host| admit(&pending, host).now_or_never().flatten().unwrap());
         slots.iter().for_each(|slot| slot.protect_for(LONG));
         for _ in 0..1000 {

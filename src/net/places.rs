@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 /// One holder may have this many places for each one that it leaves to the others.
 const HELD_PER_FREE: usize = 3;
 
+/// The places of one limit, and who holds them.
 pub(crate) struct Places<Holder> {
     table: Mutex<Table<Holder>>,
 }
@@ -18,18 +19,19 @@ struct Table<Holder> {
     held: HashMap<Holder, usize>,
 }
 
-/// Dropping it gives the place back.
+/// One place that has been taken. Dropping it gives the place back.
 pub(crate) struct Place<Holder: Eq + Hash> {
     places: Arc<Places<Holder>>,
     holder: Holder,
 }
 
 impl<Holder: Clone + Eq + Hash> Places<Holder> {
+    /// Makes `count` free places.
     pub(crate) fn new(count: usize) -> Arc<Self> {
         Arc::new(Self { table: Mutex::new(Table { free: count, held: HashMap::new() }) })
     }
 
-    /// `None` if the holder has its share already.
+    /// Takes a place, or returns `None` if the holder has its share already.
     pub(crate) fn take(self: &Arc<Self>, holder: Holder) -> Option<Place<Holder>> {
         let Table { free, held } = &mut *self.table.lock();
         if held.get(&holder).copied().unwrap_or(0) >= HELD_PER_FREE * *free {

@@ -11,7 +11,8 @@ use tokio::net::{UnixListener, UnixStream};
 
 const MAX_ANSWER: u64 = 4096;
 
-/// Each connection is told why the process is not ready, or nothing if it is.
+/// Binds the socket, and returns the task that answers on it. Each connection is told why the process is not ready, or
+/// nothing if it is.
 pub(crate) fn answer_probes<Unready: Fn() -> Option<String>>(
     path: &Path,
     unready: Unready,
@@ -33,7 +34,7 @@ pub(crate) fn answer_probes<Unready: Fn() -> Option<String>>(
     })
 }
 
-/// Why the process behind `path` is not ready, if it is not.
+/// Returns why the process behind `path` is not ready, if it is not.
 pub(crate) async fn ask_readiness(path: &Path) -> anyhow::Result<Option<String>> {
     let socket = UnixStream::connect(path).await.with_context(|| format!("nothing listens on {}", path.display()))?;
     let mut answer = String::new();

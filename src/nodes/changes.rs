@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+/// The announcing end of a feed of changed keys.
 pub(crate) struct Changes<Key> {
     subscribers: Mutex<Vec<Weak<Unseen<Key>>>>,
 }
@@ -17,6 +18,7 @@ struct Unseen<Key> {
     added: Notify,
 }
 
+/// The keys that have changed since one subscriber last looked.
 pub struct Subscription<Key>(Arc<Unseen<Key>>);
 
 impl<Key> Default for Changes<Key> {
@@ -26,12 +28,14 @@ impl<Key> Default for Changes<Key> {
 }
 
 impl<Key: Clone + Ord> Changes<Key> {
+    /// Starts a subscription to what changes from now on.
     pub(crate) fn subscribe(&self) -> Subscription<Key> {
         let unseen = Arc::new(Unseen { keys: Mutex::default(), added: Notify::new() });
         self.subscribers.lock().push(Arc::downgrade(&unseen));
         Subscription(unseen)
     }
 
+    /// Tells every subscriber that `key` has changed.
     pub(crate) fn announce(&self, key: &Key) {
         let tell = |unseen: Arc<Unseen<Key>>| {
             unseen.keys.lock().insert(key.clone());
@@ -42,7 +46,7 @@ impl<Key: Clone + Ord> Changes<Key> {
 }
 
 impl<Key> Subscription<Key> {
-    /// What has changed since the last call, which may be nothing.
+    /// Returns what has changed since the last call, which may be nothing.
     pub fn take(&mut self) -> BTreeSet<Key> {
         std::mem::take(&mut self.0.keys.lock())
     }

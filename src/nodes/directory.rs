@@ -12,9 +12,11 @@ use tracing::warn;
 
 use super::index::Index;
 use super::service_ports::ServicePorts;
-use super::{Changes, EDGE_LABEL, LeftOut, Listing, NamePolicy, Names, Node, Owner, Subscription};
+use super::{Changes, EDGE_LABEL, LeftOut, Listing, NamePolicy, Names, Node, Owner, Role, Subscription};
 use crate::wire::{Address, NodeName};
 
+/// The edge nodes, and whatever else holds addresses in the cluster.
+#[derive(Default)]
 pub struct Directory {
     index: RwLock<Index>,
     changes: Changes<NodeName>,
@@ -29,25 +31,19 @@ pub struct Directory {
 }
 
 impl Directory {
+    /// Makes an empty directory.
     pub fn new(policy: NamePolicy) -> Self {
-        let mut index = Index::default();
-        index.policy = policy;
-        Self {
-            index: RwLock::new(index),
-            changes: Changes::default(),
-            address_changes: Changes::default(),
-            address_generation: watch::Sender::new(0),
-            cloud_pod_ranges: RwLock::default(),
-            unlabelled_edges: RwLock::default(),
-            service_ports: RwLock::default(),
-            complete: watch::Sender::new(false),
-        }
+        let directory = Self::default();
+        directory.index.write().policy = policy;
+        directory
     }
 
+    /// Adds a node, or replaces the one with its name.
     pub fn upsert(&self, node: Node) {
         self.put(&node.name.clone(), Some(&Arc::new(node)));
     }
 
+    /// Removes a node.
     pub fn remove(&self, name: &str) {
         if let Some(node) = self.node(name) {
             self.put(&node.name, None);
@@ -66,8 +62,9 @@ impl Directory {
         let has_moved = old.as_ref().map(|old| &old.addresses) != new.map(|new| &new.addresses);
         if has_moved {
             self.log_left_out(name);
+            self.outdate_certificates();
         }
-        self.announce(&affected, old.iter().chain(new).flat_map(|node| &node.addresses), has_moved);
+        self.announce(&affected, old.iter().chain(new).flat_map(|node| &node.addresses));
     }
 
     /// Replaces what `owner` holds. No edge may be known by those addresses, unless they are only a gateway's.
@@ -81,17 +78,23 @@ impl Directory {
             old.iter().chain(addresses).flat_map(|address| index.claimants_of(address)).cloned().collect();
         drop(index);
         affected.iter().for_each(|name| self.log_left_out(name));
-        self.announce(&affected, old.iter().chain(addresses), !affected.is_empty());
+        if !affected.is_empty() {
+            self.outdate_certificates();
+        }
+        self.announce(&affected, old.iter().chain(addresses));
     }
 
-    pub(super) fn set_cloud_pod_ranges(&self, node: &str, ranges: Vec<IpNet>) {
+    /// Notes the ranges from which a cloud node's pods get their addresses.
+    pub(crate) fn set_cloud_pod_ranges(&self, node: &str, ranges: Vec<IpNet>) {
         match ranges.is_empty() {
             true => self.cloud_pod_ranges.write().remove(node),
             false => self.cloud_pod_ranges.write().insert(node.to_owned(), ranges),
         };
     }
 
-    pub(crate) fn set_unlabelled_edge(&self, node: &str, is_one: bool) {
+    /// Notes a Node's role, which is `None` once it is deleted.
+    pub(crate) fn note_role(&self, node: &str, role: Option<Role>) {
+        let is_one = role == Some(Role::UnlabelledEdge);
         let mut edges = self.unlabelled_edges.write();
         let has_changed = if is_one { edges.insert(node.to_owned()) } else { edges.remove(node) };
         if has_changed && is_one {
@@ -99,15 +102,13 @@ impl Directory {
         }
     }
 
+    /// Notes the ports that a Service offers at its external addresses.
     pub(crate) fn set_service_ports(&self, key: &str, service: &Service) {
         let changed = self.service_ports.write().put(key, service);
         changed.into_iter().for_each(|ip| self.address_changes.announce(&ip.into()));
     }
 
-    fn announce<'a>(&self, nodes: &BTreeSet<NodeName>, addresses: impl Iterator<Item = &'a Address>, has_moved: bool) {
-        if has_moved {
-            self.address_generation.send_modify(|generation| *generation += 1);
-        }
+    fn announce<'a>(&self, nodes: &BTreeSet<NodeName>, addresses: impl Iterator<Item = &'a Address>) {
         nodes.iter().for_each(|name| self.changes.announce(name));
         addresses.for_each(|address| self.address_changes.announce(address));
     }
@@ -119,111 +120,128 @@ impl Directory {
         }
     }
 
-    /// Call this when every watch has listed its objects. Before that no address is allowed, because its real
-    /// owner might not be known yet.
+    /// Notes that every watch has listed its objects. Before that no address is allowed, because its real owner might
+    /// not be known yet.
     pub fn mark_complete(&self) {
         self.index.write().complete = true;
         self.complete.send_replace(true);
+        self.outdate_certificates();
+    }
+
+    fn outdate_certificates(&self) {
         self.address_generation.send_modify(|generation| *generation += 1);
     }
 
+    /// Says whether every watch has listed its objects.
     pub fn is_complete(&self) -> bool {
         *self.complete.borrow()
     }
 
+    /// Waits until every watch has listed its objects.
     pub async fn completed(&self) {
         self.complete.subscribe().wait_for(|complete| *complete).await.ok();
     }
 
-    /// The nodes that are added, removed or changed, or whose addresses may have become allowed or forbidden.
+    /// Subscribes to the nodes that are added, removed or changed, or whose addresses may have become allowed or
+    /// forbidden.
     pub fn changes(&self) -> Subscription<NodeName> {
         self.changes.subscribe()
     }
 
-    /// The addresses whose owners or nodes change in any way.
+    /// Subscribes to the addresses whose owners or nodes change in any way.
     pub fn address_changes(&self) -> Subscription<Address> {
         self.address_changes.subscribe()
     }
 
+    /// Returns the pod ranges of all cloud nodes.
     pub fn cloud_pod_ranges(&self) -> Vec<IpNet> {
         self.cloud_pod_ranges.read().values().flatten().copied().collect()
     }
 
+    /// Returns a counter that grows when the set of allowed addresses may have changed.
     pub fn address_generation(&self) -> watch::Receiver<u64> {
         self.address_generation.subscribe()
     }
 
+    /// Returns the edge node with this name.
     pub fn node(&self, name: &str) -> Option<Arc<Node>> {
         self.index.read().nodes.get(name).cloned()
     }
 
+    /// Says whether the Node with this name belongs to the cloud.
     pub fn is_cloud_node(&self, name: &str) -> bool {
         self.index.read().holdings.contains_key(&Owner::CloudNode(name.to_owned()))
     }
 
+    /// Says whether the Node with this name is KubeEdge's but lacks the edge label.
     pub fn is_unlabelled_edge(&self, name: &str) -> bool {
         self.unlabelled_edges.read().contains(name)
     }
 
+    /// Says whether a cloud node has this address.
     pub fn is_cloud_node_at(&self, ip: IpAddr) -> bool {
-        self.index.read().owners_of(&ip.into()).iter().any(|owner| matches!(owner, Owner::CloudNode(_)))
+        self.index.read().owners.get(&ip.into()).iter().any(|owner| matches!(owner, Owner::CloudNode(_)))
     }
 
-    /// Whether the API server or a cloud node has this address.
+    /// Says whether the API server or a cloud node has this address.
     pub fn is_cloud_host(&self, ip: IpAddr) -> bool {
-        self.index.read().owners_of(&ip.into()).iter().any(Owner::is_host)
+        self.index.read().owners.get(&ip.into()).iter().any(Owner::is_host)
     }
 
+    /// Says whether a gateway has this address.
     pub fn is_gateway(&self, address: &Address) -> bool {
-        self.index.read().owners_of(address).contains(&Owner::Gateways)
+        self.index.read().owners.get(address).contains(&Owner::Gateways)
     }
 
+    /// Says whether the address is in a cloud node's pod range.
     pub fn is_in_cloud_pod_range(&self, ip: IpAddr) -> bool {
         self.cloud_pod_ranges.read().values().flatten().any(|range| range.contains(&ip))
     }
 
+    /// Returns the number of edge nodes.
     pub fn count(&self) -> usize {
         self.index.read().nodes.len()
     }
 
-    /// In name order.
+    /// Returns the names of the edge nodes, sorted.
     pub fn names(&self) -> Vec<NodeName> {
         let mut names: Vec<_> = self.index.read().nodes.keys().cloned().collect();
         names.sort_unstable();
         names
     }
 
+    /// Returns a node with its allowed addresses and those that are left out.
     pub fn listing(&self, name: &str) -> Option<Listing> {
         let index = self.index.read();
         index.listing(name).filter(|_| index.complete)
     }
 
-    /// The nodes that may be known by `address`.
+    /// Returns the nodes that may be known by `address`.
     pub fn names_at(&self, address: &Address) -> Option<Names> {
         self.index.read().names_at(address)
     }
 
-    /// Of several nodes at `ip`, those that have `port` as their kubelet port or have been given it.
+    /// Returns those of several nodes at `ip` that have `port` as their kubelet port or have been given it.
     pub fn sharers_on(&self, ip: IpAddr, port: u16) -> Option<Names> {
         self.index.read().names_on(ip, port)
     }
 
-    /// Why no edge may be known by `address`, if that is so.
+    /// Returns why no edge may be known by `address`, if that is so.
     pub fn objection(&self, address: &Address) -> Option<LeftOut> {
         self.index.read().check(address).err()
     }
 
-    /// Whether something in the cloud holds `address`.
+    /// Says whether something in the cloud holds `address`.
     pub fn is_reserved(&self, address: &Address) -> bool {
-        !self.index.read().owners_of(address).is_empty()
+        !self.index.read().owners.get(address).is_empty()
     }
 
-    /// Whether a Service offers this port at an external address or on its load balancer.
+    /// Says whether a Service offers this port at an external address or on its load balancer.
     pub fn is_service_port(&self, target: SocketAddr) -> bool {
         self.service_ports.read().contains(target)
     }
 
-    /// The lowest IP addresses that some edge node may be known by, sorted.
+    /// Returns the lowest IP addresses that some edge node may be known by, sorted.
     pub fn fleet_addresses(&self, most: usize) -> Vec<IpAddr> {
         self.index.read().allowed_ips().take(most).collect()
     }
@@ -231,6 +249,7 @@ impl Directory {
 
 #[cfg(test)]
 impl Directory {
+    /// Makes a complete directory of these nodes and addresses.
     pub fn of(nodes: &[(&str, &[&str])]) -> Self {
         let directory = Self::new(NamePolicy::default());
         for (name, addresses) in nodes {
@@ -287,7 +306,8 @@ mod tests {
 
     #[test]
     fn an_edge_may_share_a_gateways_host_unless_the_api_server_does_too() {
-        let (directory, host) = (Directory::of(&[("a", &["10.0.0.1"])]), addresses(&["10.0.0.1"]));
+        let directory = Directory::of(&[("a", &["10.0.0.1"])]);
+        let host = addresses(&["10.0.0.1"]);
         directory.reserve(&Owner::Gateways, &host);
         assert_eq!(minted(&directory, "a"), ["10.0.0.1", "a"]);
         directory.reserve(&Owner::ApiServer(String::new()), &host);
@@ -306,7 +326,8 @@ mod tests {
     #[test]
     fn a_status_update_that_changes_nothing_wakes_nobody() {
         let directory = Directory::of(&[("a", &["10.0.0.1", "10.0.0.2", "10.0.0.3"])]);
-        let (mut changes, generation) = (directory.changes(), directory.address_generation());
+        let mut changes = directory.changes();
+        let generation = directory.address_generation();
         directory.upsert(Node::new("a".parse().unwrap(), ["10.0.0.1", "10.0.0.3", "10.0.0.2"]));
         assert!(changes.take().is_empty() && !generation.has_changed().unwrap());
         directory.remove("a");

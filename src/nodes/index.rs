@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::{Holder, LeftOut, Listing, NamePolicy, Names, Node, Owner};
+use super::{LeftOut, Listing, Multimap, NamePolicy, Names, Node, Owner};
 use crate::wire::{Address, NodeName};
 
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub(super) struct Index {
     /// The nodes that have a port, or have been given it, at an address that several report.
     ports: BTreeMap<(IpAddr, u16), Names>,
     pub holdings: HashMap<Owner, Vec<Address>>,
-    owners: HashMap<Address, Vec<Owner>>,
+    pub owners: Multimap<Address, Owner>,
 }
 
 impl Index {
@@ -27,27 +27,25 @@ impl Index {
         let old = self.nodes.get(name).cloned();
         let has_moved = old.as_ref().map(|old| &old.addresses) != new.as_ref().map(|new| &new.addresses);
         let mut affected = BTreeSet::new();
-        for (node, is_present) in [(old, false), (new, true)] {
+        self.nodes.remove(name);
+        self.nodes.extend(new.clone().map(|node| (name.clone(), node)));
+        for (node, change) in [(old, Change::Leaves), (new, Change::Joins)] {
             let Some(node) = node else { continue };
-            match is_present {
-                true => self.nodes.insert(name.clone(), node.clone()),
-                false => self.nodes.remove(name),
-            };
             for address in &node.addresses {
-                let others = self.claim(&node, address, is_present);
+                let others = self.claim(&node, address, change);
                 affected.extend(others.into_iter().filter(|_| has_moved));
             }
         }
         affected
     }
 
-    fn claim(&mut self, node: &Node, address: &Address, is_present: bool) -> Vec<NodeName> {
+    fn claim(&mut self, node: &Node, address: &Address, change: Change) -> Vec<NodeName> {
         if matches!(address, Address::Dns(name) if *name == node.name) {
             return self.claimants.get(address).map_or_else(Vec::new, |others| others.to_vec());
         }
         // An IP address becomes shared with its second node. Further ones change nothing for those already there.
         let before = self.claimants.get(address).map_or(0, |names| names.len());
-        set_member(&mut self.claimants, address.clone(), &node.name, is_present);
+        set_member(&mut self.claimants, address.clone(), &node.name, change);
         let (Some(ip), Some(names)) = (address.ip(), self.claimants.get(address)) else { return Vec::new() };
         let others = match (before, names.len()) {
             (1, 2) | (2, 1) => names.iter().filter(|other| **other != node.name).cloned().collect(),
@@ -55,9 +53,9 @@ impl Index {
             _ => Vec::new(),
         };
         for member in others.iter().filter_map(|name| self.nodes.get(name)).map(|other| &**other).chain([node]) {
-            let ports = [member.kubelet_port, Holder::of(member).and_then(|holder| holder.shared_port)];
+            let ports = [member.kubelet_port, member.holder.and_then(|holder| holder.shared_port)];
             for port in ports.into_iter().flatten() {
-                set_member(&mut self.ports, (ip, port), &member.name, is_present);
+                set_member(&mut self.ports, (ip, port), &member.name, change);
             }
         }
         others
@@ -66,16 +64,8 @@ impl Index {
     /// Returns the addresses that `owner` held before.
     pub(super) fn reserve(&mut self, owner: &Owner, addresses: &[Address]) -> Vec<Address> {
         let old = self.holdings.remove(owner).unwrap_or_default();
-        for address in &old {
-            let owners = self.owners.entry(address.clone()).or_default();
-            owners.retain(|other| other != owner);
-            if owners.is_empty() {
-                self.owners.remove(address);
-            }
-        }
-        for address in addresses {
-            self.owners.entry(address.clone()).or_insert_with(|| Vec::with_capacity(1)).push(owner.clone());
-        }
+        old.iter().for_each(|address| self.owners.remove(address, owner));
+        addresses.iter().for_each(|address| self.owners.insert(address.clone(), owner.clone()));
         if !addresses.is_empty() {
             self.holdings.insert(owner.clone(), addresses.to_vec());
         }
@@ -116,14 +106,10 @@ impl Index {
         self.claimants.keys().map_while(Address::ip).filter(|ip| self.complete && self.check(&(*ip).into()).is_ok())
     }
 
-    pub(super) fn owners_of(&self, address: &Address) -> &[Owner] {
-        self.owners.get(address).map_or(&[], Vec::as_slice)
-    }
-
     pub(super) fn check(&self, address: &Address) -> Result<(), LeftOut> {
         self.policy.check(address)?;
         // Only gateways hold the keys, so a certificate for a gateway's own address lets nobody pose as anything.
-        let owner = self.owners_of(address).iter().find(|owner| **owner != Owner::Gateways);
+        let owner = self.owners.get(address).iter().find(|owner| **owner != Owner::Gateways);
         owner.map_or(Ok(()), |owner| Err(LeftOut::Owned(owner.clone())))
     }
 
@@ -133,12 +119,18 @@ impl Index {
     }
 }
 
-fn set_member<Key: Ord>(table: &mut BTreeMap<Key, Names>, key: Key, name: &NodeName, is_member: bool) {
-    match (table.get_mut(&key), is_member) {
-        (Some(names), true) => names.insert(name),
-        (None, true) => drop(table.insert(key, Names::One(name.clone()))),
-        (Some(names), false) if **names == *std::slice::from_ref(name) => drop(table.remove(&key)),
-        (Some(names), false) => names.remove(name),
-        (None, false) => {}
+#[derive(Clone, Copy)]
+enum Change {
+    Joins,
+    Leaves,
+}
+
+fn set_member<Key: Ord>(table: &mut BTreeMap<Key, Names>, key: Key, name: &NodeName, change: Change) {
+    match (table.get_mut(&key), change) {
+        (Some(names), Change::Joins) => names.insert(name),
+        (None, Change::Joins) => drop(table.insert(key, Names::One(name.clone()))),
+        (Some(names), Change::Leaves) if **names == *std::slice::from_ref(name) => drop(table.remove(&key)),
+        (Some(names), Change::Leaves) => names.remove(name),
+        (None, Change::Leaves) => {}
     }
 }

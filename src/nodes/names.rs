@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use crate::wire::NodeName;
 
+/// One node name or several.
 #[derive(Clone, Debug)]
 pub enum Names {
     One(NodeName),
@@ -14,11 +15,12 @@ pub enum Names {
 }
 
 impl Names {
+    /// Says whether `name` is in the set.
     pub fn includes(&self, name: &NodeName) -> bool {
         self.binary_search(name).is_ok()
     }
 
-    /// `None` if the two have no name in common.
+    /// Returns the names that both sets have, or `None` if there is none.
     pub fn intersect(&self, other: &Self) -> Option<Self> {
         if std::ptr::eq::<[NodeName]>(&raw const **self, &raw const **other) {
             return Some(self.clone());
@@ -69,7 +71,7 @@ impl PartialEq for Names {
 
 impl Eq for Names {}
 
-/// As in `a, b, …`, for a message.
+/// Lists the first few names for a message, as in `a, b, …`.
 pub(crate) fn some_names<'a>(names: impl IntoIterator<Item = &'a NodeName>) -> String {
     const SHOWN: usize = 10;
     let mut names = names.into_iter().map(NodeName::as_str);

@@ -1,12 +1,14 @@
 //! An edge node, and the other things that can hold an address.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::LeftOut;
+use derive_more::Display;
+
+use super::{Holder, LeftOut};
 use crate::wire::{Address, NodeName};
 
+pub(crate) const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";
 /// Bounds the size of a node's certificate, and its share of the fleet's.
 const MAX_ADDRESSES: usize = 32;
 
@@ -16,15 +18,15 @@ pub struct Node {
     pub name: NodeName,
     /// The port that the API server dials.
     pub kubelet_port: Option<u16>,
-    /// The annotation in which a gateway names itself as the holder of this node's tunnel.
-    pub holder: Option<String>,
+    pub holder: Option<Holder>,
     /// The address that the node dials to reach its own ports.
     pub own_ip: Option<IpAddr>,
-    pub(super) addresses: Vec<Address>,
+    pub(crate) addresses: Vec<Address>,
     pub(super) unusable: Vec<(String, LeftOut)>,
 }
 
 impl Node {
+    /// Makes a node from the addresses that it reports, and sets aside those that cannot be used.
     pub fn new<'a>(name: NodeName, reported: impl IntoIterator<Item = &'a str>) -> Self {
         let mut addresses: Vec<Address> = name.as_str().parse().into_iter().collect();
         let mut unusable = Vec::new();
@@ -48,6 +50,15 @@ impl Node {
     }
 }
 
+/// Whether a Node is an edge or belongs to the cloud.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Edge,
+    /// It is not served, and not trusted either.
+    UnlabelledEdge,
+    Cloud,
+}
+
 /// A node's addresses, divided into those it may be known by and the rest.
 #[derive(Debug)]
 pub struct Listing {
@@ -57,27 +68,21 @@ pub struct Listing {
 }
 
 /// Something other than an edge node that holds addresses.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Display)]
 pub enum Owner {
+    #[display("the API server")]
     ApiServer(String),
+    #[display("the Service {_0}")]
     Service(String),
+    #[display("the non-edge node {_0}")]
     CloudNode(String),
+    #[display("a gateway")]
     Gateways,
 }
 
 impl Owner {
-    pub(super) fn is_host(&self) -> bool {
+    /// Says whether the owner is the API server or a cloud node.
+    pub(crate) fn is_host(&self) -> bool {
         matches!(self, Self::ApiServer(_) | Self::CloudNode(_))
-    }
-}
-
-impl fmt::Display for Owner {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::ApiServer(_) => f.write_str("the API server"),
-            Self::Service(name) => write!(f, "the Service {name}"),
-            Self::CloudNode(name) => write!(f, "the non-edge node {name}"),
-            Self::Gateways => f.write_str("a gateway"),
-        }
     }
 }

@@ -31,6 +31,7 @@ pub enum LeftOut {
     TooMany(usize),
 }
 
+/// The rules that an address must meet, whoever else holds it.
 #[derive(Clone, Debug, Default)]
 pub struct NamePolicy {
     /// Empty allows every range.
@@ -38,10 +39,12 @@ pub struct NamePolicy {
 }
 
 impl NamePolicy {
+    /// Takes the rules from the settings.
     pub fn of(config: &Config) -> Self {
         Self { address_ranges: config.certificates.address_ranges.clone() }
     }
 
+    /// Checks one address.
     pub fn check(&self, address: &Address) -> Result<(), LeftOut> {
         match address {
             Address::Ip(ip) if !is_routable(*ip) => Err(LeftOut::NotRoutable),

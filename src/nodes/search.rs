@@ -1,30 +1,25 @@
 //! Narrowing the directory down to the nodes that a caller may mean.
 
-use std::fmt;
 use std::ops::RangeInclusive;
+
+use derive_more::Display;
 
 use super::{Directory, Names};
 use crate::wire::{Address, NodeName};
 
 /// What a caller says about the node that it wants. It need not be trusted, because the caller is then
 /// authorized for that node.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Display)]
 pub enum Claim {
     /// SNI, an original destination or a `Host` header. It may well be the gateway's own address.
+    #[display("{_0}")]
     Dialled(Address, Option<u16>),
     /// The node, and perhaps the port, named in an API server proxy path.
+    #[display("{_0}")]
     Named(NodeName, Option<u16>),
 }
 
-impl fmt::Display for Claim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Dialled(address, _) => address.fmt(f),
-            Self::Named(name, _) => name.fmt(f),
-        }
-    }
-}
-
+/// The nodes that a caller may still mean.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Candidates {
     Any,
@@ -32,6 +27,7 @@ pub(crate) enum Candidates {
     Among(Names),
 }
 
+/// Why no node fits a claim.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Mismatch {
     #[error("{0} is not an edge node")]
@@ -41,8 +37,8 @@ pub(crate) enum Mismatch {
 }
 
 impl Candidates {
-    /// Only a port in `shared_ports` identifies a node. Other ports change when a tunnel moves or an edge resets
-    /// them, so the one that the caller dialled may be out of date.
+    /// Keeps the candidates that fit `claim`. Only a port in `shared_ports` identifies a node. Other ports change when
+    /// a tunnel moves or an edge resets them, so the one that the caller dialled may be out of date.
     pub(crate) fn narrow(
         self,
         claim: &Claim,
@@ -66,6 +62,7 @@ impl Candidates {
         }
     }
 
+    /// Says whether `name` is still a candidate.
     pub(crate) fn includes(&self, name: &NodeName) -> bool {
         match self {
             Self::Any => true,

@@ -8,10 +8,12 @@ use std::net::{IpAddr, SocketAddr};
 
 use k8s_openapi::api::core::v1::Service;
 
+use super::Multimap;
+
 #[derive(Default)]
-pub(crate) struct ServicePorts {
+pub(super) struct ServicePorts {
     by_service: HashMap<String, Offer>,
-    by_address: HashMap<IpAddr, Vec<String>>,
+    by_address: Multimap<IpAddr, String>,
 }
 
 #[derive(Default, PartialEq, Eq)]
@@ -20,7 +22,7 @@ struct Offer {
     ports: Vec<u16>,
 }
 
-/// A Service's external IPs, and its load balancer's.
+/// Returns a Service's external IPs, and its load balancer's.
 pub(crate) fn external_addresses(service: &Service) -> Vec<IpAddr> {
     let external = service.spec.iter().flat_map(|spec| spec.external_ips.iter().flatten());
     let balancers = service.status.iter().filter_map(|status| status.load_balancer.as_ref()?.ingress.as_ref());
@@ -46,25 +48,18 @@ impl ServicePorts {
             return Vec::new();
         }
         let mut changed = self.by_service.remove(key).unwrap_or_default().addresses;
-        for address in &changed {
-            let services = self.by_address.entry(*address).or_default();
-            services.retain(|other| other != key);
-            if services.is_empty() {
-                self.by_address.remove(address);
-            }
-        }
-        for address in &new.addresses {
-            self.by_address.entry(*address).or_default().push(key.to_owned());
-            changed.push(*address);
-        }
+        let name = key.to_owned();
+        changed.iter().for_each(|address| self.by_address.remove(address, &name));
+        new.addresses.iter().for_each(|address| self.by_address.insert(*address, name.clone()));
+        changed.extend(&new.addresses);
         if !new.addresses.is_empty() {
-            self.by_service.insert(key.to_owned(), new);
+            self.by_service.insert(name, new);
         }
         changed
     }
 
     pub(super) fn contains(&self, target: SocketAddr) -> bool {
-        let services = self.by_address.get(&target.ip()).into_iter().flatten();
+        let services = self.by_address.get(&target.ip()).iter();
         services.filter_map(|key| self.by_service.get(key)).any(|offer| offer.ports.contains(&target.port()))
     }
 }

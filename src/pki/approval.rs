@@ -15,6 +15,7 @@ use crate::wire::Address;
 /// Before Kubernetes 1.25, the signer fails a request without key encipherment, whatever the key.
 pub(crate) const USAGES: [&str; 3] = ["digital signature", "key encipherment", "server auth"];
 
+/// Whose requests may be approved, and for which signer.
 pub(crate) struct ApprovalPolicy {
     /// The gateway's user name.
     pub requester: String,
@@ -22,6 +23,7 @@ pub(crate) struct ApprovalPolicy {
     pub max_lifetime: Duration,
 }
 
+/// What the policy looks at in a certificate signing request.
 #[derive(Clone)]
 pub(crate) struct SigningRequest<'a> {
     pub requester: &'a str,
@@ -31,6 +33,7 @@ pub(crate) struct SigningRequest<'a> {
     pub pem: &'a [u8],
 }
 
+/// What to do with a certificate signing request.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Approve,
@@ -42,6 +45,7 @@ pub(crate) enum Verdict {
 }
 
 impl ApprovalPolicy {
+    /// Decides one request.
     pub(crate) fn judge(&self, request: &SigningRequest<'_>, directory: &Directory) -> Verdict {
         if request.requester != self.requester || request.signer != self.signer {
             return Verdict::Foreign;

@@ -16,38 +16,39 @@ use tracing::{debug, warn};
 use super::{ApprovalPolicy, SigningRequest, Verdict};
 use crate::kube::{ApiError, Cluster, Update, call, follow};
 use crate::nodes::Directory;
-use crate::telemetry::Throttle;
+use crate::telemetry::{Throttle, warn_throttled};
 
 const RETRY: Duration = Duration::from_secs(5);
 
-/// `edgegate approve`: decides the gateway's requests under another account.
+/// Decides the gateway's requests under another account, for `edgegate approve`.
 pub(crate) async fn approve_forever(cluster: Cluster, policy: ApprovalPolicy, directory: Arc<Directory>) {
     let api = Api::<Csr>::all(cluster.client);
-    let (open, arrived) = (Mutex::new(HashMap::new()), Notify::new());
+    let open = Mutex::new(HashMap::new());
+    let arrived = Notify::new();
     let watching =
         follow(api.clone(), Config::default().fields(&format!("spec.signerName={}", policy.signer)), |update| {
             match update {
-                Update::Put(name, request)
+                Update::Changed(name, Some(request))
                     if request.spec.username.as_ref() == Some(&policy.requester) && is_open(&request) =>
                 {
                     open.lock().insert(name, request);
                     arrived.notify_one();
                 }
-                Update::Put(name, _) | Update::Gone(name) => drop(open.lock().remove(&name)),
+                Update::Changed(name, _) => drop(open.lock().remove(&name)),
                 Update::Listed => {}
             }
         });
     let deciding = async {
         directory.completed().await;
-        let (mut generation, warnings) = (directory.address_generation(), Throttle::default());
+        let mut generation = directory.address_generation();
+        let warnings = Throttle::default();
         loop {
             let requests: Vec<_> = open.lock().values().cloned().collect();
             for request in requests {
                 match decide(&api, &request, &policy, &directory).await {
                     Ok(None) => drop(open.lock().extract_if(|_, other| other.uid() == request.uid()).count()),
                     Ok(Some(reason)) => debug!("{} is left undecided: {reason}", request.name_any()),
-                    Err(error) if warnings.allow() => warn!("cannot decide {}: {error}", request.name_any()),
-                    Err(_) => {}
+                    Err(error) => warn_throttled!(warnings, "cannot decide {}: {error}", request.name_any()),
                 }
             }
             tokio::select! {
@@ -67,7 +68,8 @@ pub(super) async fn decide(
     policy: &ApprovalPolicy,
     directory: &Directory,
 ) -> Result<Option<String>, ApiError> {
-    let (name, spec) = (request.name_any(), &request.spec);
+    let name = request.name_any();
+    let spec = &request.spec;
     let asked = SigningRequest {
         requester: spec.username.as_deref().unwrap_or_default(),
         signer: &spec.signer_name,
@@ -97,6 +99,7 @@ async fn record_verdict(api: &Api<Csr>, request: &Csr, kind: &str, message: &str
     call(api.patch_approval(&request.name_any(), &PatchParams::default(), &Patch::Merge(patch))).await.map(drop)
 }
 
+/// Returns a request's condition of this type.
 pub(crate) fn condition<'a>(request: &'a Csr, kind: &str) -> Option<&'a CertificateSigningRequestCondition> {
     request.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
 }

@@ -16,6 +16,7 @@ use crate::telemetry::timestamp;
 /// Lets a caller whose clock is a little behind accept a fresh certificate.
 const BACKDATE: Duration = Duration::from_mins(5);
 
+/// A CA's certificate and its key.
 pub struct Authority {
     signer: rcgen::Issuer<'static, KeyPair>,
     pub summary: Summary,
@@ -25,6 +26,7 @@ pub struct Authority {
 }
 
 impl Authority {
+    /// Reads a CA from its two PEM files.
     pub fn from_pem([certificate, key]: &[Vec<u8>; 2]) -> anyhow::Result<Self> {
         let bundle = crate::wire::pem::certificates(certificate).context("the certificate file")?;
         let key = KeyPair::try_from(&crate::wire::pem::private_key(key).context("the key file")?).map_err(|_| {
@@ -60,6 +62,7 @@ impl Authority {
         })
     }
 
+    /// Makes a key, and signs a certificate for it.
     pub fn sign(&self, spec: &Spec, lifetime: Duration) -> anyhow::Result<Issued> {
         let now = SystemTime::now();
         ensure!(
@@ -83,6 +86,7 @@ impl Authority {
         Ok(Issued { chain, key: key.into(), epoch: Some(self.epoch.clone()) })
     }
 
+    /// Returns an issuer that signs with whichever CA `live` holds.
     pub fn issuer(live: Arc<Live<Self>>, lifetime: Duration) -> Arc<dyn Issuer> {
         Arc::new(CaIssuer { live, lifetime })
     }

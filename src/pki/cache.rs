@@ -15,6 +15,7 @@ use tracing::{debug, warn};
 
 use self::slot::{Slot, State};
 use super::{Issuer, Serving, Spec, Store, Subject};
+use crate::kube::Backoff;
 use crate::nodes::Directory;
 use crate::telemetry::{Metrics, Throttle};
 
@@ -22,13 +23,14 @@ use crate::telemetry::{Metrics, Throttle};
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The fleet certificate is issued no more often than this, however many nodes join.
 const FLEET_DEBOUNCE: Duration = Duration::from_secs(1);
-const MAX_BACKOFF: Duration = Duration::from_secs(30);
+const RETRIES: Backoff = Backoff { first: Duration::from_secs(1), factor: 2.0, longest: Duration::from_secs(30) };
 // Handshakes have a limit of their own, so that none waits behind the certificates that are asked for ahead.
 const CONCURRENT_FOR_HANDSHAKES: usize = 24;
 const CONCURRENT_IN_BACKGROUND: usize = 8;
 
+/// Why there is no certificate to show.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Unavailable {
+pub enum Unavailable {
     #[error("certificates.fleet is off; turn it on, or run `edgegate relay` on the caller's host")]
     FleetOff,
     #[error("the node directory has no usable address for it")]
@@ -37,7 +39,8 @@ pub(crate) enum Unavailable {
     Failed(String),
 }
 
-pub(crate) struct CertificateCache {
+/// The serving certificates of the nodes and of the fleet.
+pub struct CertificateCache {
     directory: Arc<Directory>,
     issuer: Arc<dyn Issuer>,
     store: Option<Store>,
@@ -53,7 +56,8 @@ pub(crate) struct CertificateCache {
 }
 
 impl CertificateCache {
-    pub(crate) fn new(
+    /// Makes the cache, with what `store` holds. Without `fleet_limit` there is no fleet certificate.
+    pub fn new(
         directory: Arc<Directory>,
         issuer: Arc<dyn Issuer>,
         store: Option<Store>,
@@ -78,13 +82,15 @@ impl CertificateCache {
         }))
     }
 
-    /// With nothing usable cached this waits for the issuer, so the caller sets the deadline.
-    pub(crate) async fn get(self: &Arc<Self>, subject: &Subject) -> Result<Arc<Serving>, Unavailable> {
+    /// Returns the certificate for `subject`. With nothing usable cached this waits for the issuer, so the caller sets
+    /// the deadline.
+    pub async fn get(self: &Arc<Self>, subject: &Subject) -> Result<Arc<Serving>, Unavailable> {
         // While nodes keep changing, each new certificate is already outdated. So the wait does not start again.
         let mut first_deadline = None;
         loop {
             let slot = self.slot_wanting(self.spec(subject)?);
-            let (settled, _waiting) = (slot.settled.notified(), slot.handshakes.clone());
+            let settled = slot.settled.notified();
+            let _waiting = slot.handshakes.clone();
             let fallback = {
                 let mut state = slot.state.lock();
                 if let Some(fitting) = state.fitting(self.issuer.epoch().as_ref()) {
@@ -117,7 +123,7 @@ impl CertificateCache {
         }
     }
 
-    /// When the cached certificate expires, and why the last attempt to replace it failed.
+    /// Returns when the cached certificate expires, and why the last attempt to replace it failed.
     pub(crate) fn status(&self, subject: &Subject) -> (Option<SystemTime>, Option<String>) {
         self.slots.get(subject).map_or((None, None), |slot| {
             let state = slot.state.lock();
@@ -125,6 +131,7 @@ impl CertificateCache {
         })
     }
 
+    /// Returns when the first of the cached certificates expires.
     pub(crate) fn earliest_expiry(&self) -> Option<SystemTime> {
         self.slots.iter().filter_map(|slot| Some(slot.state.lock().current.as_ref()?.not_after)).min()
     }
@@ -132,7 +139,9 @@ impl CertificateCache {
     /// In a task of its own, so that it outlives a handshake that gives up.
     fn start_issuing(self: &Arc<Self>, slot: &Arc<Slot>, state: &mut State, permit: Option<OwnedSemaphorePermit>) {
         state.issuing_since = Some(Instant::now());
-        let (cache, slot, not_before) = (self.clone(), slot.clone(), state.not_before);
+        let cache = self.clone();
+        let slot = slot.clone();
+        let not_before = state.not_before;
         tokio::spawn(async move {
             if not_before > Instant::now() {
                 sleep_until(not_before).await;
@@ -150,7 +159,8 @@ impl CertificateCache {
                     permit
                 }
             };
-            let (spec, started) = (slot.state.lock().wanted.clone(), Instant::now());
+            let spec = slot.state.lock().wanted.clone();
+            let started = Instant::now();
             let outcome = cache.issue(&spec).await;
             cache.settle(&mut slot.state.lock(), started, outcome);
             slot.settled.notify_waiters();
@@ -172,7 +182,7 @@ impl CertificateCache {
     }
 
     fn settle(&self, state: &mut State, started: Instant, outcome: anyhow::Result<Serving>) {
-        Metrics::count_result(&self.metrics.issuances, outcome.is_ok());
+        Metrics::count_result(&self.metrics.issuances, &outcome);
         state.issuing_since = None;
         match outcome {
             Ok(serving) => {
@@ -180,10 +190,12 @@ impl CertificateCache {
                 if serving.spec.subject == Subject::Fleet {
                     state.not_before = started + FLEET_DEBOUNCE;
                 }
-                (state.current, state.failures, state.last_error) = (Some(Arc::new(serving)), 0, None);
+                state.current = Some(Arc::new(serving));
+                state.failures = 0;
+                state.last_error = None;
             }
             Err(error) => {
-                let backoff = Duration::from_secs(1 << state.failures.min(5)).min(MAX_BACKOFF);
+                let backoff = RETRIES.pause(state.failures);
                 if self.warnings.allow() {
                     warn!("cannot get {}: {error:#}; trying again in {backoff:?}", state.wanted.subject);
                 }

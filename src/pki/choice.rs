@@ -10,6 +10,7 @@ use crate::wire::Address;
 /// All that an outsider's certificate names. Go quotes these when it rejects one, and `doctor` looks for them.
 pub(crate) const OUTSIDER_NAMES: [&str; 2] = ["outsider.edgegate.invalid", "0.0.0.0"];
 
+/// The certificate to show, and what the connection says of its node.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Choice {
     pub subject: Subject,
@@ -18,6 +19,7 @@ pub struct Choice {
     pub claims: Vec<Claim>,
 }
 
+/// Chooses by the name that the caller gave, or else by the address that it dialled.
 pub fn choose(
     server_name: Option<&str>,
     destination: Option<SocketAddr>,

@@ -18,7 +18,7 @@ use tracing::warn;
 use super::approver::{condition, decide};
 use super::{ApprovalPolicy, Epoch, Issued, Issuer, Live, Spec, USAGES, new_key};
 use crate::config::{self, Approve};
-use crate::kube::{ApiError, Cluster, call, call_retrying};
+use crate::kube::{ApiError, Backoff, Cluster, call, call_retrying};
 use crate::nodes::Directory;
 use crate::telemetry::{Throttle, printable};
 use crate::wire::pem::certificates;
@@ -29,9 +29,9 @@ pub(crate) const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "ed
 /// A request stays this long, for a signer or an approver that is away, and is then made anew.
 const REQUEST_LIFETIME: Duration = Duration::from_mins(5);
 const COMPLAIN_AFTER: Duration = Duration::from_secs(3);
-const FIRST_POLL: Duration = Duration::from_millis(20);
-const SLOWEST_POLL: Duration = Duration::from_secs(3);
+const POLLS: Backoff = Backoff { first: Duration::from_millis(20), factor: 1.4, longest: Duration::from_secs(3) };
 
+/// Gets certificates through CertificateSigningRequests.
 pub(crate) struct CsrIssuer {
     api: Api<Csr>,
     settings: config::Issuer,
@@ -63,6 +63,7 @@ fn request_spec(spec: &Spec, key: &KeyPair, issuer: &config::Issuer) -> anyhow::
 }
 
 impl CsrIssuer {
+    /// Makes the issuer. Nothing is asked for yet.
     pub(crate) fn new(
         cluster: &Cluster,
         settings: config::Issuer,
@@ -82,7 +83,8 @@ impl CsrIssuer {
     }
 
     async fn request(&self, spec: &Spec) -> anyhow::Result<Issued> {
-        let (key, epoch) = (new_key()?, self.epoch());
+        let key = new_key()?;
+        let epoch = self.epoch();
         let created = self.create(spec, &key).await.context("cannot create a CertificateSigningRequest")?;
         let name = created.name_any();
         let signed = self.await_certificate(created, spec).await;
@@ -130,7 +132,9 @@ impl CsrIssuer {
     }
 
     async fn await_certificate(&self, mut request: Csr, spec: &Spec) -> anyhow::Result<Vec<u8>> {
-        let (started, mut pause, mut reported) = (Instant::now(), FIRST_POLL, None);
+        let started = Instant::now();
+        let mut polls = 0;
+        let mut reported = None;
         loop {
             if let Some(certificate) = request.status.as_mut().and_then(|status| status.certificate.take()) {
                 return Ok(certificate.0);
@@ -148,8 +152,8 @@ impl CsrIssuer {
                 warn!("the request {} for {} is waiting: {obstacle}", request.name_any(), spec.subject);
                 reported = Some(obstacle);
             }
-            sleep(pause).await;
-            pause = pause.mul_f32(1.4).min(SLOWEST_POLL);
+            sleep(POLLS.pause(polls)).await;
+            polls += 1;
             match call(self.api.get(&request.name_any())).await {
                 Ok(current) if current.uid() == request.uid() => request = current,
                 Err(error) if error.is_transient() => {}

@@ -19,6 +19,7 @@ use crate::telemetry::Metrics;
 use crate::wire::pem::certificates;
 use crate::wire::sha256;
 
+/// Keeps `live` at the CA that the cluster publishes for its clients.
 pub(crate) async fn follow_client_ca(cluster: Cluster, live: Arc<Live<Trust>>, metrics: Arc<Metrics>) {
     let source = Source {
         namespace: "kube-system",
@@ -29,6 +30,7 @@ pub(crate) async fn follow_client_ca(cluster: Cluster, live: Arc<Live<Trust>>, m
     source.follow::<ConfigMap, _>(&cluster, &live, &metrics, |[pem]| Trust::from_pem(&pem)).await;
 }
 
+/// Keeps `live` at KubeEdge's CA.
 pub(crate) async fn follow_tunnel_ca(cluster: Cluster, live: Arc<Live<Trust>>, metrics: Arc<Metrics>) {
     let source = Source {
         namespace: &cluster.namespace,
@@ -39,6 +41,7 @@ pub(crate) async fn follow_tunnel_ca(cluster: Cluster, live: Arc<Live<Trust>>, m
     source.follow::<Secret, _>(&cluster, &live, &metrics, |[der]| Trust::new(vec![der.into()])).await;
 }
 
+/// Keeps `live` at cloudcore's certificate.
 pub(crate) async fn follow_cloudcore_certificate(
     cluster: Cluster,
     live: Arc<Live<CertifiedKey>>,
@@ -57,7 +60,8 @@ pub(crate) async fn follow_cloudcore_certificate(
     source.follow::<Secret, _>(&cluster, &live, &metrics, parse).await;
 }
 
-/// The signer's CA is not published, but the cluster's root bundle changes when it is rotated.
+/// Keeps `live` at the digest of the cluster's root bundle. The signer's CA is not published, but the cluster's root
+/// bundle changes when it is rotated.
 pub(crate) async fn follow_root_ca(cluster: Cluster, live: Arc<Live<Epoch>>, metrics: Arc<Metrics>) {
     let source = Source {
         namespace: &cluster.namespace,
@@ -86,7 +90,7 @@ impl<const KEYS: usize> Source<'_, KEYS> {
         let source = format!("the {} {}/{}", K::kind(&()), self.namespace, self.name);
         let mut seen = None;
         let apply = |update: Update<K>| match update {
-            Update::Put(_, object) => {
+            Update::Changed(_, Some(object)) => {
                 let mut entries = object.entries();
                 let missing = self.keys.iter().find(|key| !entries.contains_key(**key));
                 let present = missing.map_or(Ok(()), |key| Err(anyhow!("it has no {key}; {}", self.instead)));
@@ -96,7 +100,7 @@ impl<const KEYS: usize> Source<'_, KEYS> {
                     live.offer(present.and_then(|()| parse(values).context("it is unusable")), &source, metrics);
                 }
             }
-            Update::Gone(_) => warn!("{source} was deleted; what it held stays in force"),
+            Update::Changed(_, None) => warn!("{source} was deleted; what it held stays in force"),
             Update::Listed if seen.is_none() => warn!("{source} does not exist yet; {}", self.instead),
             Update::Listed => {}
         };

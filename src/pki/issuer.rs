@@ -10,6 +10,7 @@ use rustls::sign::CertifiedKey;
 
 use super::{Spec, Subject, Summary};
 
+/// Something that makes signed serving certificates.
 pub trait Issuer: Send + Sync {
     fn issue<'a>(&'a self, spec: &'a Spec) -> BoxFuture<'a, anyhow::Result<Issued>>;
 
@@ -22,11 +23,13 @@ pub trait Issuer: Send + Sync {
 pub struct Epoch(Arc<str>);
 
 impl Epoch {
+    /// Returns the digest of `bundle`.
     pub fn of(bundle: &[CertificateDer<'_>]) -> Self {
         Self(crate::wire::short_digest(crate::wire::pem::encode_certificates(bundle).as_bytes()).into())
     }
 }
 
+/// A signed certificate with its key.
 pub struct Issued {
     pub chain: Vec<CertificateDer<'static>>,
     pub key: PrivateKeyDer<'static>,
@@ -43,7 +46,8 @@ pub struct Serving {
 }
 
 impl Serving {
-    /// Renewal is due at two thirds of the time from `issued_at` to expiry, less a jitter.
+    /// Prepares a certificate for use. Renewal is due at two thirds of the time from `issued_at` to expiry, less a
+    /// jitter.
     pub fn new(issued: Issued, issued_at: SystemTime) -> anyhow::Result<Self> {
         let summary = issued.chain.first().and_then(|leaf| Summary::of(leaf)).context("it is no X.509 certificate")?;
         let subject = (summary.common_name.as_deref().and_then(Subject::from_common_name))
@@ -62,6 +66,7 @@ impl Serving {
         })
     }
 
+    /// Describes the certificate, for a log line.
     pub fn describe(&self) -> String {
         self.key.cert.first().map(|leaf| Summary::describe(leaf)).unwrap_or_default()
     }

@@ -14,6 +14,7 @@ use crate::telemetry::Metrics;
 /// Polling sees through the symlink swaps of a mounted Secret, and works on any file system.
 const POLL: Duration = Duration::from_secs(2);
 
+/// A value that readers get whole while it is replaced.
 #[derive(Debug)]
 pub struct Live<T> {
     current: ArcSwapOption<T>,
@@ -21,21 +22,24 @@ pub struct Live<T> {
 }
 
 impl<T> Live<T> {
+    /// Holds `initial`, or nothing yet.
     pub fn new(initial: Option<T>) -> Arc<Self> {
         Arc::new(Self { current: ArcSwapOption::from_pointee(initial), generation: AtomicU64::new(0) })
     }
 
+    /// Returns the current value.
     pub fn get(&self) -> Option<Arc<T>> {
         self.current.load_full()
     }
 
+    /// Returns a number that grows with each replacement.
     pub fn generation(&self) -> u64 {
         self.generation.load(Ordering::Acquire)
     }
 
     /// Takes the value if it loaded, and else keeps the old one and says so.
     pub fn offer(&self, loaded: anyhow::Result<T>, source: &str, metrics: &Metrics) {
-        Metrics::count_result(&metrics.reloads, loaded.is_ok());
+        Metrics::count_result(&metrics.reloads, &loaded);
         match loaded {
             Ok(value) => {
                 self.current.store(Some(Arc::new(value)));
@@ -59,7 +63,7 @@ pub(crate) struct FileWatch<T, const FILES: usize> {
 }
 
 impl<T: Send + Sync + 'static, const FILES: usize> FileWatch<T, FILES> {
-    /// Each path comes with the setting that names it.
+    /// Reads the files for the first time. Each path comes with the setting that names it.
     pub(crate) fn load(files: [(&'static str, &Path); FILES], parse: Parse<T, FILES>) -> anyhow::Result<Self> {
         let files = files.map(|(setting, path)| (setting, path.to_owned()));
         let contents = read(&files)?;
@@ -67,6 +71,7 @@ impl<T: Send + Sync + 'static, const FILES: usize> FileWatch<T, FILES> {
         Ok(Self { live: Live::new(Some(value)), files, parse, seen: Some(contents) })
     }
 
+    /// Reads the files again whenever they change, and keeps the last good value.
     pub(crate) async fn follow(mut self, metrics: Arc<Metrics>) {
         loop {
             tokio::time::sleep(POLL).await;

@@ -1,7 +1,6 @@
 //! What a serving certificate says.
 
-use std::fmt;
-
+use derive_more::Display;
 use rcgen::{CertificateParams, DistinguishedName, DnType, SanType};
 
 use crate::nodes::Directory;
@@ -13,15 +12,20 @@ const NODE_PREFIX: &str = "system:node:";
 const FLEET: &str = "edgegate:fleet";
 const SHARED_PREFIX: &str = "edgegate:shared:";
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// Whom a serving certificate is for.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
 pub enum Subject {
+    #[display("the certificate of {_0}")]
     Node(NodeName),
     /// An address that several nodes report.
+    #[display("the shared certificate of {_0}")]
     Shared(Address),
+    #[display("the fleet certificate")]
     Fleet,
 }
 
 impl Subject {
+    /// Returns the subject's common name in a certificate.
     pub fn common_name(&self) -> String {
         match self {
             Self::Node(name) => format!("{NODE_PREFIX}{name}"),
@@ -30,6 +34,7 @@ impl Subject {
         }
     }
 
+    /// Returns the subject with this common name.
     pub fn from_common_name(common_name: &str) -> Option<Self> {
         let name = common_name.strip_prefix(NODE_PREFIX)?;
         let subject = match name.strip_prefix(SHARED_PREFIX) {
@@ -41,16 +46,7 @@ impl Subject {
     }
 }
 
-impl fmt::Display for Subject {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Node(name) => write!(f, "the certificate of {name}"),
-            Self::Shared(address) => write!(f, "the shared certificate of {address}"),
-            Self::Fleet => f.write_str("the fleet certificate"),
-        }
-    }
-}
-
+/// The subject and the names of one certificate.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Spec {
     pub subject: Subject,
@@ -59,7 +55,7 @@ pub struct Spec {
 }
 
 impl Spec {
-    /// Every name that the directory allows `subject`, or `None` if there is none.
+    /// Returns a spec with every name that the directory allows `subject`, or `None` if there is none.
     pub fn allowed(subject: &Subject, directory: &Directory) -> Option<Self> {
         let addresses = match subject {
             Subject::Node(name) => directory.listing(name.as_str())?.addresses,
@@ -70,12 +66,13 @@ impl Spec {
         (!addresses.is_empty()).then(|| Self { subject: subject.clone(), addresses })
     }
 
-    /// With the lowest addresses, if there are more than `most`.
+    /// Returns the fleet certificate's spec, with the lowest addresses if there are more than `most`.
     pub fn of_fleet(directory: &Directory, most: usize) -> Option<Self> {
         let addresses: Vec<_> = directory.fleet_addresses(most).into_iter().map(Address::Ip).collect();
         (!addresses.is_empty()).then_some(Self { subject: Subject::Fleet, addresses })
     }
 
+    /// Returns the spec in the form that rcgen signs.
     pub fn params(&self) -> Result<CertificateParams, rcgen::Error> {
         let mut params = CertificateParams::default();
         params.distinguished_name = DistinguishedName::new();

@@ -27,11 +27,13 @@ pub(super) struct Record {
     key: String,
 }
 
-pub(crate) struct Store {
+/// The folder of stored certificates.
+pub struct Store {
     folder: PathBuf,
 }
 
 impl Store {
+    /// Opens the folder, and makes it if it is missing.
     pub(crate) fn open(state_dir: &Path) -> anyhow::Result<Self> {
         let folder = state_dir.join(FOLDER);
         (DirBuilder::new().recursive(true).mode(0o700).create(&folder))
@@ -92,7 +94,8 @@ impl Store {
 
     /// A failure costs one more request after a restart, so the certificate is served regardless.
     pub(super) async fn save(&self, subject: &Subject, record: Record) {
-        let (folder, path) = (self.folder.clone(), self.path(subject));
+        let folder = self.folder.clone();
+        let path = self.path(subject);
         let written = tokio::task::spawn_blocking(move || -> io::Result<()> {
             // Temporary files are created with mode 0600.
             let mut file = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(folder)?;

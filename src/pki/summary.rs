@@ -9,6 +9,7 @@ use x509_parser::prelude::{ASN1Time, AttributeTypeAndValue, GeneralName, X509Nam
 use crate::telemetry::{printable, timestamp};
 use crate::wire::Address;
 
+/// The fields of one certificate.
 #[derive(Clone, Debug)]
 pub struct Summary {
     pub subject: String,
@@ -22,6 +23,7 @@ pub struct Summary {
 }
 
 impl Summary {
+    /// Reads a DER certificate.
     pub fn of(der: &[u8]) -> Option<Self> {
         let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
         let names = certificate.subject_alternative_name().ok().flatten();
@@ -39,6 +41,7 @@ impl Summary {
         })
     }
 
+    /// Describes a DER certificate, or says that it cannot be read.
     pub fn describe(der: &[u8]) -> String {
         Self::of(der).map_or_else(|| "a certificate that cannot be parsed".into(), |summary| summary.to_string())
     }

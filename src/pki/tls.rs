@@ -16,6 +16,7 @@ use rustls::{
 
 use super::trust::version_1;
 
+/// Returns the cryptography that all TLS here uses.
 pub fn provider() -> &'static Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> =
         LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
@@ -29,8 +30,9 @@ fn algorithms() -> &'static WebPkiSupportedAlgorithms {
 pub const HTTP_1: &[u8] = b"http/1.1";
 pub(crate) const HTTP_2: &[u8] = b"h2";
 
-/// `protocols` are offered by ALPN, the preferred one first. The handshake proves only that a client
-/// holds the key of the chain that it shows. Whether to trust that chain is decided afterwards.
+/// Makes a server's configuration around one certificate. `protocols` are offered by ALPN, the preferred one first. The
+/// handshake proves only that a client holds the key of the chain that it shows. Whether to trust that chain is decided
+/// afterwards.
 pub fn server_config(key: Arc<CertifiedKey>, protocols: &[&[u8]]) -> Result<Arc<ServerConfig>, Error> {
     let mut config = ServerConfig::builder_with_provider(provider().clone())
         .with_safe_default_protocol_versions()?
@@ -43,6 +45,7 @@ pub fn server_config(key: Arc<CertifiedKey>, protocols: &[&[u8]]) -> Result<Arc<
     Ok(Arc::new(config))
 }
 
+/// Pairs a chain with its key, and checks that they belong together.
 pub fn certified_key(chain: Vec<CertificateDer<'static>>, key: PrivateKeyDer<'static>) -> anyhow::Result<CertifiedKey> {
     CertifiedKey::from_der(chain, key, provider()).map_err(|error| match error {
         Error::InconsistentKeys(_) => anyhow!("the key does not belong to the certificate; give the matching pair"),
@@ -50,6 +53,7 @@ pub fn certified_key(chain: Vec<CertificateDer<'static>>, key: PrivateKeyDer<'st
     })
 }
 
+/// Reads a chain and its key from two PEM files.
 pub(crate) fn serving_pair([certificate, key]: &[Vec<u8>; 2]) -> anyhow::Result<CertifiedKey> {
     certified_key(
         crate::wire::pem::certificates(certificate).context("the certificate file")?,
@@ -57,6 +61,7 @@ pub(crate) fn serving_pair([certificate, key]: &[Vec<u8>; 2]) -> anyhow::Result<
     )
 }
 
+/// Makes a self-signed certificate for `names`.
 pub(crate) fn self_signed(names: &[&str]) -> anyhow::Result<CertifiedKey> {
     let key = super::new_key()?;
     let names: Vec<_> = names.iter().copied().map(String::from).collect();
@@ -128,7 +133,7 @@ fn version_1_key(leaf: &[u8]) -> Option<SubjectPublicKeyInfoDer<'static>> {
     version_1(leaf).map(|leaf| leaf.public_key().raw.to_vec().into())
 }
 
-/// A client that takes any server certificate: to look at it, or to behave as edgecore does.
+/// Returns a client that takes any server certificate: to look at it, or to behave as edgecore does.
 pub(crate) fn inspecting_client() -> Result<ConfigBuilder<ClientConfig, rustls::client::WantsClientCert>, Error> {
     let builder = ClientConfig::builder_with_provider(provider().clone()).with_safe_default_protocol_versions()?;
     Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyServer)))

@@ -13,7 +13,8 @@ use super::{Live, Summary, provider};
 use crate::telemetry::timestamp;
 use crate::wire::sha256;
 
-/// `Expired` and `NotValidYet` are said only of a certificate that a trusted CA signed.
+/// Why a certificate is not trusted. `Expired` and `NotValidYet` are said only of a certificate that a trusted CA
+/// signed.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Distrust {
     #[error("it has expired")]
@@ -30,6 +31,7 @@ pub(crate) enum Distrust {
     Unusable(String),
 }
 
+/// A set of trusted CAs.
 #[derive(Debug)]
 pub(crate) struct Trust {
     roots: Vec<CertificateDer<'static>>,
@@ -37,10 +39,12 @@ pub(crate) struct Trust {
 }
 
 impl Trust {
+    /// Reads the CAs from a PEM bundle.
     pub(crate) fn from_pem(bytes: &[u8]) -> anyhow::Result<Self> {
         Self::new(crate::wire::pem::certificates(bytes)?)
     }
 
+    /// Trusts `roots`.
     pub(crate) fn new(mut roots: Vec<CertificateDer<'static>>) -> anyhow::Result<Self> {
         let expiry = |root: &CertificateDer<'_>| Summary::of(root).map(|summary| summary.not_after);
         let last = roots.iter().filter_map(expiry).max().ok_or_else(|| anyhow!("it holds no X.509 certificate"))?;
@@ -55,15 +59,18 @@ impl Trust {
         Ok(Self { roots, anchors })
     }
 
+    /// Describes the CAs, for people.
     pub(crate) fn describe(&self) -> String {
         self.roots.iter().map(|root| Summary::describe(root)).collect::<Vec<_>>().join(", ")
     }
 
+    /// Says whether the two sets share a CA.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let mut keys = self.anchors.iter().map(|anchor| &anchor.subject_public_key_info);
         keys.any(|key| other.anchors.iter().any(|anchor| anchor.subject_public_key_info == *key))
     }
 
+    /// Says whether the CA with this digest is in the set.
     pub(crate) fn has_ca(&self, digest: &[u8; 32]) -> bool {
         self.anchors.iter().any(|anchor| digest_of(anchor) == *digest)
     }
@@ -77,6 +84,7 @@ impl Trust {
         self.verify(leaf, intermediates, KeyUsage::client_auth())
     }
 
+    /// Checks a server's chain, whatever names it has.
     pub(crate) fn verify_server(
         &self,
         leaf: &CertificateDer<'_>,
@@ -159,6 +167,7 @@ pub(crate) struct CallerTrust {
 }
 
 impl CallerTrust {
+    /// Checks a caller's chain.
     pub(crate) fn verify(
         &self,
         leaf: &CertificateDer<'_>,

@@ -13,8 +13,8 @@ use tracing::debug;
 
 use crate::net::{bound_kernel_buffers, detect_dead_peer};
 
-pub(super) const LINGER: Duration = Duration::from_secs(5);
-pub(super) const BUFFER: usize = 16 << 10;
+const LINGER: Duration = Duration::from_secs(5);
+const BUFFER: usize = 16 << 10;
 /// The gateway's default for `limits.streamBuffer`.
 const KERNEL_BUFFER: usize = 256 << 10;
 // Together these stay inside the API server's 10 s for a handshake.
@@ -50,7 +50,8 @@ pub(super) fn tune(socket: &TcpStream) {
 }
 
 pub(super) async fn copy(mut caller: TcpStream, mut gateway: TcpStream) {
-    let ((from_caller, to_caller), (from_gateway, to_gateway)) = (caller.split(), gateway.split());
+    let (from_caller, to_caller) = caller.split();
+    let (from_gateway, to_gateway) = gateway.split();
     let mut answers = pin!(copy_to_end(from_gateway, to_caller, Duration::ZERO));
     let mut requests = pin!(copy_to_end(from_caller, to_gateway, GATEWAY_CLOSES_FIRST));
     let copied = tokio::select! {
@@ -85,11 +86,13 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_callers_close_is_passed_on_only_after_the_gateway_has_had_time_to_close_first() {
-        let ((mut caller, near), (far, mut gateway)) = (pair().await, pair().await);
+        let (mut caller, near) = pair().await;
+        let (far, mut gateway) = pair().await;
         caller.write_all(b"goodbye").await.unwrap();
         drop(caller);
         tokio::spawn(copy(near, far));
-        let (began, mut request) = (tokio::time::Instant::now(), String::new());
+        let began = tokio::time::Instant::now();
+        let mut request = String::new();
         gateway.read_to_string(&mut request).await.unwrap();
         assert_eq!(request, "goodbye");
         assert!(began.elapsed() >= GATEWAY_CLOSES_FIRST);
@@ -97,7 +100,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_caller_that_never_closes_gets_the_whole_answer_and_loses_its_place() {
-        let ((mut caller, near), (far, mut gateway)) = (pair().await, pair().await);
+        let (mut caller, near) = pair().await;
+        let (far, mut gateway) = pair().await;
         gateway.write_all(b"answer").await.unwrap();
         drop(gateway);
         copy(near, far).await;

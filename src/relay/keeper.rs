@@ -7,17 +7,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
-use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 use tracing::{debug, info, warn};
 
+use super::capture::rules::{Difference, Ruleset};
 use super::firewall::Firewall;
-use super::links::on_link_ranges;
 use super::routes::Routes;
-use super::rules::Ruleset;
-use super::steering::{Plans, SteeringWatch};
+use super::steering_watch::{Plans, SteeringWatch};
 use crate::nodes::Subscription;
+use crate::reach::ReachAddresses;
+use crate::telemetry::warn_throttled;
 use crate::wire::{Address, NodeName};
 
 const UPKEEP_EVERY: Duration = Duration::from_secs(2);
@@ -65,7 +65,8 @@ impl<'a> Keeper<'a> {
             why = &mut stop => return why,
             () = self.routes.loaded() => {}
         }
-        let (mut changes, mut record) = (Watched::new(self.routes), self.routes.record.clone());
+        let mut changes = Watched::new(self.routes);
+        let mut record = self.routes.record.clone();
         let mut plans = self.routes.steering_watch.as_ref().map(SteeringWatch::plans);
         let mut upkeep = interval(UPKEEP_EVERY);
         upkeep.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -105,12 +106,13 @@ impl<'a> Keeper<'a> {
     }
 
     async fn upkeep(&mut self) {
-        let have_ranges_moved = note_cloud_ranges(self.routes).await;
+        let have_ranges_moved =
+            OptionFuture::from(self.routes.reach.as_ref().map(ReachAddresses::refresh_cloud_ranges)).await;
         if self.written.is_none_or(|when| when.elapsed() >= REWRITE_EVERY) {
-            self.rules.update(self.all_addresses(), |ip| self.routes.targets_at(ip));
+            self.update_targets(self.all_addresses());
             return self.rewrite().await;
         }
-        if have_ranges_moved {
+        if have_ranges_moved == Some(true) {
             self.amend(self.all_addresses()).await;
         }
         if self.renewed.elapsed() >= self.rules.lease / RENEWALS_IN_A_LEASE {
@@ -130,11 +132,19 @@ impl<'a> Keeper<'a> {
     }
 
     fn all_addresses(&self) -> BTreeSet<IpAddr> {
-        self.routes.addresses().into_iter().chain(self.rules.targets.iter().map(SocketAddr::ip)).collect()
+        self.routes.facts().addresses().into_iter().chain(self.rules.targets.iter().map(SocketAddr::ip)).collect()
+    }
+
+    fn update_targets(&mut self, stale: BTreeSet<IpAddr>) -> Difference {
+        let facts = self.routes.facts();
+        for (node, port) in stale.iter().flat_map(|ip| facts.left_out_at(*ip)) {
+            warn_throttled!(self.routes.warnings, %node, "its kubelet port {port} is outside --ports, and is not captured");
+        }
+        self.rules.update(stale, |ip| facts.targets_at(ip))
     }
 
     async fn amend(&mut self, stale: BTreeSet<IpAddr>) {
-        let difference = self.rules.update(stale, |ip| self.routes.targets_at(ip));
+        let difference = self.update_targets(stale);
         if difference.is_empty() || self.written.is_none() {
             return;
         }
@@ -168,22 +178,6 @@ impl<'a> Keeper<'a> {
     }
 }
 
-/// Says whether they have changed, as they do when they are first set.
-async fn note_cloud_ranges(routes: &Routes) -> bool {
-    let Some(reach) = routes.reach.as_ref().filter(|reach| reach.pods.is_complete()) else { return false };
-    let on_link = on_link_ranges().await;
-    let has_changed = reach.set_cloud_ranges(match &on_link {
-        Ok(on_link) => [&routes.directory.cloud_pod_ranges()[..], on_link].concat(),
-        Err(_) => vec![IpNet::V4(Ipv4Net::default()), IpNet::V6(Ipv6Net::default())],
-    });
-    if let (Err(error), true) = (on_link, has_changed) {
-        warn!(
-            "{error:#}. Any address may be a neighbour's, so none is captured for reach; let the relay read /proc/net"
-        );
-    }
-    has_changed
-}
-
 /// The addresses whose targets may have changed.
 struct Watched<'a> {
     routes: &'a Routes,
@@ -195,7 +189,8 @@ struct Watched<'a> {
 
 impl<'a> Watched<'a> {
     fn new(routes: &'a Routes) -> Self {
-        let (addresses, nodes) = (routes.directory.address_changes(), routes.directory.changes());
+        let addresses = routes.directory.address_changes();
+        let nodes = routes.directory.changes();
         Self { routes, addresses, nodes, pods: routes.reach.as_ref().map(|reach| reach.pods.changes()) }
     }
 

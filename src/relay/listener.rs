@@ -9,12 +9,16 @@ use tokio::net::TcpStream;
 use tokio_util::task::TaskTracker;
 use tracing::warn;
 
+use super::capture::steering::Entrance;
+use super::hop;
 use super::introduction::Introduction;
 use super::routes::Routes;
-use super::steering::Entrance;
-use super::{hop, reach_hop};
+use crate::config::EDGED_PORT;
 use crate::kube::Credentials;
 use crate::net::{Listener, Places, original_destination};
+use crate::reach::carry_to_gateway;
+use crate::wire::NodeName;
+use crate::wire::proxy::ProxyHeader;
 
 /// For each kind of connection. The gateway ends idle and unauthorized ones, which frees their places here.
 const MAX_CONNECTIONS: usize = 16_384;
@@ -50,7 +54,7 @@ impl Forwarder {
                 warn!("{error:#}, so its streams end without a reason");
             }
         };
-        join_all(self.routes.gateways_for(&[], 0).into_iter().map(tell)).await;
+        join_all(self.routes.facts().gateways_for(&[], 0).into_iter().map(tell)).await;
     }
 
     pub(super) async fn accept_from(self: Arc<Self>, listener: Listener, connections: TaskTracker) {
@@ -74,20 +78,31 @@ impl Forwarder {
             places.take(peer.ip()).ok_or_else(|| anyhow!("refused: this address has its share of such connections"))
         };
         hop::tune(&caller);
-        let kubelets = self.routes.kubelets_at(destination);
+        let kubelets = self.routes.facts().kubelets_at(destination);
         let header = |destination| self.introduction.of_caller(peer, destination).encode();
         let (_place, gateways, header) = if !kubelets.is_empty() {
-            let gateways = self.routes.gateways_for(&kubelets, destination.port());
+            let gateways = self.routes.facts().gateways_for(&kubelets, destination.port());
             (place_in(&self.to_kubelets)?, gateways, header(Some(destination))?)
         } else if let Some((entrance, gateways)) = self.routes.steered(destination) {
             (place_in(&self.steered)?, gateways, if entrance == Entrance::Kubelet { header(None)? } else { Vec::new() })
         } else {
-            let credentials =
-                self.credentials.as_ref().ok_or_else(|| anyhow!("it is no longer an edge node's kubelet port"))?;
-            let (_place, header) = (place_in(&self.to_other_ports)?, self.introduction.of_caller(peer, None));
-            return Box::pin(reach_hop::carry(caller, header, destination, &self.routes, credentials)).await;
+            let reach = self.routes.reach.as_ref().zip(self.credentials.as_ref());
+            let (addresses, credentials) =
+                reach.ok_or_else(|| anyhow!("it is no longer an edge node's kubelet port"))?;
+            let _place = place_in(&self.to_other_ports)?;
+            let dial = |node| self.dial_for_reach(peer, node);
+            return Box::pin(carry_to_gateway(caller, destination, addresses, credentials, dial)).await;
         };
         hop::copy(caller, hop::connect(&gateways, &header).await?).await;
         Ok(())
+    }
+
+    /// The relay itself is the TLS client here, and names the node in the PROXY header.
+    async fn dial_for_reach(&self, peer: SocketAddr, node: NodeName) -> anyhow::Result<TcpStream> {
+        let listed = self.routes.directory.node(node.as_str());
+        let port = listed.as_ref().and_then(|node| node.kubelet_port).unwrap_or(EDGED_PORT);
+        let header =
+            ProxyHeader { node: Some(node), is_from_own_host: true, ..self.introduction.of_caller(peer, None) };
+        hop::connect(&self.routes.facts().gateways_for(listed.as_slice(), port), &header.encode()?).await
     }
 }

@@ -1,78 +1,53 @@
 //! The relay: keeps a host's packet rules, and carries the connections that they redirect to a gateway.
 
-mod chains;
+mod capture;
 mod firewall;
 mod hop;
 mod introduction;
 mod keeper;
-mod links;
 mod listener;
 mod owner;
-mod reach;
-mod reach_hop;
 mod routes;
-mod rules;
-mod steering;
+mod settings;
+mod steering_watch;
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::path::PathBuf;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use arc_swap::ArcSwapOption;
+pub(crate) use firewall::run_program;
 use futures::future::{OptionFuture, join};
+pub(crate) use settings::Relay;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
-pub(crate) use firewall::{Backend, run_program};
-pub(crate) use reach::ReachPolicy;
-pub(crate) use routes::Policy;
-pub(crate) use steering::SteeringPolicy;
-
+use self::capture::rules::Ruleset;
 use self::firewall::Firewall;
 use self::introduction::Introduction;
 use self::keeper::{Fault, Keeper};
 use self::listener::Forwarder;
 use self::owner::Owner;
-use self::reach::ReachRoutes;
 use self::routes::Routes;
-use self::rules::Ruleset;
-use self::steering::SteeringWatch;
+use self::steering_watch::SteeringWatch;
 use crate::kube::{Cluster, Credentials};
 use crate::net::{Listener, answer_probes, raise_descriptor_limit};
-use crate::nodes::{Directory, FeedObserver, NamePolicy, TunnelPorts, feed_directory};
+use crate::nodes::{Directory, NamePolicy};
 use crate::pki::Store;
+use crate::reach::{ReachAddresses, ReachPolicy};
 use crate::telemetry::Throttle;
+use crate::watches::{FeedObserver, TunnelPorts, feed_all_pods, feed_directory};
 
 const PORT_RETRY: Duration = Duration::from_millis(100);
 const OTHER_RELAY: &str = "Stop the other relay";
 const DRAIN: Duration = Duration::from_secs(5);
 /// How long the gateways then get to end the remaining streams with the reason.
 const LAST_WORDS: Duration = Duration::from_secs(5);
-
-pub(crate) struct Relay {
-    pub backend: Backend,
-    pub port: u16,
-    pub lease: Duration,
-    pub gateway_service: Option<String>,
-    pub hands_over: bool,
-    /// The DaemonSet that runs this relay. With one, the rules stay until it is deleted.
-    pub daemon_set: Option<String>,
-    /// The gateway's state folder on this host, whose keys go when the DaemonSet does.
-    pub state_folder: Option<PathBuf>,
-    pub probe_socket: Option<PathBuf>,
-    pub token_file: Option<PathBuf>,
-    pub host_addresses: Vec<IpAddr>,
-    pub names: NamePolicy,
-    pub policy: Policy,
-    pub reach: Option<(ReachPolicy, Credentials)>,
-    pub steering: Option<SteeringPolicy>,
-}
 
 /// Why the relay stops keeping its rules.
 enum Stop {
@@ -82,15 +57,15 @@ enum Stop {
 }
 
 impl Relay {
-    pub(crate) async fn run_until(
-        mut self,
-        cluster: Cluster,
-        shutdown: impl Future<Output = ()>,
-    ) -> anyhow::Result<()> {
+    /// Runs the relay until `shutdown`, and then drains it.
+    pub(crate) async fn run_until(self, cluster: Cluster, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
+        let reach = self.reach()?;
+        let credentials = reach.as_ref().map(|_| Credentials::of(&cluster, self.reach_ca.as_deref())).transpose()?;
         let descriptors = raise_descriptor_limit();
-        let (address, mut shutdown) = (self.address(), pin!(shutdown));
+        let address = self.address();
+        let mut shutdown = pin!(shutdown);
         // Holding the port first keeps a second relay away from the first one's rules.
-        let alone = (!self.hands_over).then(|| Listener::bind(address, "--port", OTHER_RELAY)).transpose()?;
+        let alone = (!self.hand_over).then(|| Listener::bind(address, "--port", OTHER_RELAY)).transpose()?;
         let firewall = Firewall::find(self.backend).await?;
         let fault = Fault::new(Some("the cluster's state has not loaded, so the rules are not written".into()));
         if let Some(path) = &self.probe_socket {
@@ -98,14 +73,14 @@ impl Relay {
             tokio::spawn(answer_probes(path, move || fault.borrow().clone())?);
         }
         let mut watches = JoinSet::new();
-        let (reach, credentials) = self.reach.take().unzip();
         let routes = self.follow_cluster(&cluster, reach, &mut watches);
         let owner = self.daemon_set.clone().map(|name| Owner::new(&cluster, name));
         if let Some(owner) = &owner {
             watches.spawn(owner.clone().follow());
         }
 
-        let (connections, mut accepting) = (TaskTracker::new(), JoinSet::new());
+        let connections = TaskTracker::new();
+        let mut accepting = JoinSet::new();
         let introduction = Introduction::new(self.token_file.clone()).await?;
         watches.spawn(introduction.clone().follow_token());
         let forwarder = Forwarder::new(routes.clone(), introduction, credentials, descriptors);
@@ -129,7 +104,7 @@ impl Relay {
             info!(address = %listener.address(), backend = %firewall, "relaying");
             let rules = Ruleset {
                 port: listener.address().port(),
-                host_addresses: self.host_addresses.clone(),
+                host_addresses: self.host_address.clone(),
                 lease: self.lease,
                 ..Ruleset::default()
             };
@@ -156,7 +131,7 @@ impl Relay {
         }
         // Once our listener is closed, the port is still taken only if a newer relay has it.
         let mut has_successor = false;
-        if self.hands_over {
+        if self.hand_over {
             accepting.shutdown().await;
             match Listener::bind(address, "--port", OTHER_RELAY) {
                 Ok(listener) => drop(accepting.spawn(accept(listener))),
@@ -176,19 +151,14 @@ impl Relay {
         (Ipv6Addr::UNSPECIFIED, self.port).into()
     }
 
-    fn follow_cluster(
-        &mut self,
-        cluster: &Cluster,
-        reach: Option<ReachPolicy>,
-        watches: &mut JoinSet<()>,
-    ) -> Arc<Routes> {
+    fn follow_cluster(&self, cluster: &Cluster, reach: Option<ReachPolicy>, watches: &mut JoinSet<()>) -> Arc<Routes> {
         let (ports, record) = watch::channel(TunnelPorts::new());
-        let directory = Arc::new(Directory::new(self.names.clone()));
-        let reach = reach.map(|policy| ReachRoutes::new(policy, directory.clone()));
+        let directory = Arc::new(Directory::new(NamePolicy { address_ranges: self.address_range.clone() }));
+        let reach = reach.map(|policy| ReachAddresses::new(policy, directory.clone()));
         if let Some(reach) = &reach {
-            watches.spawn(reach.pods.clone().follow_all(cluster.client.clone()));
+            watches.spawn(feed_all_pods(cluster.clone(), reach.pods.clone()));
         }
-        let steering_watch = self.steering.take().map(|policy| SteeringWatch::new(policy, cluster.clone()));
+        let steering_watch = self.steering().map(|policy| SteeringWatch::new(policy, cluster.clone()));
         if let Some(watch) = &steering_watch {
             watches.spawn(watch.clone().follow());
         }

@@ -29,15 +29,13 @@ pub(super) struct Owner {
 
 impl Owner {
     pub(super) fn new(cluster: &Cluster, name: String) -> Arc<Self> {
-        let api = Api::namespaced(cluster.client.clone(), &cluster.namespace);
-        Arc::new(Self { api, name, exists: watch::Sender::new(None) })
+        Arc::new(Self { api: cluster.own(), name, exists: watch::Sender::new(None) })
     }
 
     pub(super) async fn follow(self: Arc<Self>) {
         let apply = |update: Update<DaemonSet>| {
             self.exists.send_modify(|exists| match update {
-                Update::Put(_, owner) => *exists = Some(owner.metadata.deletion_timestamp.is_none()),
-                Update::Gone(_) => *exists = Some(false),
+                Update::Changed(_, it) => *exists = Some(it.is_some_and(|it| it.metadata.deletion_timestamp.is_none())),
                 Update::Listed => *exists = exists.or(Some(false)),
             });
         };

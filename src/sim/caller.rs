@@ -23,6 +23,7 @@ use crate::pki::{Summary, provider};
 use crate::wire::pem::certificates;
 use crate::wire::proxy::ProxyHeader;
 
+/// How a caller names the node that it wants.
 #[derive(Clone, Copy, Debug)]
 pub enum Dial<'a> {
     /// A name travels as SNI. An IP address does not, as after a DNAT on another host.
@@ -31,6 +32,7 @@ pub enum Dial<'a> {
     Relayed(SocketAddr),
 }
 
+/// A client of the kubelet port.
 #[derive(Clone)]
 pub struct Caller {
     pub gateway: SocketAddr,
@@ -42,6 +44,7 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// Makes a caller that trusts `ca`.
     pub fn new(gateway: SocketAddr, ca: &str, identity: Option<&Identity>) -> anyhow::Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates(ca.as_bytes())?);
@@ -56,7 +59,7 @@ impl Caller {
         Ok(Self { gateway, source: None, headers: Vec::new(), tls: Arc::new(config) })
     }
 
-    /// The same caller, offering these protocols by ALPN.
+    /// Returns the same caller, offering these protocols by ALPN.
     #[cfg(feature = "internals")]
     #[must_use]
     pub fn offering(mut self, protocols: &[&str]) -> Self {
@@ -64,14 +67,14 @@ impl Caller {
         self
     }
 
-    /// The same caller, behind one more relay.
+    /// Returns the same caller, behind one more relay.
     #[cfg(feature = "internals")]
     pub fn behind(mut self, header: &ProxyHeader) -> anyhow::Result<Self> {
         self.headers.extend(header.encode()?);
         Ok(self)
     }
 
-    /// The same caller, with verification off.
+    /// Returns the same caller, with verification off.
     #[cfg(feature = "internals")]
     pub fn trusting_anyone(mut self) -> anyhow::Result<Self> {
         let identity = self.tls.client_auth_cert_resolver.clone();
@@ -79,6 +82,7 @@ impl Caller {
         Ok(self)
     }
 
+    /// Connects, and completes TLS.
     pub async fn handshake(&self, dial: Dial<'_>) -> anyhow::Result<TlsStream<TcpStream>> {
         let mut socket = connect_from(self.source, self.gateway).await?;
         socket.write_all(&self.headers).await?;
@@ -97,6 +101,7 @@ impl Caller {
         Ok(TlsConnector::from(self.tls.clone()).connect(name, socket).await?)
     }
 
+    /// Opens an HTTP connection.
     pub async fn connect(&self, dial: Dial<'_>) -> anyhow::Result<Connection> {
         let tls = self.handshake(dial).await?;
         let leaf = tls.get_ref().1.peer_certificates().and_then(<[_]>::first);
@@ -111,17 +116,20 @@ impl Caller {
         Ok(Connection { certificate, host, requests })
     }
 
+    /// Fetches one path over a new connection.
     pub async fn get(&self, dial: Dial<'_>, path: &str) -> anyhow::Result<Page> {
         self.connect(dial).await?.get(path, &[]).await
     }
 }
 
+/// An HTTP connection to the kubelet port.
 pub struct Connection {
     pub certificate: Summary,
     host: String,
     requests: SendRequest<Empty<Bytes>>,
 }
 
+/// A whole response.
 #[derive(Debug)]
 pub struct Page {
     pub status: StatusCode,
@@ -131,6 +139,7 @@ pub struct Page {
 }
 
 impl Page {
+    /// Reads a response to its end.
     pub async fn read(response: Response<Incoming>) -> anyhow::Result<Self> {
         let (head, body) = response.into_parts();
         Ok(Self {
@@ -143,6 +152,7 @@ impl Page {
 }
 
 impl Connection {
+    /// Sends a request, and returns once the response's head is there.
     pub async fn send(
         &mut self,
         method: &str,
@@ -155,6 +165,7 @@ impl Connection {
         Ok(self.requests.send_request(request.body(Empty::new())?).await?)
     }
 
+    /// Fetches one path.
     pub async fn get(&mut self, path: &str, headers: &[(&str, &str)]) -> anyhow::Result<Page> {
         Page::read(self.send("GET", path, headers).await?).await
     }

@@ -6,6 +6,7 @@ use tokio::io::{AsyncWriteExt, DuplexStream};
 
 use super::{Request, runtime};
 
+/// Answers one request as the demo's kubelet.
 pub(crate) fn demo_kubelet(
     node: String,
     request: Request,

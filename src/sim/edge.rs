@@ -5,7 +5,8 @@
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -25,7 +26,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Identity, Request};
 use crate::pki::inspecting_client;
 use crate::wire::tunnel::{CONNECT_PATH, Kind, MAX_PREFIX, Message, NAME_HEADER};
-use crate::wire::websocket::{self, Decoder, Frame, Opcode};
+use crate::wire::websocket::{self, Decoder, Frame, Opcode, Side};
 
 const READ_SIZE: usize = 256;
 const QUEUE: usize = 128;
@@ -37,6 +38,7 @@ const PING_EVERY: Duration = Duration::from_secs(5);
 /// Answers one request on the socket, for the node with that name.
 pub(crate) type Kubelet = fn(String, Request, DuplexStream) -> BoxFuture<'static, anyhow::Result<()>>;
 
+/// The settings with which a simulated edge dials.
 #[derive(Clone)]
 pub struct Dialler {
     pub gateway: SocketAddr,
@@ -51,6 +53,7 @@ pub struct Dialler {
 }
 
 impl Dialler {
+    /// Makes a dialler for the node `name`.
     pub fn new(gateway: SocketAddr, name: &str, identity: &Identity) -> anyhow::Result<Self> {
         let (chain, key) = identity.parse()?;
         let mut config = inspecting_client()?.with_client_auth_cert(chain, key)?;
@@ -66,12 +69,13 @@ impl Dialler {
         })
     }
 
+    /// Connects to the tunnel port, and completes TLS.
     pub async fn handshake(&self) -> anyhow::Result<TlsStream<TcpStream>> {
         let socket = connect_from(self.source, self.gateway).await?;
         Ok(self.tls.connect(self.gateway.ip().into(), socket).await?)
     }
 
-    /// A tunnel that nothing serves yet.
+    /// Opens a tunnel that nothing serves yet.
     pub async fn dial(&self) -> anyhow::Result<TlsStream<TcpStream>> {
         let mut tls = self.handshake().await?;
         let request = format!(
@@ -92,6 +96,7 @@ impl Dialler {
         Ok(tls)
     }
 
+    /// Starts an edge that dials, serves with `kubelet`, and dials again when its tunnel ends.
     pub fn start(self, kubelet: Kubelet) -> Edge {
         let observed = Arc::new(Observed::default());
         let running = (Arc::new(self), observed.clone());
@@ -122,12 +127,13 @@ pub(super) async fn connect_from(source: Option<Ipv4Addr>, gateway: SocketAddr) 
     socket.set_nodelay(true).map(|()| socket)
 }
 
-/// Dropping it pulls the plug.
+/// A running simulated edge. Dropping it pulls the plug.
 pub struct Edge {
     pub observed: Arc<Observed>,
     _task: AbortOnDropHandle<()>,
 }
 
+/// What a simulated edge has seen.
 #[derive(Default)]
 pub struct Observed {
     pub connected: AtomicBool,
@@ -139,6 +145,7 @@ pub struct Observed {
 }
 
 impl Edge {
+    /// Waits until the edge has a tunnel.
     pub async fn connected(&self) -> anyhow::Result<()> {
         let wait = async {
             while !self.observed.connected.load(Relaxed) {
@@ -181,7 +188,9 @@ async fn serve_tunnel(
     });
     let mut tasks = JoinSet::new();
     tasks.spawn(tunnel.clone().ping());
-    let (mut decoder, mut input, mut last_id) = (Decoder::new(false, MAX_PAYLOAD + MAX_PREFIX), BytesMut::new(), 0);
+    let mut decoder = Decoder::new(Side::Server, MAX_PAYLOAD + MAX_PREFIX);
+    let mut input = BytesMut::new();
+    let mut last_id = 0;
     loop {
         while tasks.try_join_next().is_some() {}
         match decoder.decode(&mut input).inspect_err(|error| tunnel.violation(error))? {
@@ -222,7 +231,7 @@ impl Tunnel {
 
     async fn control(&self, opcode: Opcode, payload: &[u8]) -> anyhow::Result<()> {
         let mut wire = BytesMut::new();
-        websocket::encode(&mut wire, opcode, true, &[payload]);
+        websocket::encode(&mut wire, opcode, Side::Client, &[payload]);
         let mut writer = timeout(Duration::from_secs(1), self.writer.lock()).await?;
         writer.write_all(&wire).await?;
         Ok(writer.flush().await?)
@@ -230,7 +239,7 @@ impl Tunnel {
 
     async fn send(&self, id: u64, kind: Kind, payload: &[u8]) -> std::io::Result<()> {
         let mut wire = BytesMut::new();
-        Message { id, kind, payload: Bytes::copy_from_slice(payload) }.encode(&mut wire, true);
+        Message { id, kind, payload: Bytes::copy_from_slice(payload) }.encode(&mut wire, Side::Client);
         let mut writer = self.writer.lock().await;
         writer.write_all(&wire).await?;
         writer.flush().await
@@ -291,7 +300,8 @@ impl Tunnel {
             };
             let Some(bytes) = buffer.get(..size).filter(|bytes| !bytes.is_empty()) else { break };
             if let Some(stream) = self.streams.lock().get_mut(&id).filter(|stream| !stream.answered) {
-                (stream.answered, stream.upgraded) = (true, bytes.starts_with(b"HTTP/1.1 101"));
+                stream.answered = true;
+                stream.upgraded = bytes.starts_with(b"HTTP/1.1 101");
             }
             // A message is never abandoned halfway, and the queue drains meanwhile.
             let mut sending = std::pin::pin!(self.send(id, Kind::Data, bytes));

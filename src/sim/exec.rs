@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use super::{Connection, Page};
 use crate::wire::Protocol;
 use crate::wire::spdy::{self, PING, RST_STREAM, SYN_REPLY};
-use crate::wire::websocket::{self, Frame};
+use crate::wire::websocket::{self, Frame, Side};
 
 // WebSocket channels.
 pub(super) const STDIN: u8 = 0;
@@ -23,13 +23,14 @@ const ERROR_STREAM: u32 = 1;
 const STDIN_STREAM: u32 = 3;
 const STDOUT_STREAM: u32 = 5;
 
+/// A running command, as its client sees it.
 pub struct Exec {
     pub input: ExecInput,
     pub output: ExecOutput,
 }
 
 impl Connection {
-    /// In the container `main` of `default/POD`.
+    /// Runs a command in the container `main` of `default/POD`.
     pub async fn exec(mut self, protocol: Protocol, pod: &str, command: &[&str]) -> anyhow::Result<Exec> {
         let query = form_urlencoded::Serializer::new(String::new())
             .extend_pairs(command.iter().map(|word| ("command", word)))
@@ -61,7 +62,7 @@ impl Connection {
                 protocol,
                 buffer: BytesMut::new(),
                 spdy: spdy::Decoder::default(),
-                websocket: websocket::Decoder::new(false, 32 << 20),
+                websocket: websocket::Decoder::new(Side::Server, 32 << 20),
             },
         };
         if protocol == Protocol::Spdy {
@@ -74,9 +75,10 @@ impl Connection {
 impl Exec {
     /// The runtime drops data on a stream that it has not answered yet.
     async fn open_streams(&mut self) -> anyhow::Result<()> {
+        let mut opener = spdy::Opener::default();
         for (stream, kind) in [(ERROR_STREAM, "error"), (STDIN_STREAM, "stdin"), (STDOUT_STREAM, "stdout")] {
             let mut wire = BytesMut::new();
-            spdy::Frame::open(stream, &[("streamtype", kind)], stream == ERROR_STREAM).encode(&mut wire);
+            opener.open(stream, &[("streamtype", kind)]).encode(&mut wire);
             self.input.put(&wire).await?;
             loop {
                 match self.output.spdy.decode(&mut self.output.buffer)? {
@@ -90,11 +92,13 @@ impl Exec {
         Ok(())
     }
 
+    /// Reads the command's output until its outcome.
     pub async fn finish(mut self) -> anyhow::Result<Outcome> {
         self.output.finish().await
     }
 }
 
+/// The sending half of an exec.
 pub struct ExecInput {
     writer: WriteHalf<TokioIo<Upgraded>>,
     #[cfg(feature = "internals")]
@@ -104,11 +108,12 @@ pub struct ExecInput {
 /// The demo sends no input.
 #[cfg(feature = "internals")]
 impl ExecInput {
-    /// As one frame.
+    /// Sends bytes to stdin, as one frame.
     pub async fn write(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
         self.put_either(|| data_frame(STDIN_STREAM, 0, bytes), websocket::Opcode::Binary, &[&[STDIN], bytes]).await
     }
 
+    /// Closes stdin.
     pub async fn close(&mut self) -> anyhow::Result<()> {
         self.put_either(
             || data_frame(STDIN_STREAM, spdy::FIN, &[]),
@@ -118,6 +123,7 @@ impl ExecInput {
         .await
     }
 
+    /// Sends a ping.
     pub async fn ping(&mut self) -> anyhow::Result<()> {
         let spdy = || {
             let mut wire = BytesMut::new();
@@ -136,7 +142,7 @@ impl ExecInput {
         let mut wire = BytesMut::new();
         match self.protocol {
             Protocol::Spdy => wire = spdy(),
-            Protocol::WebSocket => websocket::encode(&mut wire, opcode, true, websocket),
+            Protocol::WebSocket => websocket::encode(&mut wire, opcode, Side::Client, websocket),
         }
         self.put(&wire).await
     }
@@ -149,6 +155,7 @@ impl ExecInput {
     }
 }
 
+/// The receiving half of an exec.
 pub struct ExecOutput {
     reader: ReadHalf<TokioIo<Upgraded>>,
     protocol: Protocol,
@@ -157,6 +164,7 @@ pub struct ExecOutput {
     websocket: websocket::Decoder,
 }
 
+/// One thing that an exec's client receives.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Received {
     Stdout(Bytes),
@@ -165,6 +173,7 @@ pub enum Received {
     Ended(Result<u8, String>),
 }
 
+/// A command's output, and how it ended.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Outcome {
     pub stdout: Vec<u8>,
@@ -172,7 +181,7 @@ pub struct Outcome {
 }
 
 impl ExecOutput {
-    /// A connection that ends without a status is an error.
+    /// Returns the next thing received. A connection that ends without a status is an error.
     pub async fn next(&mut self) -> anyhow::Result<Received> {
         loop {
             let (channel, bytes) = match self.protocol {
@@ -199,6 +208,7 @@ impl ExecOutput {
         }
     }
 
+    /// Reads the rest of the output, and the outcome.
     pub async fn finish(&mut self) -> anyhow::Result<Outcome> {
         let mut stdout = Vec::new();
         loop {
@@ -227,6 +237,7 @@ fn exit_of(status: &Value) -> Result<u8, String> {
     }
 }
 
+/// Returns a SPDY data frame.
 pub fn data_frame(stream: u32, flags: u8, bytes: &[u8]) -> BytesMut {
     let mut wire = BytesMut::new();
     spdy::Frame::Data { stream, flags, body: bytes.into() }.encode(&mut wire);

@@ -5,8 +5,6 @@ pub(crate) mod caller;
 mod demo_kubelet;
 pub(crate) mod edge;
 pub(crate) mod exec;
-#[cfg(feature = "internals")]
-pub(crate) mod ledger;
 mod pki;
 mod request;
 pub mod runtime;

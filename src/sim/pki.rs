@@ -21,28 +21,32 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// From `STEM.crt` and `STEM.key`.
+    /// Reads `STEM.crt` and `STEM.key`.
     #[cfg(feature = "internals")]
     pub fn read(stem: &std::path::Path) -> std::io::Result<Self> {
         let read = |extension| std::fs::read_to_string(stem.with_extension(extension));
         Ok(Self { certificate: read("crt")?, key: read("key")? })
     }
 
+    /// Returns the chain and the key as DER.
     pub fn parse(&self) -> anyhow::Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
         Ok((certificates(self.certificate.as_bytes())?, private_key(self.key.as_bytes())?))
     }
 }
 
+/// A throwaway CA.
 pub struct TestCa {
     issuer: CertifiedIssuer<'static, KeyPair>,
     pub identity: Identity,
 }
 
 impl TestCa {
+    /// Makes a CA.
     pub fn new(name: &str) -> anyhow::Result<Self> {
         Self::with(name, |_| {})
     }
 
+    /// Makes a CA whose parameters `alter` has changed.
     pub fn with(name: &str, alter: impl FnOnce(&mut CertificateParams)) -> anyhow::Result<Self> {
         let mut params = params(name, &[])?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -51,15 +55,18 @@ impl TestCa {
         Ok(Self { identity: Identity { certificate: issuer.pem(), key: issuer.key().serialize_pem() }, issuer })
     }
 
+    /// Returns this CA as one that the gateway can sign with.
     #[cfg(feature = "internals")]
     pub fn authority(&self) -> anyhow::Result<crate::pki::Authority> {
         crate::pki::Authority::from_pem(&[self.identity.certificate.clone().into(), self.identity.key.clone().into()])
     }
 
+    /// Signs a client certificate.
     pub fn client(&self, common_name: &str) -> anyhow::Result<Identity> {
         self.client_with(common_name, |_| {})
     }
 
+    /// Signs a client certificate whose parameters `alter` has changed.
     pub fn client_with(
         &self,
         common_name: &str,
@@ -71,6 +78,7 @@ impl TestCa {
         self.sign(&params)
     }
 
+    /// Signs a serving certificate.
     pub fn server(&self, common_name: &str, addresses: &[&str]) -> anyhow::Result<Identity> {
         self.sign(&params(common_name, addresses)?)
     }

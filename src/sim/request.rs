@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, ensure};
 use serde_json::Value;
 
+/// A request as edged gets it.
 pub struct Request {
     pub host: String,
     pub path: String,
@@ -13,6 +14,7 @@ pub struct Request {
 }
 
 impl Request {
+    /// Reads the request from a tunnel message's JSON.
     pub fn deserialize_from(described: &Value, id: u64) -> anyhow::Result<Self> {
         ensure!(described.get("MessID") == Some(&id.into()), "MessID differs from the message's id");
         let url = |key: &str| {
@@ -26,15 +28,17 @@ impl Request {
         })
     }
 
-    /// As in Go, the name must be spelled canonically.
+    /// Returns a header's value, or nothing. As in Go, the name must be spelled canonically.
     pub fn header(&self, name: &str) -> &str {
         self.headers.get(name).and_then(|values| values.first()).map_or("", String::as_str)
     }
 
+    /// Returns a query parameter's values.
     pub fn parameters<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
         self.query.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
     }
 
+    /// Says whether a query parameter is set.
     pub fn flag(&self, name: &str) -> bool {
         self.parameters(name).any(|value| matches!(value, "1" | "true"))
     }

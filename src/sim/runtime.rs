@@ -11,7 +11,7 @@ use tokio::sync::{Mutex, mpsc};
 use super::Request;
 use super::exec::{ERROR, STDIN, STDOUT, STREAM_CLOSE, data_frame};
 use crate::wire::spdy::{self, FIN, PING, SYN_STREAM};
-use crate::wire::websocket::{self, Frame, Opcode};
+use crate::wire::websocket::{self, Frame, Opcode, Side};
 
 const SPDY_QUEUE: usize = 50;
 
@@ -19,6 +19,7 @@ fn is_spdy(request: &Request) -> bool {
     request.header("Upgrade") == "SPDY/3.1"
 }
 
+/// Accepts an upgrade, and returns the stream's two halves.
 pub async fn upgrade(
     request: &Request,
     mut socket: DuplexStream,
@@ -36,11 +37,12 @@ pub async fn upgrade(
         .write_all(format!("HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\n{accepted}\r\n\r\n").as_bytes())
         .await?;
     let (reader, writer) = tokio::io::split(socket);
-    let input = Input { reader, buffer: BytesMut::new(), spdy: spdy::Decoder::default(), has_replied: false };
+    let input =
+        Input { reader, buffer: BytesMut::new(), spdy: spdy::Decoder::default(), opener: spdy::Opener::default() };
     Ok((input, Output(Mutex::new(writer))))
 }
 
-/// `process` is given its stdin and its stdout, and returns its exit code.
+/// Serves one exec. `process` is given its stdin and its stdout, and returns its exit code.
 pub async fn exec<Running: Future<Output = anyhow::Result<u8>>>(
     request: &Request,
     socket: DuplexStream,
@@ -88,7 +90,8 @@ async fn exec_spdy(
             if let Incoming::Data { stream, fin, body } = input.next_spdy(output).await?
                 && Some(stream) == stdin_id
             {
-                feed(&mut stdin, body, fin).await;
+                feed(stdin.as_ref(), body).await;
+                stdin.take_if(|_| fin);
             }
         }
     };
@@ -108,18 +111,19 @@ async fn exec_websocket(
 ) -> anyhow::Result<()> {
     let message = |opcode, parts: &[&[u8]]| {
         let mut wire = BytesMut::new();
-        websocket::encode(&mut wire, opcode, false, parts);
+        websocket::encode(&mut wire, opcode, Side::Server, parts);
         wire
     };
     output.write(&message(Opcode::Binary, &[&[STDOUT]])).await?;
     let reading = async {
-        let (mut decoder, mut stdin) = (websocket::Decoder::new(true, 32 << 20), Some(stdin));
+        let mut decoder = websocket::Decoder::new(Side::Client, 32 << 20);
+        let mut stdin = Some(stdin);
         loop {
             match decoder.decode(&mut input.buffer)? {
                 None => input.fill().await?,
                 Some(Frame::Ping(payload)) => output.write(&message(Opcode::Pong, &[&payload])).await?,
                 Some(Frame::Data(mut bytes)) => match bytes.try_get_u8() {
-                    Ok(STDIN) => feed(&mut stdin, bytes, false).await,
+                    Ok(STDIN) => feed(stdin.as_ref(), bytes).await,
                     Ok(STREAM_CLOSE) => stdin = None,
                     _ => {}
                 },
@@ -140,11 +144,10 @@ async fn exec_websocket(
         .await
 }
 
-async fn feed(stdin: &mut Option<mpsc::Sender<Bytes>>, bytes: BytesMut, is_last: bool) {
-    if let Some(open) = stdin.as_ref().filter(|_| !bytes.is_empty()) {
+async fn feed(stdin: Option<&mpsc::Sender<Bytes>>, bytes: BytesMut) {
+    if let Some(open) = stdin.filter(|_| !bytes.is_empty()) {
         open.send(bytes.freeze()).await.ok();
     }
-    stdin.take_if(|_| is_last);
 }
 
 /// Runs the command while `reading` serves the connection, and returns its `Status`.
@@ -173,21 +176,25 @@ async fn run(
     .to_string())
 }
 
+/// The runtime's sending half.
 pub struct Output(Mutex<WriteHalf<DuplexStream>>);
 
 impl Output {
+    /// Sends whole frames.
     pub async fn write(&self, frames: &[u8]) -> anyhow::Result<()> {
         Ok(self.0.lock().await.write_all(frames).await?)
     }
 }
 
+/// The runtime's receiving half.
 pub struct Input {
     reader: ReadHalf<DuplexStream>,
     buffer: BytesMut,
     spdy: spdy::Decoder,
-    has_replied: bool,
+    opener: spdy::Opener,
 }
 
+/// One thing that the runtime receives.
 pub enum Incoming {
     Opened(u32),
     Data { stream: u32, fin: bool, body: BytesMut },
@@ -217,7 +224,7 @@ impl Input {
                 }
                 Some(spdy::Frame::Control { kind: SYN_STREAM, mut body, .. }) => {
                     let stream = body.try_get_u32().context("a short SYN_STREAM")?;
-                    spdy::Frame::reply(stream, !std::mem::replace(&mut self.has_replied, true)).encode(&mut answer);
+                    self.opener.reply(stream).encode(&mut answer);
                     return output.write(&answer).await.map(|()| Incoming::Opened(stream));
                 }
                 Some(ping @ spdy::Frame::Control { kind: PING, .. }) => {

@@ -10,6 +10,7 @@ use super::{Caller, Dialler, Identity, TestCa};
 
 const API_SERVER: &str = "system:apiserver";
 
+/// The CAs and the settings of one throwaway gateway.
 pub struct Setup {
     folder: TempDir,
     pub server_ca: TestCa,
@@ -20,7 +21,7 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// Every listener gets a free port on loopback.
+    /// Makes the files for these nodes and addresses. Every listener gets a free port on loopback.
     pub fn new(nodes: &[(&str, &[&str])]) -> anyhow::Result<Self> {
         let client_ca = TestCa::new("client-ca")?;
         let any_port = "127.0.0.1:0";
@@ -51,26 +52,29 @@ impl Setup {
         Ok(setup)
     }
 
+    /// Returns the path of a file in the folder.
     pub fn path(&self, file: &str) -> PathBuf {
         self.folder.path().join(file)
     }
 
-    /// As `NAME.crt` and `NAME.key`.
+    /// Writes `NAME.crt` and `NAME.key`.
     pub fn write_identity(&self, name: &str, identity: &Identity) -> std::io::Result<()> {
         std::fs::write(self.path(&format!("{name}.crt")), &identity.certificate)?;
         std::fs::write(self.path(&format!("{name}.key")), &identity.key)
     }
 
+    /// Writes the settings file, and returns its path.
     pub fn write_settings(&self) -> std::io::Result<PathBuf> {
         let path = self.path("edgegate.yaml");
         std::fs::write(&path, format!("{:#}", self.settings)).map(|()| path)
     }
 
+    /// Returns a caller that trusts this gateway.
     pub fn caller(&self, gateway: SocketAddr, identity: Option<&Identity>) -> anyhow::Result<Caller> {
         Caller::new(gateway, &self.server_ca.identity.certificate, identity)
     }
 
-    /// For an edge with a certificate in its own name.
+    /// Returns a dialler for an edge with a certificate in its own name.
     pub fn dialler(&self, gateway: SocketAddr, name: &str) -> anyhow::Result<Dialler> {
         Dialler::new(gateway, name, &self.edge_ca.client(&format!("system:node:{name}"))?)
     }

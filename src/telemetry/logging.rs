@@ -13,13 +13,12 @@ use tracing_subscriber::prelude::*;
 use super::output::Output;
 use crate::config::{Log, LogFormat, LogLevel};
 
-/// Lines with this target are written whatever `log.level` says.
-pub(super) const ALWAYS: &str = "edgegate::always";
 const BACKLOG_BYTES: usize = 4 << 20;
 
 pub(super) static DROPPED_LINES: LazyLock<Counter> = LazyLock::new(Counter::default);
 static STDERR: OnceLock<Arc<Output>> = OnceLock::new();
 
+/// Starts the process's log.
 pub(crate) fn init_logging(settings: Log) {
     let Ok(output) = Output::spawn(std::io::stderr(), BACKLOG_BYTES, DROPPED_LINES.clone(), drop) else { return };
     let output = STDERR.get_or_init(|| Arc::new(output)).clone();
@@ -35,7 +34,7 @@ pub(crate) fn init_logging(settings: Log) {
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
     // Libraries stay silent at every level: the API client would log bodies, tokens included.
-    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level).with_target(ALWAYS, LevelFilter::INFO);
+    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
     tracing_subscriber::registry().with(lines).with(ours).try_init().ok();
 }
 
@@ -50,7 +49,7 @@ pub(crate) fn end_logging(last_words: &str) {
     }
 }
 
-/// A peer's text, made safe for one log line or terminal.
+/// Returns a peer's text, made safe for one log line or terminal.
 pub(crate) fn printable(text: &str) -> String {
     const MOST: usize = 1024;
     let mut line = String::new();
@@ -63,12 +62,13 @@ pub(crate) fn printable(text: &str) -> String {
     line
 }
 
+/// Writes a time as RFC 3339 does.
 pub(crate) fn timestamp(time: SystemTime) -> String {
     let time = time.clamp(SystemTime::UNIX_EPOCH, SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799));
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
-/// The largest unit only, as kubectl prints ages.
+/// Writes a duration in its largest unit only, as kubectl prints ages.
 pub(crate) fn rounded(duration: Duration) -> String {
     match duration.as_secs() {
         seconds @ ..120 => format!("{seconds}s"),
@@ -85,6 +85,7 @@ pub(crate) struct Throttle {
 }
 
 impl Throttle {
+    /// Says whether one more warning may be logged now.
     pub(crate) fn allow(&self) -> bool {
         const COST: Duration = Duration::from_secs(1);
         const BURST: u32 = 30;
@@ -98,6 +99,16 @@ impl Throttle {
         allowed
     }
 }
+
+/// Logs a warning that peers can cause, if the `Throttle` in the first argument allows it.
+macro_rules! warn_throttled {
+    ($throttle:expr, $($line:tt)+) => {
+        if $throttle.allow() {
+            tracing::warn!($($line)+)
+        }
+    };
+}
+pub(crate) use warn_throttled;
 
 #[cfg(test)]
 mod tests {

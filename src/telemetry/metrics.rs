@@ -12,6 +12,7 @@ use super::logging::DROPPED_LINES;
 type Label = (&'static str, &'static str);
 type Counters<const LABELS: usize> = Family<[Label; LABELS], Counter>;
 
+/// Every metric of the gateway.
 pub struct Metrics {
     registry: Registry,
     pub requests: Counters<2>,
@@ -43,38 +44,28 @@ impl Default for Metrics {
         let first_byte_seconds = Histogram::new(exponential_buckets(0.002, 2.5, 11));
         r.register("first_byte_seconds", "Time from opening a stream to the edge's answer", first_byte_seconds.clone());
         r.register("log_dropped", "Log lines lost because their output was too slow or failed", DROPPED_LINES.clone());
+        let stream_bytes = add(r, "stream_bytes", "Bytes carried by finished requests");
+        let tunnel_events = add(r, "tunnel_events", "Tunnels connected, lost and refused");
         Self {
             first_byte_seconds,
             requests: add(r, "requests", "Finished requests, by route and by how they ended"),
-            stream_bytes: counters(
-                r,
-                "stream_bytes",
-                "Bytes carried by finished requests",
-                "direction",
-                &["to_edge", "to_caller"],
-            ),
+            stream_bytes: zeroed(stream_bytes, "direction", &["to_edge", "to_caller"]),
             streams: add(r, "streams", "Open streams"),
             spool_bytes: add(r, "spool_bytes", "Bytes on disk that wait for slow callers"),
             connections: add(r, "connections", "Authenticated callers' connections"),
             reach_connections: add(r, "reach_connections", "Connections that relays carry to nodes' and pods' ports"),
-            handshakes: counters(r, "handshakes", "Callers' TLS handshakes", "result", &["ok", "failed"]),
+            handshakes: results(r, "handshakes", "Callers' TLS handshakes"),
             nodes: add(r, "nodes", "Edge nodes in the directory"),
             tunnels: add(r, "tunnels", "Tunnels held by this gateway"),
-            tunnel_events: counters(
-                r,
-                "tunnel_events",
-                "Tunnels connected, lost and refused",
-                "event",
-                &["connected", "lost", "refused", "untrusted"],
-            ),
-            issuances: counters(r, "issuances", "Attempts to get a serving certificate", "result", &["ok", "failed"]),
+            tunnel_events: zeroed(tunnel_events, "event", &["connected", "lost", "refused", "untrusted"]),
+            issuances: results(r, "issuances", "Attempts to get a serving certificate"),
             certificate_expiry: add(
                 r,
                 "certificate_expiry_timestamp_seconds",
                 "When the first cached certificate expires; 0 with none",
             ),
-            reloads: counters(r, "reloads", "Loads of a changed CA, certificate or key", "result", &["ok", "failed"]),
-            node_writes: counters(r, "node_writes", "Writes of a Node's kubelet port", "result", &["ok", "failed"]),
+            reloads: results(r, "reloads", "Loads of a changed CA, certificate or key"),
+            node_writes: results(r, "node_writes", "Writes of a Node's kubelet port"),
             audit_dropped: add(r, "audit_dropped", "Audit lines lost because their output was too slow or failed"),
             ready: add(r, "ready", "1 when /readyz passes"),
             cloud_stream_on: add(r, "cloudstream_on", "1 while the gateway leaves its ports free for cloudStream"),
@@ -86,14 +77,16 @@ impl Default for Metrics {
 }
 
 impl Metrics {
+    /// Returns the metrics in Prometheus's text format.
     pub fn render(&self) -> String {
         let mut text = String::new();
         encode(&mut text, &self.registry).ok();
         text
     }
 
-    pub fn count_result(counters: &Counters<1>, ok: bool) {
-        counters.get_or_create(&[("result", if ok { "ok" } else { "failed" })]).inc();
+    /// Counts one success or one failure.
+    pub fn count_result<T, E>(counters: &Counters<1>, result: &Result<T, E>) {
+        counters.get_or_create(&[("result", if result.is_ok() { "ok" } else { "failed" })]).inc();
     }
 }
 
@@ -103,15 +96,12 @@ fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &
     metric
 }
 
-/// Each series starts at zero, so that `increase()` sees its first event.
-fn counters(
-    registry: &mut Registry,
-    name: &str,
-    help: &str,
-    label: &'static str,
-    values: &[&'static str],
-) -> Counters<1> {
-    let family: Counters<1> = add(registry, name, help);
+fn results(registry: &mut Registry, name: &str, help: &str) -> Counters<1> {
+    zeroed(add(registry, name, help), "result", &["ok", "failed"])
+}
+
+/// Starts each series at zero, so that `increase()` sees its first event.
+fn zeroed(family: Counters<1>, label: &'static str, values: &[&'static str]) -> Counters<1> {
     for value in values {
         family.get_or_create(&[(label, value)]).inc_by(0);
     }
@@ -122,6 +112,7 @@ fn counters(
 pub(crate) struct Held(Gauge);
 
 impl Held {
+    /// Adds one to `gauge`.
     pub(crate) fn new(gauge: &Gauge) -> Self {
         gauge.inc();
         Self(gauge.clone())

@@ -5,6 +5,7 @@ mod logging;
 mod metrics;
 mod output;
 
-pub(crate) use audit::{AuditLog, AuditRecord, Decision, Ending};
-pub(crate) use logging::{Throttle, end_logging, init_logging, printable, rounded, timestamp};
-pub(crate) use metrics::{Held, Metrics};
+pub(crate) use audit::{Asked, AuditLog, AuditRecord, Decision, Ending, Traffic};
+pub(crate) use logging::{Throttle, end_logging, init_logging, printable, rounded, timestamp, warn_throttled};
+pub(crate) use metrics::Held;
+pub use metrics::Metrics;

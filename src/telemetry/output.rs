@@ -10,6 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
 
+/// A bounded queue of lines for one destination.
 pub struct Output {
     lines: Sender<(Vec<u8>, OwnedSemaphorePermit)>,
     capacity: usize,
@@ -18,7 +19,7 @@ pub struct Output {
 }
 
 impl Output {
-    /// Past `capacity` unwritten bytes, lines are dropped and counted.
+    /// Starts the thread that writes. Past `capacity` unwritten bytes, lines are dropped and counted.
     pub fn spawn(
         mut destination: impl Write + Send + 'static,
         capacity: usize,
@@ -38,6 +39,7 @@ impl Output {
         Ok(Self { lines, capacity, room: Arc::new(Semaphore::new(capacity)), dropped })
     }
 
+    /// Queues a line.
     pub fn push(&self, line: Vec<u8>) {
         let room = line.len().try_into().ok().and_then(|size| self.room.clone().try_acquire_many_owned(size).ok());
         if room.and_then(|room| self.lines.send((line, room)).ok()).is_none() {
@@ -45,7 +47,7 @@ impl Output {
         }
     }
 
-    /// For lines that anyone can cause, which must leave half of the room to the others.
+    /// Queues a line that anyone can cause, which must leave half of the room to the others.
     pub fn push_if_roomy(&self, line: Vec<u8>) {
         match self.room.available_permits() > self.capacity / 2 {
             true => self.push(line),
@@ -82,7 +84,8 @@ mod tests {
 
     #[test]
     fn a_full_pipe_drops_and_counts_lines_and_strangers_leave_room() {
-        let ((mut reader, pipe), dropped) = (io::pipe().unwrap(), Counter::default());
+        let (mut reader, pipe) = io::pipe().unwrap();
+        let dropped = Counter::default();
         let output = Output::spawn(pipe, 1 << 20, dropped.clone(), drop).unwrap();
         (0..2000).for_each(|_| output.push_if_roomy(vec![b'x'; 1024]));
         output.push(b"kept".into());

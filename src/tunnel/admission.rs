@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
 
+use crate::config::Tunnel;
 use crate::telemetry::printable;
 use crate::wire::NodeName;
 
@@ -27,6 +28,7 @@ pub(crate) trait TunnelTls: Send + Sync {
     fn generation(&self) -> u64;
 }
 
+/// Why an edge is refused a tunnel.
 pub(crate) enum Rejection {
     /// KubeEdge's CA signed its certificate, so the refusal is reported on the node that it names.
     OfEdge(String),
@@ -34,6 +36,7 @@ pub(crate) enum Rejection {
     OfStranger(String),
 }
 
+/// What an edge's verified certificate says.
 pub(crate) struct VerifiedEdge {
     pub common_name: String,
     pub key_digest: [u8; 32],
@@ -50,7 +53,7 @@ pub(super) struct Credential {
     pub shared: bool,
 }
 
-pub(super) fn admit(node: &NodeName, edge: &VerifiedEdge, allow_shared_identity: bool) -> Result<Credential, String> {
+pub(super) fn admit(node: &NodeName, edge: &VerifiedEdge, settings: &Tunnel) -> Result<Credential, String> {
     let VerifiedEdge { common_name, key_digest, ca_digest, description } = edge;
     let credential = |shared| Credential { key_digest: *key_digest, ca_digest: *ca_digest, shared };
     match common_name.strip_prefix("system:node:") {
@@ -63,7 +66,7 @@ pub(super) fn admit(node: &NodeName, edge: &VerifiedEdge, allow_shared_identity:
         None if common_name != SHARED_NAME => {
             Err(format!("its certificate {description} names no node. Join the edge again"))
         }
-        None if allow_shared_identity => Ok(credential(true)),
+        None if settings.allow_shared_identity => Ok(credential(true)),
         None => Err(format!(
             "its certificate {description} has the shared identity of KubeEdge before 1.16. Upgrade the edge and \
              join it again, or set tunnel.allowSharedIdentity, which lets any such edge claim any name"

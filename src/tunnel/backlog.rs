@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::inbox::{Cut, Inbox, PendingRead};
 
+/// Bytes that wait for the edge to take them.
 pub(crate) struct Backlog {
     inbox: Arc<Inbox>,
     pending: PendingRead,
@@ -17,6 +18,7 @@ impl Backlog {
         Self { inbox, pending: None, size: 0 }
     }
 
+    /// Says whether nothing waits.
     pub(crate) fn is_empty(&self) -> bool {
         self.size == 0
     }
@@ -27,7 +29,7 @@ impl Backlog {
         !self.inbox.put(data) || self.inbox.spill().await.is_ok()
     }
 
-    /// The oldest bytes. Safe to cancel.
+    /// Takes the oldest bytes. Safe to cancel.
     pub(crate) async fn pop(&mut self) -> Result<Bytes, Cut> {
         let data = self.inbox.take(&mut self.pending).await?.unwrap_or_default();
         self.size -= data.len();

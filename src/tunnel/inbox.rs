@@ -15,6 +15,7 @@ use tokio::time::Instant;
 
 use super::RequestKind;
 use super::spool::{Spool, SpoolSpace};
+use crate::auth::Revocation;
 
 /// Why a stream ended before the edge ended it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,7 +27,7 @@ pub(crate) enum Cut {
     #[error("its stdin was not being read, and the node needed its place (limits.streamsPerNode)")]
     Displaced,
     #[error("{0}")]
-    Revoked(Arc<str>),
+    Revoked(Revocation),
     #[error(
         "the caller read slowly, and the gateway could not spool its backlog: {0}; check the disk of spoolDir and the limit on open files"
     )]
@@ -37,6 +38,13 @@ impl From<io::Error> for Cut {
     fn from(error: io::Error) -> Self {
         Self::Disk(error.to_string().into())
     }
+}
+
+/// Whether bytes can move in one direction of a stream.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Flow {
+    Free,
+    Blocked,
 }
 
 pub(super) struct Inbox {
@@ -138,7 +146,8 @@ impl Inbox {
     /// Frees the backlog at once.
     pub(super) fn discard(&self, end: Result<(), Cut>) {
         let mut state = self.state.lock();
-        (state.memory, state.end) = (Vec::new(), Some(end));
+        state.memory = Vec::new();
+        state.end = Some(end);
         if !state.spool.is_empty() {
             state.spool.clear();
         }
@@ -175,9 +184,9 @@ impl Inbox {
         }
     }
 
-    pub(super) fn set_input_blocked(&self, blocked: bool) {
+    pub(super) fn note_input(&self, input: Flow) {
         let mut state = self.state.lock();
-        state.blocked_since = blocked.then(|| state.blocked_since.unwrap_or_else(Instant::now));
+        state.blocked_since = (input == Flow::Blocked).then(|| state.blocked_since.unwrap_or_else(Instant::now));
     }
 
     /// How long nothing has moved either way although the caller has input waiting.
@@ -213,7 +222,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_caller_that_keeps_up_needs_no_spool() {
-        let (limits, used) = (Limits::default(), Gauge::default());
+        let limits = Limits::default();
+        let used = Gauge::default();
         let inbox =
             Inbox::new(&SpoolSpace::new(std::env::temp_dir(), &limits, used.clone()).unwrap(), RequestKind::Logs);
         let caller = inbox.clone();
@@ -242,7 +252,8 @@ mod tests {
 
             drop(release);
             inbox.finish(Ok(()));
-            let (mut taken, mut pending) = (0, None);
+            let mut taken = 0;
+            let mut pending = None;
             while let Some(data) = inbox.take(&mut pending).await.unwrap() {
                 taken += data.len();
             }
@@ -261,7 +272,9 @@ mod tests {
                 let limits = Limits { stream_buffer: Size::kib(8), spool_per_stream: Size::kib(64), ..Limits::default() };
                 let used = Gauge::default();
                 let inbox = Inbox::new(&SpoolSpace::new(std::env::temp_dir(), &limits, used.clone()).unwrap(), RequestKind::Logs);
-                let (mut sent, mut taken, mut pending) = (Vec::new(), Vec::new(), None);
+                let mut sent = Vec::new();
+                let mut taken = Vec::new();
+                let mut pending = None;
                 for step in steps {
                     let Some(size) = step else {
                         taken.extend(inbox.take(&mut pending).now_or_never().and_then(Result::unwrap).unwrap_or_default());

@@ -19,7 +19,7 @@ use super::session::Session;
 use super::socket::EdgeSocket;
 use crate::telemetry::printable;
 use crate::wire::tunnel::{Kind, MAX_PREFIX, Message, MessageError};
-use crate::wire::websocket::{self, Decoder, Frame, FrameError, Opcode};
+use crate::wire::websocket::{self, Decoder, Frame, FrameError, Opcode, Side};
 
 const READ_BATCH: usize = 128 << 10;
 /// About one TLS record: the most that a keystroke waits behind in this process.
@@ -72,7 +72,7 @@ impl Link {
         session.state.lock().ping_wanted = true;
         Self {
             io,
-            decoder: Decoder::new(true, max_message),
+            decoder: Decoder::new(Side::Client, max_message),
             liveness: Liveness::new(session.context.limits.tunnel_silence, Instant::now()),
             delivery: Delivery::new(session.clone()),
             session,
@@ -182,18 +182,18 @@ impl Link {
 
     fn gather_output(&mut self) {
         if let Some(payload) = self.pong.take() {
-            websocket::encode(&mut self.output, Opcode::Pong, false, &[&payload]);
+            websocket::encode(&mut self.output, Opcode::Pong, Side::Server, &[&payload]);
         }
         let mut state = self.session.state.lock();
         // A pong that times out inside a blocked write would break the edge's connection.
         if !self.delivery.is_blocked() && std::mem::take(&mut state.ping_wanted) {
-            websocket::encode(&mut self.output, Opcode::Ping, false, &[]);
+            websocket::encode(&mut self.output, Opcode::Ping, Side::Server, &[]);
             self.liveness.sent_ping(Instant::now());
         }
         while self.output.len() < WRITE_BATCH
             && let Some(message) = state.mux.next_message()
         {
-            message.encode(&mut self.output, false);
+            message.encode(&mut self.output, Side::Server);
             self.liveness.sent_message(Instant::now());
         }
     }

@@ -32,7 +32,8 @@ impl Liveness {
     }
 
     pub(super) fn heard_answer(&mut self, now: Instant) {
-        (self.last_heard, self.awaiting_since) = (now, None);
+        self.last_heard = now;
+        self.awaiting_since = None;
     }
 
     pub(super) fn sent_message(&mut self, now: Instant) {
@@ -83,9 +84,10 @@ mod tests {
     use super::*;
 
     /// Plays two minutes, and returns the gateway's pings and the second in which it gave the edge up.
-    fn play(pings_until: u64, answers: bool, request_at: Option<u64>) -> (u32, Option<u64>) {
+    fn play(pings_until: u64, answers_until: u64, request_at: Option<u64>) -> (u32, Option<u64>) {
         let start = Instant::now();
-        let (mut liveness, mut pings) = (Liveness::new(Duration::from_secs(25), start), 0);
+        let mut liveness = Liveness::new(Duration::from_secs(25), start);
+        let mut pings = 0;
         for second in 0..120 {
             let now = start + Duration::from_secs(second);
             if second % 5 == 0 && second <= pings_until {
@@ -100,7 +102,7 @@ mod tests {
             if liveness.take_due_ping(now) {
                 pings += 1;
                 liveness.sent_ping(now);
-                if answers {
+                if second < answers_until {
                     liveness.heard_answer(now);
                 }
             }
@@ -111,22 +113,22 @@ mod tests {
 
     #[test]
     fn an_idle_edge_that_pings_is_never_pinged() {
-        assert_eq!(play(120, true, None), (0, None));
+        assert_eq!(play(120, 120, None), (0, None));
     }
 
     #[test]
     fn an_edge_that_has_stopped_pinging_is_pinged_and_kept() {
-        assert_eq!(play(0, true, None), (14, None));
+        assert_eq!(play(0, 120, None), (14, None));
     }
 
     #[test]
     fn a_dead_link_is_found_within_the_silence() {
-        assert_eq!(play(30, false, None).1, Some(55));
+        assert_eq!(play(30, 0, None).1, Some(55));
     }
 
     #[test]
     fn a_stuck_reader_is_found_once_it_is_needed() {
-        assert_eq!(play(120, false, Some(42)), (4, Some(67)));
-        assert_eq!(play(120, true, Some(42)), (1, None));
+        assert_eq!(play(120, 0, Some(42)), (4, Some(67)));
+        assert_eq!(play(120, 120, Some(42)), (1, None));
     }
 }

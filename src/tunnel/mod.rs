@@ -18,10 +18,10 @@ mod stream;
 
 pub(crate) use admission::{Rejection, TunnelTls, VerifiedEdge};
 pub(crate) use backlog::Backlog;
-pub(crate) use inbox::Cut;
+pub(crate) use inbox::{Cut, Flow};
 pub(crate) use quota::{RequestKind, Share};
-pub(crate) use registry::{Absence, Registry};
+pub(crate) use registry::{Absence, Registry, TunnelChange, TunnelEvent};
 pub(crate) use server::TunnelServer;
-pub(crate) use session::{Context, OpenError, Purpose, Session};
+pub(crate) use session::{Context, OpenError, Purpose, SHUTTING_DOWN, Session, Span};
 pub(crate) use spool::SpoolSpace;
 pub(crate) use stream::{Sender, Stream};

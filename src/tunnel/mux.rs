@@ -188,7 +188,8 @@ impl<Sink, Place> Mux<Sink, Place> {
         self.streams.retain(|_, entry| matches!(entry.phase, Phase::Answered));
         for entry in self.streams.values_mut() {
             entry.outbox.clear();
-            (entry.remove_due, entry.has_turn) = (true, true);
+            entry.remove_due = true;
+            entry.has_turn = true;
         }
         self.turns = self.streams.keys().copied().collect();
         sinks

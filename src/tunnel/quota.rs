@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use derive_more::Display;
 use parking_lot::Mutex;
 
 use crate::config::Limits;
@@ -18,13 +19,18 @@ const CALLERS_HELD_PER_FREE: usize = 15;
 /// The same for one namespace, within its caller's share.
 const NAMESPACES_HELD_PER_FREE: usize = 3;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// The kinds of request that have shares of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
 pub(crate) enum RequestKind {
+    #[display("logs")]
     Logs,
+    #[display("exec, attach and port-forward")]
     Interactive,
     /// Metrics, health and the like, which have no namespace.
+    #[display("metrics and other reads of the node")]
     Node,
     /// Other ports of the node, and pods' ports.
+    #[display("connections to ports")]
     Reach,
 }
 
@@ -53,12 +59,7 @@ pub(crate) struct Share {
 
 impl fmt::Display for Share {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self.kind {
-            RequestKind::Logs => "logs",
-            RequestKind::Interactive => "exec, attach and port-forward",
-            RequestKind::Node => "metrics and other reads of the node",
-            RequestKind::Reach => "connections to ports",
-        })?;
+        self.kind.fmt(f)?;
         self.namespace.iter().try_for_each(|namespace| write!(f, " in the namespace {namespace}"))
     }
 }

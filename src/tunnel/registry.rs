@@ -1,5 +1,6 @@
 //! Which session holds each node's tunnel, and what became of the last one.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -8,11 +9,13 @@ use parking_lot::Mutex;
 use tokio::sync::broadcast;
 use tracing::{info, warn};
 
-use super::Session;
-use crate::nodes::{Changes, Subscription, TunnelChange, TunnelEvent, Tunnels};
-use crate::telemetry::Metrics;
+use super::{OpenError, Purpose, Session, Stream};
+use crate::auth::Permit;
+use crate::nodes::{Changes, Subscription};
+use crate::telemetry::{Metrics, rounded, timestamp};
 use crate::wire::NodeName;
 use crate::wire::opening::Intermediary;
+use crate::wire::tunnel::EdgeRequest;
 
 /// A refused edge redials every 2 s; it is reported this often.
 const REFUSAL_REPEAT: Duration = Duration::from_mins(1);
@@ -27,12 +30,46 @@ pub(crate) struct Absence {
     pub intermediary: Option<Intermediary>,
 }
 
+impl fmt::Display for Absence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let when =
+            |time: &SystemTime| format!("{} ago, at {}", rounded(time.elapsed().unwrap_or_default()), timestamp(*time));
+        match &self.lost {
+            Some((time, reason)) => write!(f, "it was last seen {} ({reason}). ", when(time))?,
+            None => f.write_str("none was seen since the gateway started. ")?,
+        }
+        match (&self.refused, self.intermediary) {
+            (Some((time, reason)), _) => write!(f, "{}, {reason}", when(time)),
+            (None, Some(seen)) => {
+                write!(f, "If the node is up, its tunnel may be one that fails at the tunnel port, where {seen}")
+            }
+            (None, None) => f.write_str(
+                "Check that the node is up, that modules.edgeStream.enable is true in its edgecore.yaml, that \
+                 edgeStream.server reaches this gateway's tunnel port, and that the gateway's log does not show its \
+                 address as an untrusted peer",
+            ),
+        }
+    }
+}
+
+/// A node, and what has happened to its tunnel.
+pub(crate) type TunnelEvent = (NodeName, TunnelChange);
+
+/// What can happen to a tunnel, with the reason.
+#[derive(Clone, Debug)]
+pub(crate) enum TunnelChange {
+    Connected,
+    Lost(Arc<str>),
+    Refused(Arc<str>),
+}
+
 #[derive(Default)]
 struct Entry {
     session: Option<Arc<Session>>,
     absence: Absence,
 }
 
+/// The tunnels that this gateway holds, by node.
 pub(crate) struct Registry {
     entries: DashMap<NodeName, Entry>,
     events: broadcast::Sender<TunnelEvent>,
@@ -41,24 +78,8 @@ pub(crate) struct Registry {
     metrics: Arc<Metrics>,
 }
 
-impl Tunnels for Registry {
-    fn changes(&self) -> Subscription<NodeName> {
-        self.changes.subscribe()
-    }
-
-    fn opened_at(&self, node: &NodeName) -> Option<SystemTime> {
-        self.session(node).ok().map(|session| session.since)
-    }
-
-    async fn answers(&self, node: &NodeName) -> bool {
-        match self.session(node) {
-            Ok(session) => session.answers().await,
-            Err(_) => false,
-        }
-    }
-}
-
 impl Registry {
+    /// Makes a registry with no tunnel.
     pub(crate) fn new(metrics: Arc<Metrics>) -> Arc<Self> {
         let events = broadcast::Sender::new(EVENT_BACKLOG);
         Arc::new(Self {
@@ -70,11 +91,22 @@ impl Registry {
         })
     }
 
-    /// A subscriber that falls behind misses some.
+    /// Opens a stream to the permit's node. There is no other way to open one, and it ends when the permit does.
+    pub(crate) fn open(&self, permit: &Permit, request: &EdgeRequest, purpose: &Purpose) -> Result<Stream, OpenError> {
+        self.session(permit.node()).map_err(OpenError::Offline)?.open(permit, request, purpose)
+    }
+
+    /// Subscribes to the names of the nodes whose tunnels open or end.
+    pub(crate) fn changes(&self) -> Subscription<NodeName> {
+        self.changes.subscribe()
+    }
+
+    /// Subscribes to what happens to tunnels. A subscriber that falls behind misses some.
     pub(crate) fn events(&self) -> broadcast::Receiver<TunnelEvent> {
         self.events.subscribe()
     }
 
+    /// Returns a node's tunnel, or what is known of why it has none.
     pub(crate) fn session(&self, node: &NodeName) -> Result<Arc<Session>, Absence> {
         let entry = self.entries.get(node);
         entry.as_ref().and_then(|entry| entry.session.clone()).ok_or_else(|| {
@@ -90,10 +122,12 @@ impl Registry {
         *self.intermediary.lock() = Some((Instant::now(), intermediary));
     }
 
+    /// Returns every tunnel.
     pub(crate) fn sessions(&self) -> Vec<Arc<Session>> {
         self.entries.iter().filter_map(|entry| entry.session.clone()).collect()
     }
 
+    /// Says whether no tunnel is held.
     pub(crate) fn is_empty(&self) -> bool {
         self.entries.iter().all(|entry| entry.session.is_none())
     }
@@ -118,17 +152,6 @@ impl Registry {
         info!(node = %new.node, peer = %new.peer, "tunnel connected");
         self.announce(&new.node, TunnelChange::Connected);
         Ok(())
-    }
-
-    /// For benchmarks: a session that no edge is behind.
-    #[cfg(feature = "internals")]
-    pub(crate) async fn install_without_a_link(
-        &self,
-        node: NodeName,
-        context: Arc<super::Context>,
-    ) -> Result<(), String> {
-        let credential = super::admission::Credential { key_digest: [0; 32], ca_digest: [0; 32], shared: false };
-        self.install(&Session::new(node, ([127, 0, 0, 1], 0).into(), credential, context)).await
     }
 
     pub(super) fn retire(&self, session: &Arc<Session>, reason: Arc<str>) {
@@ -174,7 +197,7 @@ impl Registry {
         };
         self.metrics.tunnel_events.get_or_create(&[("event", event)]).inc();
         self.changes.announce(node);
-        self.events.send(TunnelEvent { node: node.clone(), change }).ok();
+        self.events.send((node.clone(), change)).ok();
     }
 }
 

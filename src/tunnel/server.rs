@@ -21,9 +21,10 @@ use super::link::Link;
 use super::session::SHUTTING_DOWN;
 use super::socket::EdgeSocket;
 use super::{Context, Registry, Session};
+use crate::config;
 use crate::net::{HandshakeLimiter, Listener, PendingConnections, PendingSlot, detect_dead_peer};
-use crate::nodes::{Directory, EDGE_LABEL, Tunnels};
-use crate::telemetry::Throttle;
+use crate::nodes::{Directory, EDGE_LABEL};
+use crate::telemetry::{Throttle, warn_throttled};
 use crate::wire::opening::{FIRST_BYTES, Intermediary};
 use crate::wire::tunnel::{CONNECT_PATH, NAME_HEADER, PROBE_NAME};
 use crate::wire::{NodeName, websocket};
@@ -40,9 +41,10 @@ const CA_REMOVED: &str = "the CA that signed its certificate is no longer truste
 /// Keeps an upload from queueing in the kernel ahead of other streams' messages.
 const UNSENT_LIMIT: u32 = 32 << 10;
 
+/// Admits edges, and runs their tunnels.
 pub(crate) struct TunnelServer {
     pub tls: Arc<dyn TunnelTls>,
-    pub allow_shared_identity: bool,
+    pub settings: config::Tunnel,
     pub directory: Arc<Directory>,
     pub registry: Arc<Registry>,
     pub context: Arc<Context>,
@@ -55,6 +57,7 @@ pub(crate) struct TunnelServer {
 }
 
 impl TunnelServer {
+    /// Serves every edge that `listener` accepts.
     pub(crate) async fn accept_from(self: Arc<Self>, listener: Listener) {
         let accepting = async {
             loop {
@@ -81,7 +84,8 @@ impl TunnelServer {
     }
 
     async fn prune(&self) {
-        let (mut nodes, mut tunnels) = (self.directory.changes(), self.registry.changes());
+        let mut nodes = self.directory.changes();
+        let mut tunnels = self.registry.changes();
         let is_gone = |node: &NodeName| self.directory.node(node.as_str()).is_none();
         loop {
             let mut changed = tokio::select! { changed = nodes.next() => changed, changed = tunnels.next() => changed };
@@ -98,16 +102,13 @@ impl TunnelServer {
         }
     }
 
-    /// Ends idle tunnels, so that their edges redial another replica; with `all`, busy ones too.
-    pub(crate) fn shed(&self, all: bool) {
-        self.context.out_of_time.store(all, Ordering::Relaxed);
-        match all {
-            true => self.registry.sessions().iter().for_each(|session| drop(session.end(SHUTTING_DOWN))),
-            false => self.end_idle_tunnels(SHUTTING_DOWN),
-        }
+    /// Ends every tunnel, and drops the backlogs, so that callers hear of the cut before the process exits.
+    pub(crate) fn end_all_tunnels(&self) {
+        self.context.out_of_time.store(true, Ordering::Relaxed);
+        self.registry.sessions().iter().for_each(|session| drop(session.end(SHUTTING_DOWN)));
     }
 
-    /// A tunnel counts as idle when its only streams would never end by themselves.
+    /// Ends the tunnels that are idle. A tunnel counts as idle when its only streams would never end by themselves.
     pub(crate) fn end_idle_tunnels(&self, reason: &str) {
         for session in self.registry.sessions().iter().filter(|session| !session.has_finite_streams()) {
             session.end(reason);
@@ -133,9 +134,7 @@ impl TunnelServer {
         };
         let (mut tls, greeting, session) = admitted
             .inspect_err(|error| {
-                if self.untrusted_warnings.allow() {
-                    warn!(%peer, "tunnel handshake failed: {error:#}");
-                }
+                warn_throttled!(self.untrusted_warnings, %peer, "tunnel handshake failed: {error:#}");
             })
             .ok()??;
         let installed = match session {
@@ -222,7 +221,7 @@ impl TunnelServer {
         tls: &TlsStream<EdgeSocket>,
     ) -> Result<Arc<Session>, Rejection> {
         let edge = self.tls.verify(tls.get_ref().1.peer_certificates().unwrap_or_default())?;
-        let credential = admit(node, &edge, self.allow_shared_identity).map_err(Rejection::OfEdge)?;
+        let credential = admit(node, &edge, &self.settings).map_err(Rejection::OfEdge)?;
         let deadline = Instant::now() + REGISTRATION_WAIT;
         while self.directory.node(node.as_str()).is_none() {
             if self.directory.is_unlabelled_edge(node.as_str()) && Instant::now() > deadline {
@@ -251,9 +250,7 @@ impl TunnelServer {
             Rejection::OfEdge(_) => {}
             Rejection::OfStranger(reason) => {
                 self.context.metrics.tunnel_events.get_or_create(&[("event", "untrusted")]).inc();
-                if self.untrusted_warnings.allow() {
-                    warn!(%peer, "an untrusted peer was refused a tunnel: {reason}");
-                }
+                warn_throttled!(self.untrusted_warnings, %peer, "an untrusted peer was refused a tunnel: {reason}");
             }
         }
     }

@@ -14,17 +14,19 @@ use super::admission::Credential;
 use super::inbox::{Cut, Inbox};
 use super::mux::Mux;
 use super::quota::{Share, StreamPlace, StreamQuota};
-use super::{SpoolSpace, Stream};
+use super::{Absence, Flow, SpoolSpace, Stream};
+use crate::auth::Permit;
 use crate::config::{Limits, Size};
-use crate::telemetry::{Held, Metrics};
+use crate::telemetry::Metrics;
 use crate::wire::NodeName;
 use crate::wire::tunnel::EdgeRequest;
 
-pub(super) const SHUTTING_DOWN: &str = "the gateway is shutting down";
+pub(crate) const SHUTTING_DOWN: &str = "the gateway is shutting down";
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// Several round trips on a satellite link.
 const PROBE_WAIT: Duration = Duration::from_secs(3);
 
+/// Why a stream cannot be opened.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum OpenError {
     #[error(
@@ -36,13 +38,23 @@ pub(crate) enum OpenError {
     TooLong(Size),
     #[error(transparent)]
     Ended(Cut),
+    #[error("{0}")]
+    Offline(Absence),
 }
 
+/// What a stream is for: whose share it takes, and how long it lasts.
 #[derive(Clone, Debug)]
 pub(crate) struct Purpose {
     pub share: Share,
+    pub span: Span,
+}
+
+/// How long a stream lasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Span {
+    Finite,
     /// It lasts until its caller leaves, so a drain does not wait for it.
-    pub is_endless: bool,
+    Endless,
 }
 
 /// What every session shares.
@@ -55,6 +67,7 @@ pub(crate) struct Context {
     pub out_of_time: AtomicBool,
 }
 
+/// One edge's tunnel.
 pub(crate) struct Session {
     pub node: NodeName,
     pub peer: SocketAddr,
@@ -94,8 +107,14 @@ impl Session {
         })
     }
 
-    pub(crate) fn open(self: &Arc<Self>, request: &EdgeRequest, purpose: &Purpose) -> Result<Stream, OpenError> {
-        let Context { limits, spool, metrics, .. } = &*self.context;
+    /// Opens a stream. The registry has found this session by the permit's node.
+    pub(super) fn open(
+        self: &Arc<Self>,
+        permit: &Permit,
+        request: &EdgeRequest,
+        purpose: &Purpose,
+    ) -> Result<Stream, OpenError> {
+        let Context { limits, spool, .. } = &*self.context;
         let share = purpose.share.clone();
         let (limit, setting) = share.kind.limit(limits);
         self.displace_stuck_stream(&share, limit);
@@ -114,16 +133,17 @@ impl Session {
                 return Err(OpenError::TooLong(limits.request_head_size));
             }
             let place = Arc::new(self.quota.take(share.clone()));
-            state.finite_streams += usize::from(!purpose.is_endless);
+            state.finite_streams += usize::from(purpose.span == Span::Finite);
             Ok((state.mux.open(payload, (inbox.clone(), share), place.clone()), place))
         })?;
-        Ok(Stream::new(self.clone(), id, inbox, purpose.clone(), place, Held::new(&metrics.streams)))
+        Ok(Stream::new(permit.clone(), self.clone(), id, inbox, purpose.clone(), place))
     }
 
     /// containerd can hang for ever on a command that exits with stdin unread, and the API server
     /// then never notices that its client has gone. Such streams must not use up the node's places.
     fn displace_stuck_stream(&self, newcomer: &Share, limit: usize) {
-        let (mut state, few) = (self.state.lock(), limit.div_ceil(8));
+        let mut state = self.state.lock();
+        let few = limit.div_ceil(8);
         if self.quota.room(newcomer, limit) > few {
             return;
         }
@@ -134,13 +154,13 @@ impl Session {
         let stuck = rivals.map(|(id, (inbox, _))| (id, inbox.clone())).max_by_key(|(_, inbox)| inbox.stuck_for());
         if let Some((id, inbox)) = stuck.filter(|(_, inbox)| inbox.stuck_for() >= STUCK_AFTER) {
             state.mux.mark_stuck(id);
-            inbox.set_input_blocked(false);
+            inbox.note_input(Flow::Free);
             inbox.finish(Err(Cut::Displaced));
         }
     }
 
     pub(super) fn note_caller_left(&self, purpose: &Purpose) {
-        self.state.lock().finite_streams -= usize::from(!purpose.is_endless);
+        self.state.lock().finite_streams -= usize::from(purpose.span == Span::Finite);
     }
 
     pub(super) fn send(&self, id: u64, data: Bytes) {
@@ -162,7 +182,7 @@ impl Session {
         reason
     }
 
-    /// Whether the edge is still at the other end, right now.
+    /// Asks whether the edge is still at the other end, right now.
     pub(crate) async fn answers(&self) -> bool {
         let answered = self.answered.notified();
         let known = self.update(|state| {
@@ -175,6 +195,7 @@ impl Session {
         }
     }
 
+    /// Returns the number of open streams.
     pub(crate) fn open_streams(&self) -> usize {
         self.quota.held(|_| true)
     }
@@ -183,10 +204,12 @@ impl Session {
         self.state.lock().finite_streams > 0
     }
 
+    /// Returns how long the edge last took to answer.
     pub(crate) fn round_trip(&self) -> Option<Duration> {
         self.state.lock().round_trip
     }
 
+    /// Says whether the edge's certificate names no single node.
     pub(crate) fn has_shared_identity(&self) -> bool {
         self.credential.shared
     }

@@ -12,11 +12,10 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 use rustix::fs::{FallocateFlags, fallocate};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tracing::warn;
 
 use super::{Cut, RequestKind};
 use crate::config::Limits;
-use crate::telemetry::Throttle;
+use crate::telemetry::{Throttle, warn_throttled};
 use crate::wire::NodeName;
 
 const READ_SIZE: u64 = 128 << 10;
@@ -38,6 +37,7 @@ pub(crate) struct SpoolSpace {
 }
 
 impl SpoolSpace {
+    /// Makes the budget for spools in `folder`.
     pub(crate) fn new(folder: PathBuf, limits: &Limits, gauge: Gauge) -> anyhow::Result<Arc<Self>> {
         std::fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder)).with_context(|| {
             format!("cannot write to {}; set spoolDir to a folder that this user may write", folder.display())
@@ -55,12 +55,12 @@ impl SpoolSpace {
     }
 
     /// Takes `size` for a stream whose backlog then is `backlog`, or names the limit in the way.
-    fn take(&self, size: u64, backlog: u64, is_for_reach: bool) -> Result<(), &'static str> {
+    fn take(&self, size: u64, backlog: u64, kind: RequestKind) -> Result<(), &'static str> {
         // The last eighth is for short backlogs, so that a few stalled callers cannot get every
         // stream cut that lags for a moment.
         let ceiling = match backlog <= self.total / 256 {
             // Anonymous callers leave the other half to kubectl.
-            _ if is_for_reach => self.total / 2,
+            _ if kind == RequestKind::Reach => self.total / 2,
             true => self.total,
             false => self.total - self.total / 8,
         };
@@ -77,9 +77,7 @@ impl SpoolSpace {
     }
 
     pub(super) fn warn(&self, node: &NodeName, cut: &Cut) {
-        if self.warnings.allow() {
-            warn!(%node, "the spool cannot take a stream's backlog: {cut}");
-        }
+        warn_throttled!(self.warnings, %node, "the spool cannot take a stream's backlog: {cut}");
     }
 
     fn give_back(&self, size: u64) {
@@ -92,7 +90,7 @@ impl SpoolSpace {
 /// comes back as closures, to be run off the runtime and without a lock.
 pub(super) struct Spool {
     space: Arc<SpoolSpace>,
-    is_for_reach: bool,
+    kind: RequestKind,
     file: Option<Arc<File>>,
     read: u64,
     written: u64,
@@ -103,15 +101,7 @@ pub(super) struct Spool {
 
 impl Spool {
     pub(super) fn new(space: Arc<SpoolSpace>, kind: RequestKind) -> Self {
-        Self {
-            space,
-            is_for_reach: kind == RequestKind::Reach,
-            file: None,
-            read: 0,
-            written: 0,
-            reserved: 0,
-            queued: VecDeque::new(),
-        }
+        Self { space, kind, file: None, read: 0, written: 0, reserved: 0, queued: VecDeque::new() }
     }
 
     /// Whether nothing is in the file or on its way there.
@@ -125,7 +115,7 @@ impl Spool {
         let permits = u32::try_from(size).unwrap_or(u32::MAX).min(UNWRITTEN_TOTAL);
         let room = self.space.unwritten.clone().try_acquire_many_owned(permits).ok();
         let room = room.filter(|_| self.reserved - self.written < UNWRITTEN_PER_STREAM).ok_or(SLOW_DISK)?;
-        self.space.take(size, self.reserved - self.read + size, self.is_for_reach)?;
+        self.space.take(size, self.reserved - self.read + size, self.kind)?;
         self.queued.push_back((std::mem::take(data), room));
         self.reserved += size;
         Ok(())
@@ -134,7 +124,9 @@ impl Spool {
     /// One write at a time. It gives the file and the size for `end_write`.
     pub(super) fn begin_write(&mut self) -> Option<impl FnOnce() -> io::Result<(Arc<File>, u64)> + use<>> {
         let (data, room) = self.queued.pop_front()?;
-        let (offset, file, space) = (self.written, self.file.clone(), self.space.clone());
+        let offset = self.written;
+        let file = self.file.clone();
+        let space = self.space.clone();
         Some(move || {
             let file = file.map_or_else(|| tempfile::tempfile_in(&space.folder).map(Arc::new), Ok)?;
             file.write_all_at(&data, offset)?;
@@ -152,7 +144,9 @@ impl Spool {
     }
 
     pub(super) fn begin_read(&self) -> Option<impl FnOnce() -> io::Result<Vec<u8>> + use<>> {
-        let (file, offset, size) = (self.file.clone()?, self.read, (self.written - self.read).min(READ_SIZE));
+        let file = self.file.clone()?;
+        let offset = self.read;
+        let size = (self.written - self.read).min(READ_SIZE);
         let mut data = vec![0; usize::try_from(size).ok().filter(|size| *size > 0)?];
         Some(move || {
             file.read_exact_at(&mut data, offset)?;
@@ -174,7 +168,9 @@ impl Spool {
 
     pub(super) fn clear(&mut self) {
         self.space.give_back(self.reserved - self.read);
-        (self.read, self.written, self.reserved) = (0, 0, 0);
+        self.read = 0;
+        self.written = 0;
+        self.reserved = 0;
         self.queued.clear();
         // Closing a large unlinked file frees its blocks, which can take a while.
         if let (Some(file), Ok(runtime)) = (self.file.take(), tokio::runtime::Handle::try_current()) {

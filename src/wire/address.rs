@@ -1,19 +1,20 @@
 //! Validated node names and addresses.
 
 use std::borrow::Borrow;
-use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 /// A Node's name: a DNS subdomain in lower case, and so safe in any URL, header or log line.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct NodeName(Arc<str>);
 
 impl NodeName {
+    /// Returns the name as text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -45,14 +46,8 @@ impl Borrow<str> for NodeName {
     }
 }
 
-impl fmt::Display for NodeName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
 /// Something a caller can dial, and so a subject alternative name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Address {
     Ip(IpAddr),
@@ -60,6 +55,7 @@ pub enum Address {
 }
 
 impl Address {
+    /// Returns the IP address, unless this is a DNS name.
     pub fn ip(&self) -> Option<IpAddr> {
         if let Self::Ip(ip) = self { Some(*ip) } else { None }
     }
@@ -97,15 +93,7 @@ impl From<Address> for String {
     }
 }
 
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Ip(ip) => ip.fmt(f),
-            Self::Dns(name) => name.fmt(f),
-        }
-    }
-}
-
+/// The error for text that is no valid name or address.
 #[derive(Debug, thiserror::Error)]
 #[error("{0:?} is not a valid name: use letters, digits, '-' and '.', 253 at most")]
 pub struct InvalidName(String);

@@ -1,4 +1,7 @@
 //! An HTTP/1.1 response from the edge, read from the raw bytes of a stream.
+//!
+//! httparse reads the heads and the chunk sizes. hyper's client does not fit, because it must write the request itself,
+//! and here the edge does that, from a description.
 
 use bytes::{Buf, Bytes, BytesMut};
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
@@ -10,6 +13,7 @@ const MAX_HEAD: usize = 64 << 10;
 const MAX_HEADERS: usize = 128;
 const MAX_CHUNK_LINE: usize = 4096;
 
+/// Why an edge's answer cannot be read.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadAnswer {
     #[error("the answer has a malformed {0}")]
@@ -18,6 +22,7 @@ pub enum BadAnswer {
     HeadTooLong,
 }
 
+/// The status and the headers of an answer.
 #[derive(Debug)]
 pub struct Head {
     pub status: StatusCode,
@@ -58,6 +63,7 @@ pub enum BodyDecoder {
 }
 
 impl BodyDecoder {
+    /// Returns the decoder for the body that follows `head`.
     pub fn of(head: &Head) -> Result<Self, BadAnswer> {
         if matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED) {
             return Ok(Self::Done);
@@ -133,7 +139,9 @@ mod tests {
 
     /// The body, and whether it is complete.
     fn read(pieces: Vec<&[u8]>) -> Result<(Vec<u8>, bool), BadAnswer> {
-        let (mut input, mut decoder, mut body) = (BytesMut::new(), None, Vec::new());
+        let mut input = BytesMut::new();
+        let mut decoder = None;
+        let mut body = Vec::new();
         for piece in pieces {
             input.extend_from_slice(piece);
             if decoder.is_none() {

@@ -2,6 +2,7 @@
 
 mod address;
 mod digest;
+mod holding;
 pub(crate) mod http;
 pub(crate) mod opening;
 pub(crate) mod pem;
@@ -16,5 +17,6 @@ pub use address::Address;
 pub(crate) use address::NodeName;
 pub use digest::sha256;
 pub(crate) use digest::short_digest;
+pub(crate) use holding::holding;
 pub use upgrade::Protocol;
 pub(crate) use upgrade::RELAY_PROTOCOL;

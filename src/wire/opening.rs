@@ -5,7 +5,7 @@ use ppp::v2::PROTOCOL_PREFIX;
 /// Enough for the longest opening below.
 pub(crate) const FIRST_BYTES: usize = 12;
 
-/// The words are ours, so they are safe to show to anyone.
+/// The kind of proxy that stands in front of a port. The words are ours, so they are safe to show to anyone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Intermediary {
     #[error("a load balancer in front sends a PROXY header. Turn the PROXY protocol off there")]
@@ -19,6 +19,7 @@ pub(crate) enum Intermediary {
 }
 
 impl Intermediary {
+    /// Recognises a proxy by what it sent in place of TLS.
     pub(crate) fn by_first_bytes(bytes: &[u8]) -> Option<Self> {
         let is_method = |word: &[u8]| ["GET", "HEAD", "POST", "OPTIONS", "PRI"].iter().any(|it| it.as_bytes() == word);
         match bytes.split(|byte| *byte == b' ').next()? {
@@ -29,7 +30,7 @@ impl Intermediary {
         }
     }
 
-    /// For a request that came with no client certificate.
+    /// Recognises a proxy by the headers of a request that came with no client certificate.
     pub(crate) fn by_headers<'a>(mut names: impl Iterator<Item = &'a str>) -> Option<Self> {
         const ADDED: [&str; 5] = ["forwarded", "via", "x-forwarded-for", "x-real-ip", "x-envoy-external-address"];
         names.any(|name| ADDED.iter().any(|added| added.eq_ignore_ascii_case(name))).then_some(Self::EndsTls)

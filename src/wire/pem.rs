@@ -4,7 +4,7 @@ use anyhow::{anyhow, bail, ensure};
 use rustls::pki_types::pem::{Error, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-/// Every certificate in the file, in order; never none.
+/// Returns every certificate in the file, in order; never none.
 pub(crate) fn certificates(bytes: &[u8]) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let text = with_markers_at_line_start(bytes);
     let found: Vec<_> =
@@ -21,7 +21,7 @@ pub(crate) fn certificates(bytes: &[u8]) -> anyhow::Result<Vec<CertificateDer<'s
     Ok(found)
 }
 
-/// The first key: after a rotation k3s keeps the old one behind it.
+/// Returns the first key: after a rotation k3s keeps the old one behind it.
 pub(crate) fn private_key(bytes: &[u8]) -> anyhow::Result<PrivateKeyDer<'static>> {
     let text = with_markers_at_line_start(bytes);
     if text.contains("BEGIN ENCRYPTED PRIVATE KEY") || text.contains("4,ENCRYPTED") {
@@ -36,6 +36,7 @@ pub(crate) fn private_key(bytes: &[u8]) -> anyhow::Result<PrivateKeyDer<'static>
     })
 }
 
+/// Writes a chain as PEM.
 pub(crate) fn encode_certificates(chain: &[CertificateDer<'_>]) -> String {
     let blocks: Vec<_> = chain.iter().map(|der| ::pem::Pem::new("CERTIFICATE", der.to_vec())).collect();
     ::pem::encode_many_config(&blocks, ::pem::EncodeConfig::new().set_line_ending(::pem::LineEnding::LF))
@@ -62,7 +63,8 @@ mod tests {
     #[test]
     fn a_bundle_loses_no_certificate_however_it_was_saved() {
         let made = rcgen::generate_simple_self_signed(["a".into()]).unwrap();
-        let (pem, key) = (made.cert.pem(), made.signing_key.serialize_pem());
+        let pem = made.cert.pem();
+        let key = made.signing_key.serialize_pem();
         for one in [
             format!("\u{feff}{pem}"),
             pem.replace('\n', "\r\n"),

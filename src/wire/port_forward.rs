@@ -2,12 +2,13 @@
 
 use bytes::BytesMut;
 
-use super::spdy::{Decoder, FIN, Frame, PIECE, RST_STREAM, SYN_REPLY, SpdyError, stream_of};
+use super::spdy::{Decoder, FIN, Frame, Opener, PIECE, RST_STREAM, SYN_REPLY, SpdyError, stream_of};
 
 const ERROR_STREAM: u32 = 1;
 const DATA_STREAM: u32 = 3;
 const MAX_ERROR: usize = 1024;
 
+/// The state of one forwarded connection.
 #[derive(Default)]
 pub struct PortForward {
     decoder: Decoder,
@@ -21,26 +22,30 @@ pub struct PortForward {
 }
 
 impl PortForward {
+    /// Starts a connection to `port`, and adds its opening frames to `frames`.
     pub fn open(port: u16, frames: &mut BytesMut) -> Self {
         let port = port.to_string();
+        let mut opener = Opener::default();
         for (stream, kind) in [(ERROR_STREAM, "error"), (DATA_STREAM, "data")] {
             let headers = [("streamtype", kind), ("port", &port), ("requestid", "0")];
-            Frame::open(stream, &headers, stream == ERROR_STREAM).encode(frames);
+            opener.open(stream, &headers).encode(frames);
         }
         Self::default()
     }
 
-    /// The runtime drops data until then.
+    /// Says whether the runtime has accepted the connection. The runtime drops data until then.
     pub fn is_accepted(&self) -> bool {
         self.accepted == [true; 2]
     }
 
+    /// Adds the frames that carry `data` to `frames`.
     pub fn write(data: &[u8], frames: &mut BytesMut) {
         for piece in data.chunks(PIECE) {
             Frame::Data { stream: DATA_STREAM, flags: 0, body: piece.into() }.encode(frames);
         }
     }
 
+    /// Adds the frames that end the connection to `frames`.
     pub fn close(frames: &mut BytesMut) {
         Frame::Data { stream: DATA_STREAM, flags: FIN, body: BytesMut::new() }.encode(frames);
     }
@@ -67,7 +72,8 @@ impl PortForward {
                     if self.error.is_empty() {
                         self.error = b"the runtime reset the stream".into();
                     }
-                    (self.has_data_ended, self.has_error_ended) = (true, true);
+                    self.has_data_ended = true;
+                    self.has_error_ended = true;
                 }
                 _ => {}
             }
@@ -79,7 +85,7 @@ impl PortForward {
         self.has_data_ended && self.has_error_ended
     }
 
-    /// Once the connection has ended. An error is in the runtime's own words.
+    /// Returns how the connection ended, once it has. An error is in the runtime's own words.
     pub fn ending(&self) -> Option<Result<(), String>> {
         self.has_ended().then(|| match self.error.is_empty() {
             true => Ok(()),

@@ -25,7 +25,7 @@ const LEAVING: u8 = 0xE3;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RelayId(pub u64);
 
-/// It has no `Debug`, because it holds a token.
+/// One PROXY header. It has no `Debug`, because it holds a token.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct ProxyHeader {
     /// The source and the destination, in one address family. A relay's notice has none.
@@ -41,10 +41,12 @@ pub struct ProxyHeader {
 }
 
 impl ProxyHeader {
+    /// Makes a header with only the two addresses.
     pub fn between(source: SocketAddr, destination: SocketAddr) -> Self {
         Self { addresses: Some((source, destination)), ..Self::default() }
     }
 
+    /// Reads a whole header.
     pub fn parse(bytes: &[u8]) -> io::Result<Self> {
         let header =
             v2::Header::try_from(bytes).map_err(|error| io::Error::other(format!("bad PROXY header: {error}")))?;
@@ -72,6 +74,7 @@ impl ProxyHeader {
         })
     }
 
+    /// Writes the header.
     pub fn encode(&self) -> io::Result<Vec<u8>> {
         // Fields can follow only an address block, so a notice has an empty one.
         let nowhere = SocketAddr::from(([0; 4], 0));
@@ -91,7 +94,7 @@ impl ProxyHeader {
     }
 }
 
-/// An IPv4 peer of an IPv6 socket gets its plain IPv4 address.
+/// Returns an address in its usual form. An IPv4 peer of an IPv6 socket gets its plain IPv4 address.
 pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
 }

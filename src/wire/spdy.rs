@@ -15,13 +15,14 @@ const REFUSED_STREAM: u32 = 3;
 const MAX_CONTROL: usize = 64 << 10;
 /// Longer frames are passed on in pieces of this size, so that other streams get turns between them.
 pub(crate) const PIECE: usize = 16 << 10;
-/// All header blocks in one direction form one zlib stream, which starts with these bytes.
 const ZLIB_START: &[u8] = b"\x78\x01";
 
+/// Why a SPDY frame cannot be read.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct SpdyError(&'static str);
 
+/// One SPDY frame.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Frame {
     Control { kind: u16, flags: u8, body: BytesMut },
@@ -29,6 +30,7 @@ pub(crate) enum Frame {
 }
 
 impl Frame {
+    /// Appends the frame to `output`.
     pub(crate) fn encode(&self, output: &mut BytesMut) {
         let (first, flags, body) = match self {
             Self::Control { kind, flags, body } => (CONTROL_VERSION_3 | u32::from(*kind), flags, body),
@@ -41,44 +43,55 @@ impl Frame {
         output.put_slice(body);
     }
 
+    /// Returns a ping.
     pub(crate) fn ping(id: u32) -> Self {
         Self::Control { kind: PING, flags: 0, body: id.to_be_bytes()[..].into() }
     }
 
-    /// `is_first` is whether this is the first frame with headers in its direction.
-    pub(crate) fn open(stream: u32, headers: &[(&str, &str)], is_first: bool) -> Self {
-        let body = [&stream.to_be_bytes()[..], &[0; 6], &header_block(headers, is_first)].concat();
-        Self::Control { kind: SYN_STREAM, flags: 0, body: body[..].into() }
-    }
-
-    pub(crate) fn reply(stream: u32, is_first: bool) -> Self {
-        let body = [&stream.to_be_bytes()[..], &header_block(&[], is_first)].concat();
-        Self::Control { kind: SYN_REPLY, flags: 0, body: body[..].into() }
-    }
-
+    /// Returns the frame that refuses a stream.
     pub(crate) fn refusal(stream: u32) -> Self {
         let body = [stream, REFUSED_STREAM].map(u32::to_be_bytes).as_flattened().into();
         Self::Control { kind: RST_STREAM, flags: 0, body }
     }
 }
 
-/// Our own few headers, in stored zlib blocks, which need no dictionary.
-fn header_block(headers: &[(&str, &str)], is_first: bool) -> Vec<u8> {
-    let mut plain = Vec::new();
-    plain.put_uint(headers.len() as u64, 4);
-    for text in headers.iter().flat_map(|(name, value)| [name, value]) {
-        plain.put_uint(text.len() as u64, 4);
-        plain.put_slice(text.as_bytes());
+/// Makes the frames with headers for one direction, whose header blocks form one zlib stream.
+#[derive(Default)]
+pub(crate) struct Opener {
+    has_begun: bool,
+}
+
+impl Opener {
+    /// Makes the frame that opens `stream`.
+    pub(crate) fn open(&mut self, stream: u32, headers: &[(&str, &str)]) -> Frame {
+        let body = [&stream.to_be_bytes()[..], &[0; 6], &self.header_block(headers)].concat();
+        Frame::Control { kind: SYN_STREAM, flags: 0, body: body[..].into() }
     }
-    let mut block = if is_first { ZLIB_START.to_vec() } else { Vec::new() };
-    // The empty block is zlib's flush marker.
-    for stored in [&plain[..], &[]] {
-        block.put_u8(0);
-        block.put_uint_le(stored.len() as u64, 2);
-        block.put_uint_le(!stored.len() as u64, 2);
-        block.put_slice(stored);
+
+    /// Makes the frame that accepts `stream`.
+    pub(crate) fn reply(&mut self, stream: u32) -> Frame {
+        let body = [&stream.to_be_bytes()[..], &self.header_block(&[])].concat();
+        Frame::Control { kind: SYN_REPLY, flags: 0, body: body[..].into() }
     }
-    block
+
+    /// Our own few headers, in stored zlib blocks, which need no dictionary.
+    fn header_block(&mut self, headers: &[(&str, &str)]) -> Vec<u8> {
+        let mut plain = Vec::new();
+        plain.put_uint(headers.len() as u64, 4);
+        for text in headers.iter().flat_map(|(name, value)| [name, value]) {
+            plain.put_uint(text.len() as u64, 4);
+            plain.put_slice(text.as_bytes());
+        }
+        let mut block = if std::mem::replace(&mut self.has_begun, true) { Vec::new() } else { ZLIB_START.to_vec() };
+        // The empty block is zlib's flush marker.
+        for stored in [&plain[..], &[]] {
+            block.put_u8(0);
+            block.put_uint_le(stored.len() as u64, 2);
+            block.put_uint_le(!stored.len() as u64, 2);
+            block.put_slice(stored);
+        }
+        block
+    }
 }
 
 /// Yields long data frames as several short ones, so that its output is always between frames.
@@ -89,6 +102,7 @@ pub(crate) struct Decoder {
 }
 
 impl Decoder {
+    /// Takes the next frame from `input`, or returns `None` until there is one.
     pub(crate) fn decode(&mut self, input: &mut BytesMut) -> Result<Option<Frame>, SpdyError> {
         let (stream, flags, left) = match (self.unfinished, input.first_chunk::<HEADER>()) {
             (Some(unfinished), _) => unfinished,
@@ -124,6 +138,7 @@ fn control(input: &mut BytesMut, first: u32, flags: u8, length: usize) -> Result
     Ok(Some(Frame::Control { kind, flags, body: input.split_to(length) }))
 }
 
+/// Returns the stream that a control frame is about.
 pub(crate) fn stream_of(control_body: &[u8]) -> Option<u32> {
     control_body.first_chunk().map(|id| u32::from_be_bytes(*id) & (u32::MAX >> 1))
 }

@@ -7,7 +7,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use percent_encoding::percent_decode_str;
 use serde_json::json;
 
-use super::websocket::{self, Opcode};
+use super::websocket::{self, Opcode, Side};
 
 pub const CONNECT_PATH: &str = "/v1/kubeedge/connect";
 pub const NAME_HEADER: &str = "SessionHostNameOverride";
@@ -27,6 +27,7 @@ pub enum Kind {
     Close = 5,
 }
 
+/// One message on a tunnel.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
     pub id: u64,
@@ -34,6 +35,7 @@ pub struct Message {
     pub payload: Bytes,
 }
 
+/// Why a tunnel message cannot be read.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum MessageError {
     #[error("a message has a truncated or overlong id or type")]
@@ -43,6 +45,7 @@ pub enum MessageError {
 }
 
 impl Message {
+    /// Reads a message from a WebSocket message's payload.
     pub fn decode(mut bytes: Bytes) -> Result<Self, MessageError> {
         let id = take_uvarint(&mut bytes).ok_or(MessageError::BadPrefix)?;
         let kind = match take_uvarint(&mut bytes).ok_or(MessageError::BadPrefix)? {
@@ -55,12 +58,12 @@ impl Message {
         Ok(Self { id, kind, payload: bytes })
     }
 
-    /// As one text frame, which is what both ends of KubeEdge send.
-    pub fn encode(&self, out: &mut BytesMut, masked: bool) {
+    /// Appends the message as one text frame, which is what both ends of KubeEdge send.
+    pub fn encode(&self, out: &mut BytesMut, sender: Side) {
         let mut prefix = Vec::with_capacity(MAX_PREFIX);
         put_uvarint(&mut prefix, self.id);
         put_uvarint(&mut prefix, self.kind as u64);
-        websocket::encode(out, Opcode::Text, masked, &[&prefix, &self.payload]);
+        websocket::encode(out, Opcode::Text, sender, &[&prefix, &self.payload]);
     }
 }
 
@@ -95,6 +98,7 @@ pub struct EdgeRequest {
     pub headers: BTreeMap<String, Vec<String>>,
 }
 
+/// How the edge is to write a request's path.
 #[derive(Debug)]
 pub enum EdgePath {
     /// The edge does the percent-encoding.
@@ -104,7 +108,8 @@ pub enum EdgePath {
 }
 
 impl EdgeRequest {
-    /// The edge answers under `MessID`, so it must repeat the message's id.
+    /// Returns the payload of the message that opens the stream `id`. The edge answers under `MessID`, so it must
+    /// repeat the message's id.
     pub fn payload(&self, id: u64) -> Bytes {
         let (path, raw_path) = match &self.path {
             EdgePath::Plain(path) => (path.into(), ""),
@@ -141,8 +146,8 @@ mod tests {
         fn a_message_comes_back(id: u64, shift in 0..64u32, payload: Vec<u8>) {
             let message = Message { id: id >> shift, kind: Kind::Data, payload: payload.into() };
             let mut wire = BytesMut::new();
-            message.encode(&mut wire, true);
-            let Ok(Some(Frame::Data(bytes))) = Decoder::new(true, 1024).decode(&mut wire) else { panic!("no message") };
+            message.encode(&mut wire, Side::Client);
+            let Ok(Some(Frame::Data(bytes))) = Decoder::new(Side::Client, 1024).decode(&mut wire) else { panic!("no message") };
             prop_assert_eq!(Message::decode(bytes.freeze()), Ok(message));
         }
     }

@@ -7,6 +7,7 @@ use bytes::{Buf, BufMut, BytesMut};
 
 const MAX_CONTROL_PAYLOAD: u64 = 125;
 
+/// The kind of a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Opcode {
     Continuation = 0,
@@ -18,11 +19,13 @@ pub enum Opcode {
 }
 
 impl Opcode {
+    /// Says whether this is a ping, a pong or a close.
     pub fn is_control(self) -> bool {
         matches!(self, Self::Close | Self::Ping | Self::Pong)
     }
 }
 
+/// Why a WebSocket frame cannot be read.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FrameError {
     #[error("a frame has a reserved bit or opcode")]
@@ -37,6 +40,14 @@ pub enum FrameError {
     TooLong(usize),
 }
 
+/// The end of a connection that sends a frame. Only a client masks its frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Client,
+    Server,
+}
+
+/// The header of one frame.
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
     pub last: bool,
@@ -47,7 +58,7 @@ pub struct Header {
 }
 
 impl Header {
-    /// `None` until the whole header is there.
+    /// Reads a header, or returns `None` until all of it is there.
     pub fn parse(bytes: &[u8]) -> Result<Option<Self>, FrameError> {
         let [first, second, ref rest @ ..] = *bytes else { return Ok(None) };
         let opcode = match first & 0x7f {
@@ -74,7 +85,12 @@ impl Header {
         Ok(Some(Self { last, opcode, mask, size: bytes.len() - rest.len(), payload_size }))
     }
 
-    /// Header and payload together, if the payload is at most `limit` bytes.
+    /// Returns the side that sends such a frame.
+    pub fn sender(&self) -> Side {
+        if self.mask.is_some() { Side::Client } else { Side::Server }
+    }
+
+    /// Returns the size of header and payload together, if the payload is at most `limit` bytes.
     pub fn frame_size(&self, limit: usize) -> Option<usize> {
         usize::try_from(self.payload_size).ok().filter(|size| *size <= limit)?.checked_add(self.size)
     }
@@ -90,8 +106,9 @@ impl Header {
     }
 }
 
-/// Only a client masks.
-pub fn encode(out: &mut BytesMut, opcode: Opcode, masked: bool, payload: &[&[u8]]) {
+/// Appends one frame, whose payload is the given parts joined.
+pub fn encode(out: &mut BytesMut, opcode: Opcode, sender: Side, payload: &[&[u8]]) {
+    let masked = sender == Side::Client;
     let size: usize = payload.iter().map(|part| part.len()).sum();
     let mask_bit = u8::from(masked) << 7;
     out.reserve(size + 14);
@@ -124,12 +141,14 @@ fn apply_mask(bytes: &mut [u8], mask: [u8; 4]) {
     tail.iter_mut().zip(mask).for_each(|(byte, mask)| *byte ^= mask);
 }
 
+/// Returns the `Sec-WebSocket-Accept` that answers a client's key.
 pub fn accept_key(client_key: &[u8]) -> String {
     use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
     BASE64_STANDARD
         .encode(digest(&SHA1_FOR_LEGACY_USE_ONLY, &[client_key, b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"].concat()))
 }
 
+/// A whole message, or a control frame.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Frame {
     /// A whole text or binary message.
@@ -139,21 +158,23 @@ pub enum Frame {
     Close,
 }
 
+/// Puts frames together into messages.
 pub struct Decoder {
-    expects_mask: bool,
+    sender: Side,
     max_message: usize,
     fragments: Option<BytesMut>,
 }
 
 impl Decoder {
-    pub fn new(expects_mask: bool, max_message: usize) -> Self {
-        Self { expects_mask, max_message, fragments: None }
+    /// Makes a decoder for what `sender` sends.
+    pub fn new(sender: Side, max_message: usize) -> Self {
+        Self { sender, max_message, fragments: None }
     }
 
-    /// `None` until a whole message or control frame is there.
+    /// Takes the next message or control frame from `input`, or returns `None` until all of it is there.
     pub fn decode(&mut self, input: &mut BytesMut) -> Result<Option<Frame>, FrameError> {
         while let Some(header) = Header::parse(input)? {
-            if header.mask.is_some() != self.expects_mask {
+            if header.sender() != self.sender {
                 return Err(FrameError::Masking);
             }
             let gathered = self.fragments.as_ref().filter(|_| !header.opcode.is_control()).map_or(0, BytesMut::len);
@@ -186,8 +207,10 @@ mod tests {
     use super::*;
     use crate::testing::{cuts, seeded, split};
 
-    fn decode_all(masked: bool, pieces: Vec<&[u8]>) -> Result<Vec<Frame>, FrameError> {
-        let (mut decoder, mut input, mut frames) = (Decoder::new(masked, 70_000), BytesMut::new(), Vec::new());
+    fn decode_all(sender: Side, pieces: Vec<&[u8]>) -> Result<Vec<Frame>, FrameError> {
+        let mut decoder = Decoder::new(sender, 70_000);
+        let mut input = BytesMut::new();
+        let mut frames = Vec::new();
         for piece in pieces {
             input.extend_from_slice(piece);
             while let Some(frame) = decoder.decode(&mut input)? {
@@ -201,11 +224,11 @@ mod tests {
     fn the_examples_of_rfc_6455_decode() {
         let hello = || BytesMut::from("Hello");
         assert_eq!(
-            decode_all(true, vec![b"\x81\x85\x37\xfa\x21\x3d\x7f\x9f\x4d\x51\x58"]),
+            decode_all(Side::Client, vec![b"\x81\x85\x37\xfa\x21\x3d\x7f\x9f\x4d\x51\x58"]),
             Ok(vec![Frame::Data(hello())])
         );
         assert_eq!(
-            decode_all(false, vec![b"\x01\x03Hel\x89\x05Hello\x80\x02lo"]),
+            decode_all(Side::Server, vec![b"\x01\x03Hel\x89\x05Hello\x80\x02lo"]),
             Ok(vec![Frame::Ping(hello()), Frame::Data(hello())])
         );
         assert_eq!(accept_key(b"dGhlIHNhbXBsZSBub25jZQ=="), "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=");
@@ -224,7 +247,7 @@ mod tests {
             (b"\x82\x7f\xff\xff\xff\xff\xff\xff\xff\xff", FrameError::TooLong(70_000)),
             (b"\x02\x01a\x80\x7f\0\0\0\0\0\x01\x11\x70", FrameError::TooLong(70_000)),
         ] {
-            assert_eq!(decode_all(false, vec![bytes]), Err(error), "{bytes:x?}");
+            assert_eq!(decode_all(Side::Server, vec![bytes]), Err(error), "{bytes:x?}");
         }
     }
 
@@ -233,12 +256,12 @@ mod tests {
 
         #[test]
         fn messages_survive_any_split(
-            sizes in vec(prop_oneof![0..300usize, 65_530..65_540usize], 0..6), masked: bool, cuts in cuts(),
+            sizes in vec(prop_oneof![0..300usize, 65_530..65_540usize], 0..6), sender in prop::sample::select(&[Side::Client, Side::Server][..]), cuts in cuts(),
         ) {
             let payloads: Vec<BytesMut> = sizes.iter().map(|size| (0..251u8).cycle().take(*size).collect()).collect();
             let mut wire = BytesMut::new();
-            payloads.iter().for_each(|payload| encode(&mut wire, Opcode::Text, masked, &[payload]));
-            prop_assert_eq!(decode_all(masked, split(&wire, &cuts)), Ok(payloads.into_iter().map(Frame::Data).collect()));
+            payloads.iter().for_each(|payload| encode(&mut wire, Opcode::Text, sender, &[payload]));
+            prop_assert_eq!(decode_all(sender, split(&wire, &cuts)), Ok(payloads.into_iter().map(Frame::Data).collect()));
         }
     }
 }

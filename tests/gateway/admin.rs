@@ -41,7 +41,7 @@ async fn no_metric_label_comes_from_a_peer() {
 
 #[tokio::test]
 async fn each_request_and_refusal_is_one_audit_line_without_exec_arguments() {
-    let fleet = Fleet::new().await;
+    let fleet = Fleet::with(json!({ "audit": { "starts": false } })).await;
     fleet.exec(Protocol::Spdy, &["echo", "s3cret"]).await.finish().await.unwrap();
     audit(&fleet, 1).await;
     fleet.anonymous().get(A, LOGS).await.unwrap();
@@ -59,19 +59,16 @@ async fn exec_arguments_are_audited_on_request_and_stay_text() {
     let fleet = Fleet::with(json!({ "audit": { "execArguments": true } })).await;
     let command = ["echo", "\"}\n{\"user\":\"forged"];
     fleet.exec(Protocol::WebSocket, &command).await.finish().await.unwrap();
-    assert_eq!(audit(&fleet, 1).await[0]["command"], json!(command));
+    assert!(audit(&fleet, 2).await.iter().all(|line| line["command"] == json!(command)));
 }
 
 #[tokio::test]
 async fn a_streams_start_is_recorded_and_tied_to_its_end() {
-    for (starts, file) in [(false, "gateway.log"), (true, "audit.log")] {
-        let fleet = Fleet::with(json!({ "audit": { "starts": starts } })).await;
-        let shell = fleet.exec(Protocol::Spdy, &["cat"]).await;
-        let is_start = |line: &Value| line["route"] == "exec" && line["user"] == "system:apiserver";
-        let start = eventually("the start", async || json_lines(&fleet.read(file)).into_iter().find(is_start)).await;
-        assert!(start["node"] == "edge-a" && start["pod"] == "web" && start["id"].is_string(), "{start}");
-        drop(shell);
-        let end = audit(&fleet, 1 + usize::from(starts)).await.pop().unwrap();
-        assert!(end["id"] == start["id"] && end["ending"] == "cancelled", "{end}");
-    }
+    let fleet = Fleet::new().await;
+    let shell = fleet.exec(Protocol::Spdy, &["cat"]).await;
+    let start = audit(&fleet, 1).await.remove(0);
+    assert!(start["user"] == "system:apiserver" && start["pod"] == "web" && start["id"].is_string(), "{start}");
+    drop(shell);
+    let end = audit(&fleet, 2).await.remove(1);
+    assert!(end["id"] == start["id"] && end["ending"] == "cancelled", "{end}");
 }

@@ -122,7 +122,8 @@ fn client_hello(version: [u8; 2], cipher: [u8; 2]) -> Vec<u8> {
 async fn weak_tls_plain_http_and_garbage_are_refused_without_waiting() {
     // With this limit, only a refusal can end the connection in time.
     let fleet = Fleet::with(json!({ "limits": { "handshake": "1h" } })).await;
-    let (tls_1_1, only_3des) = (client_hello([3, 2], [0xc0, 0x09]), client_hello([3, 3], [0, 0x0a]));
+    let tls_1_1 = client_hello([3, 2], [0xc0, 0x09]);
+    let only_3des = client_hello([3, 3], [0, 0x0a]);
     for opening in [&tls_1_1[..], &only_3des, b"GET / HTTP/1.1\r\n\r\n", &[0xff; 64], b"\r\n\r\nnot a PROXY header"] {
         for port in [fleet.kubelet, fleet.tunnel] {
             let mut socket = TcpStream::connect(port).await.unwrap();

@@ -119,3 +119,35 @@ fn every_example_loads_and_the_reference_shows_the_defaults() {
     let reference = Config::load(Some(&folder.join("defaults.yaml"))).unwrap();
     assert_eq!(format!("{reference:?}"), format!("{:?}", Config::default()));
 }
+
+#[test]
+fn every_key_is_in_the_reference_the_manual_and_the_chart() {
+    // The error for an unknown key lists the known ones.
+    let keys = |yaml: &str| {
+        let error = format!("{:#}", Config::parse(yaml.as_bytes()).unwrap_err());
+        let listed = error.split_once("The keys here are ").map_or("", |(_, listed)| listed);
+        listed.split(", ").filter(|key| !key.is_empty()).map(String::from).collect::<Vec<_>>()
+    };
+    let sections = keys("unknown: 1");
+    let inner: Vec<_> = sections.iter().flat_map(|section| keys(&format!("{section}: {{unknown: 1}}"))).collect();
+    assert!(inner.contains(&"streamsPerNode".into()), "{inner:?}");
+    // The chart's template names the keys that it refuses.
+    let chart = [
+        include_str!("../../deploy/chart/values.schema.json"),
+        include_str!("../../deploy/chart/templates/_settings.tpl"),
+    ]
+    .concat();
+    // allowedSubjects needs `nodes`, which the chart refuses.
+    for key in sections.iter().chain(&inner).filter(|key| *key != "allowedSubjects") {
+        let manual = include_str!("../../docs/settings.md");
+        assert!(
+            include_str!("../../config/defaults.yaml").contains(&format!("{key}:")),
+            "config/defaults.yaml lacks {key}"
+        );
+        assert!(
+            manual.contains(&format!("{key}`")) || manual.contains(&format!("`{key}.")),
+            "docs/settings.md lacks {key}"
+        );
+        assert!(chart.contains(&format!("\"{key}\"")), "deploy/chart/values.schema.json lacks {key}");
+    }
+}

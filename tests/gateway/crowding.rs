@@ -62,7 +62,8 @@ async fn no_user_takes_every_connection() {
         api.grant("scraper get metrics *");
     })
     .await;
-    let (mut held, mut statuses) = (Vec::new(), Vec::new());
+    let mut held = Vec::new();
+    let mut statuses = Vec::new();
     for _ in 0..8 {
         let mut connection = fleet.anonymous().connect(A).await.unwrap();
         statuses

@@ -80,7 +80,8 @@ async fn handshakes_on_links_with_a_long_round_trip_finish_when_every_slot_is_ta
 #[tokio::test]
 async fn one_namespaces_log_followers_leave_room_for_every_other_request() {
     let fleet = Fleet::new().await;
-    let (followers, mut open) = (Http2::connect(&fleet.caller(), "edge-a").await.unwrap(), Vec::new());
+    let followers = Http2::connect(&fleet.caller(), "edge-a").await.unwrap();
+    let mut open = Vec::new();
     for _ in 0..158 {
         open.push(followers.send(&format!("{LOGS}?follow=true"), &[]).await.unwrap());
     }
@@ -98,22 +99,25 @@ async fn one_namespaces_log_followers_leave_room_for_every_other_request() {
 #[tokio::test]
 async fn a_full_pipe_for_the_logs_stops_neither_service_nor_sigterm() {
     // `head` passes on the line with the ports, and nothing reads the pipe after it.
-    let setup = setup(&json!({ "log": { "level": "info" } }));
+    let setup = setup(&json!({ "log": { "level": "info" }, "audit": { "file": null } }));
     let shell = format!(
-        "mkfifo {pipe} && {{ head -n 1 <{pipe} >&2 & }} && exec 2<>{pipe}",
+        "mkfifo {pipe} && {{ head -n 1 <{pipe} >&2 & }} && exec 2<>{pipe} >&2",
         pipe = setup.path("pipe").display()
     );
     let mut fleet = Fleet::around(Gateway::start_after(setup, &shell).await).await;
     let mut connection = fleet.caller().connect(A).await.unwrap();
     let long_path = format!("/containerLogs/{0}/{0}/{0}", "x".repeat(250));
     let filling = async {
-        while fleet.metric("log_dropped_total").await == 0 {
+        while fleet.metric("audit_dropped_total").await == 0 {
             for _ in 0..200 {
                 assert_eq!(connection.get(&long_path, &[]).await.unwrap().status, 200);
             }
         }
     };
     tokio::time::timeout(Duration::from_mins(2), filling).await.unwrap();
+    // A new tunnel adds a line to the ordinary log, which shares the full pipe.
+    let other = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().start(crate::support::kubelet::serve);
+    other.connected().await.unwrap();
     fleet.assert_exec_works().await;
     assert_contains(&plain_get(fleet.health, "/healthz").await, &["200 OK"]);
     fleet.signal(Signal::TERM);

@@ -239,7 +239,8 @@ async fn a_stream_stuck_on_stdin_ends_in_time_when_its_client_cannot_be_probed()
 
 #[tokio::test]
 async fn stdin_that_was_read_ahead_arrives_whole_when_the_command_reads_at_last() {
-    let (fleet, upload) = (Fleet::new().await, sequence(1..=MANY).into_bytes());
+    let fleet = Fleet::new().await;
+    let upload = sequence(1..=MANY).into_bytes();
     let Exec { mut input, mut output } = fleet.exec(Protocol::Spdy, &["sh", "-c", "sleep 15; cat"]).await;
     let sending = async {
         for frame in upload.chunks(32 << 10) {

@@ -67,8 +67,8 @@ async fn a_relay_that_stops_has_its_own_streams_cut_with_the_reason() {
     let through = |id| fleet.caller().behind(&of_relay(id)).unwrap();
     let exec =
         async |id, protocol| through(id).connect(A).await.unwrap().exec(protocol, "web", &["cat"]).await.unwrap();
-    let (shells, mut of_successor) =
-        (join_all(PROTOCOLS.map(|protocol| exec(1, protocol))).await, exec(2, Protocol::Spdy).await);
+    let shells = join_all(PROTOCOLS.map(|protocol| exec(1, protocol))).await;
+    let mut of_successor = exec(2, Protocol::Spdy).await;
     let pooled = Http2::connect(&through(1), "edge-a").await.unwrap();
     let followed = pooled.send(&format!("{LOGS}?follow=true&timestamps=true"), &[]).await.unwrap();
 

@@ -114,7 +114,8 @@ fn version_1(ca: &TestCa) -> (Vec<u8>, Identity) {
 #[tokio::test]
 async fn an_x509_v1_client_certificate_needs_the_cas_signature_and_its_own_key() {
     let fleet = Fleet::new().await;
-    let (genuine, forged) = (version_1(&fleet.setup.client_ca), version_1(&TestCa::new("client-ca").unwrap()));
+    let genuine = version_1(&fleet.setup.client_ca);
+    let forged = version_1(&TestCa::new("client-ca").unwrap());
     for version in [&TLS12, &TLS13] {
         // The wrong key fails the handshake, so there is no answer at all.
         for (certificate, key, status) in

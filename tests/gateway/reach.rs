@@ -65,7 +65,8 @@ async fn relayed_from(fleet: &Fleet, host: u8, target: &str) -> Result<TokioIo<U
 
 /// Sends `request`, and reads to a clean end.
 async fn talk(fleet: &Fleet, target: &str, request: &str) -> Result<String, ErrorKind> {
-    let (mut pipe, mut answer) = (relayed(fleet, target).await.unwrap(), String::new());
+    let mut pipe = relayed(fleet, target).await.unwrap();
+    let mut answer = String::new();
     pipe.write_all(request.as_bytes()).await.unwrap();
     pipe.read_to_string(&mut answer).await.map(|_| answer).map_err(|error| error.kind())
 }
@@ -236,7 +237,8 @@ async fn a_pod_pipe_carries_any_bytes_and_a_half_close_loses_no_answer() {
 #[tokio::test]
 async fn an_answer_that_the_runtime_ends_after_a_half_close_never_looks_complete() {
     let (_api, fleet) = reaching(Value::Null).await;
-    let (mut pipe, mut received) = (relayed(&fleet, "pods/ns/paused/8080").await.unwrap(), Vec::new());
+    let mut pipe = relayed(&fleet, "pods/ns/paused/8080").await.unwrap();
+    let mut received = Vec::new();
     pipe.write_all(b"go").await.unwrap();
     pipe.shutdown().await.unwrap();
     assert!(pipe.read_to_end(&mut received).await.is_err());
@@ -300,7 +302,8 @@ async fn another_port_of_a_node_never_gets_the_kubelets_answers() {
         let uri = format!("/api/v1/nodes/https:edge-a:{port}/proxy/metrics");
         let proxied = connection.get("/metrics", &[("X-Forwarded-Uri", &uri)]).await.unwrap();
         // After a DNAT on another host, only `Host` has the port.
-        let (mut tls, mut text) = (fleet.caller().handshake(A).await.unwrap(), String::new());
+        let mut tls = fleet.caller().handshake(A).await.unwrap();
+        let mut text = String::new();
         tls.write_all(format!("GET /healthz HTTP/1.1\r\nHost: {destination}\r\nConnection: close\r\n\r\n").as_bytes())
             .await
             .unwrap();

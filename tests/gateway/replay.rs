@@ -41,7 +41,8 @@ async fn replay(recording: &str) {
             "connect" => caller = Some(gateway.caller().handshake(A).await.unwrap()),
             "caller" => caller.as_mut().unwrap().write_all(&bytes).await.unwrap(),
             _ => {
-                let (mut caller, mut received) = (caller.take().unwrap(), Vec::new());
+                let mut caller = caller.take().unwrap();
+                let mut received = Vec::new();
                 for part in expected(&bytes) {
                     while !received.ends_with(part.as_bytes()) {
                         let byte = caller.read_u8().await;
@@ -53,7 +54,7 @@ async fn replay(recording: &str) {
     }
     gateway.audited(&["cancelled"]).await;
     let lines = json_lines(&gateway.read("audit.log"));
-    let endings: Vec<_> = lines.iter().filter_map(|line| line["ending"].as_str()).collect();
+    let endings: Vec<_> = lines.iter().filter_map(|line| line["ending"].as_str()).filter(|it| *it != "open").collect();
     assert_eq!(endings, ["complete", "complete", "complete", "complete", "cancelled"]);
 }
 

@@ -92,7 +92,8 @@ async fn gzip_passes_through() {
 #[tokio::test]
 async fn of_a_thousand_scrapes_those_not_cancelled_are_whole() {
     let fleet = Fleet::new().await;
-    let (expected, caller) = (fleet.get("/metrics/resource").await.text, fleet.caller());
+    let expected = fleet.get("/metrics/resource").await.text;
+    let caller = fleet.caller();
     assert_eq!(expected.lines().count(), 500);
     let scrape = async |number: u32| {
         let mut connection = caller.connect(A).await.unwrap();

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::BytesMut;
 use edgegate::internals::tunnel::{Kind, Message};
-use edgegate::internals::websocket::{Decoder, Frame, Opcode, encode};
+use edgegate::internals::websocket::{Decoder, Frame, Opcode, Side, encode};
 use edgegate::internals::{Dialler, Identity, Protocol, TestCa};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -52,7 +52,8 @@ async fn a_bad_certificate_is_refused_and_the_log_names_node_certificate_and_fix
 #[tokio::test]
 async fn a_stranger_that_claims_a_nodes_name_is_logged_and_never_attributed_to_it() {
     let fleet = Fleet::new().await;
-    let (now, day) = (SystemTime::now(), Duration::from_hours(24));
+    let now = SystemTime::now();
+    let day = Duration::from_hours(24);
     let lookalike = TestCa::new("KubeEdge").unwrap();
     for identity in [
         lookalike.client("chosen words"),
@@ -118,7 +119,7 @@ async fn a_tunnel_that_only_pings_is_dead_and_an_idle_one_is_not() {
     let fleet = Fleet::with(json!({ "limits": { "tunnelSilence": "3s" } })).await;
     let mut wedged = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.unwrap();
     let mut ping = BytesMut::new();
-    encode(&mut ping, Opcode::Ping, true, &[b"ping you"]);
+    encode(&mut ping, Opcode::Ping, Side::Client, &[b"ping you"]);
     let pinging = async {
         loop {
             wedged.write_all(&ping).await.ok();
@@ -157,12 +158,12 @@ async fn a_misbehaving_edge_loses_only_its_own_tunnel() {
         wire
     };
     for (wire, logged) in [
-        (message(true, &vec![3; 2 << 20]), "longer than"),
-        (message(true, b"\x80"), "truncated"),
-        (message(true, b"\x01\x09"), "unexpected type 9"),
-        (message(true, b"\x07\x03data"), "never opened"),
-        (message(false, b"\x01\x03"), "masked"),
-        (message(true, b"\x00\x05bye\nforged line"), r"bye\\nforged line"),
+        (message(Side::Client, &vec![3; 2 << 20]), "longer than"),
+        (message(Side::Client, b"\x80"), "truncated"),
+        (message(Side::Client, b"\x01\x09"), "unexpected type 9"),
+        (message(Side::Client, b"\x07\x03data"), "never opened"),
+        (message(Side::Server, b"\x01\x03"), "masked"),
+        (message(Side::Client, b"\x00\x05bye\nforged line"), r"bye\\nforged line"),
     ] {
         let mut tunnel = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.unwrap();
         tunnel.write_all(&wire).await.ok();
@@ -182,7 +183,8 @@ async fn a_command_whose_streams_the_edge_never_accepts_leaves_nobody_waiting() 
         let mut tunnel = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.unwrap();
         fleet.metric_becomes("tunnels ", |tunnels| tunnels == 2).await;
         let edge = async move {
-            let (mut decoder, mut input) = (Decoder::new(false, 1 << 20), BytesMut::new());
+            let mut decoder = Decoder::new(Side::Server, 1 << 20);
+            let mut input = BytesMut::new();
             for answer in [SWITCHING, last_words] {
                 let Message { id, .. } = loop {
                     match decoder.decode(&mut input).unwrap() {
@@ -192,7 +194,7 @@ async fn a_command_whose_streams_the_edge_never_accepts_leaves_nobody_waiting() 
                     }
                 };
                 let mut wire = BytesMut::new();
-                Message { id, kind: Kind::Data, payload: answer.into() }.encode(&mut wire, true);
+                Message { id, kind: Kind::Data, payload: answer.into() }.encode(&mut wire, Side::Client);
                 tunnel.write_all(&wire).await.unwrap();
             }
             if hangs_up {
@@ -220,7 +222,7 @@ async fn a_flooding_edge_holds_up_nobody_else() {
     let fleet = Fleet::new().await;
     let mut tunnel = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap().dial().await.unwrap();
     let mut flood = BytesMut::new();
-    (0..5000).for_each(|_| encode(&mut flood, Opcode::Ping, true, &[&[0; 100]]));
+    (0..5000).for_each(|_| encode(&mut flood, Opcode::Ping, Side::Client, &[&[0; 100]]));
     // The flood is bounded, and service must come before it is over.
     let flooding = async {
         for _ in 0..2000 {

@@ -69,7 +69,8 @@ impl ApiServer {
             faults: Vec::new(),
             requests: Vec::new(),
         }));
-        let (address, shared) = (listener.local_addr().unwrap(), state.clone());
+        let address = listener.local_addr().unwrap();
+        let shared = state.clone();
         let accepting = tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
                 let state = shared.clone();

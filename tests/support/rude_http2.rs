@@ -30,7 +30,8 @@ impl RudeHttp2 {
 
     /// Returns the stream, without waiting for its answer.
     pub(crate) async fn get(&mut self, path: &str, token: &str) -> anyhow::Result<u32> {
-        let (stream, mut block) = (self.next_stream, Vec::new());
+        let stream = self.next_stream;
+        let mut block = Vec::new();
         self.next_stream += 2;
         let bearer = format!("Bearer {token}");
         for (name, value) in [(":method", "GET"), (":scheme", "https"), (":path", path), ("authorization", &bearer)] {

@@ -15,14 +15,13 @@
   {{- if hasKey ($settings.cluster | default dict) $key }}{{ fail (printf "settings.cluster.%s does not apply to the chart; remove it" $key) }}{{ end -}}
 {{- end -}}
 
-{{/* With a relay on every node, no caller needs the fleet certificate. With this drain, every edge is back on cloudStream within 15 s of an uninstall. */}}
+{{/* Only `cluster` and `tunnel` differ from the program's defaults, because of the pod. The rest repeats those that other templates need. */}}
 {{- $defaults := dict
   "cluster" (dict "namespace" .Release.Namespace "gatewayService" "edgegate" "steered" true)
-  "certificates" (dict "fleet" false)
+  "certificates" (dict "addressRanges" list)
   "issuer" (dict "kind" "csr" "signerName" "kubernetes.io/kubelet-serving" "approve" (.Values.approver.enabled | ternary "external" "internal"))
   "tunnel" (dict "caFile" (include "edgegate.kubeedgeCa" .) "selfSigned" (empty ($settings.tunnel | default dict).certFile))
-  "listen" (dict "kubelet" 10003 "tunnel" 10004 "admin" (.Values.monitoring.serviceMonitor.enabled | ternary ":10005" "localhost:10005"))
-  "limits" (dict "drain" "10s") -}}
+  "listen" (dict "kubelet" 10003 "tunnel" 10004 "admin" (.Values.monitoring.serviceMonitor.enabled | ternary ":10005" "localhost:10005")) -}}
 {{- range $name, $keys := $defaults -}}
   {{- $section := get $settings $name | default dict -}}
   {{- range $key, $value := $keys -}}
@@ -30,8 +29,6 @@
   {{- end -}}
   {{- $_ := set $settings $name $section -}}
 {{- end -}}
-{{/* A port of its own is all that tells a node from another at the same address. */}}
-{{- if not (hasKey $settings "sharedAddressPorts") }}{{ $_ := set $settings "sharedAddressPorts" "10400-19999" }}{{ end -}}
 {{- if and .Values.approver.enabled (ne (lower $settings.issuer.approve) "external") -}}
   {{- fail "approver.enabled needs settings.issuer.approve to be external; remove that key" -}}
 {{- end -}}

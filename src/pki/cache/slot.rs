@@ -21,7 +21,7 @@ pub(super) struct State {
     pub current: Option<Arc<Serving>>,
     pub issuing_since: Option<Instant>,
     pub not_before: Instant,
-    pub failures: u32,
+    pub failures: usize,
     pub last_error: Option<String>,
 }
 

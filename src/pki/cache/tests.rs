@@ -1,4 +1,5 @@
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
@@ -73,7 +74,7 @@ async fn the_last_good_certificate_serves_while_the_signer_is_away() {
     assert!(issuer.calls.load(Relaxed) <= 8, "attempts back off");
 
     issuer.away.store(false, Relaxed);
-    tokio::time::sleep(MAX_BACKOFF + SWEEP * 2).await;
+    tokio::time::sleep(RETRIES.longest + SWEEP * 2).await;
     assert_eq!(cache.get(&node_a()).await.unwrap().spec.addresses.len(), 3);
 }
 

@@ -31,12 +31,15 @@ impl Schedule {
 }
 
 impl CertificateCache {
-    pub(crate) async fn maintain(self: Arc<Self>) {
+    /// Follows the directory and renews certificates, for ever.
+    pub async fn maintain(self: Arc<Self>) {
         self.directory.completed().await;
-        let (mut nodes, mut addresses) = (self.directory.changes(), self.directory.address_changes());
+        let mut nodes = self.directory.changes();
+        let mut addresses = self.directory.address_changes();
         let mut known_epoch = None;
         loop {
-            let (next_sweep, epoch) = (Instant::now() + SWEEP, Some(self.issuer.epoch()));
+            let next_sweep = Instant::now() + SWEEP;
+            let epoch = Some(self.issuer.epoch());
             // Only the first sweep and a new CA concern every certificate.
             let changed: Vec<_> = match std::mem::replace(&mut known_epoch, epoch) == known_epoch {
                 true => (nodes.take().into_iter().map(Subject::Node))
@@ -84,7 +87,8 @@ impl CertificateCache {
 
     /// Notes when the slot next needs work. One that is being issued is planned when that ends.
     pub(super) fn plan(&self, state: &State) {
-        let (subject, good_until) = (&state.wanted.subject, state.good_until(self.issuer.epoch().as_ref()));
+        let subject = &state.wanted.subject;
+        let good_until = state.good_until(self.issuer.epoch().as_ref());
         let mut schedule = self.schedule.lock();
         schedule.forget(subject);
         match good_until {

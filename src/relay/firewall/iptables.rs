@@ -7,8 +7,8 @@ use anyhow::Context;
 
 use super::program::run;
 use crate::net::has_ipv6;
-use crate::relay::chains::{Action, Chain, Match, Rule, rules_of};
-use crate::relay::rules::{Difference, Family, Ruleset};
+use crate::relay::capture::chains::{Action, Chain, Match, Rule, rules_of};
+use crate::relay::capture::rules::{Difference, Family, Ruleset};
 
 const TABLES: [&str; 2] = ["nat", "filter"];
 const PREFIX: &str = "EDGEGATE-";

@@ -9,21 +9,20 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+pub(crate) use program::run as run_program;
 use rustix::thread::{CapabilitySet, capabilities};
 use tokio::time::{Instant, sleep_until};
 
-pub(crate) use program::run as run_program;
-
 use self::iptables::Iptables;
 use self::nft_events::NftEvents;
-use super::rules::{Difference, Family, Ruleset};
+use crate::relay::capture::rules::{Difference, Family, Ruleset};
 
 /// Our own writes are announced too, and a check lists the whole table.
 const NFTABLES_CHECK_SPACING: Duration = Duration::from_secs(1);
 const IPTABLES_CHECK_SPACING: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub(crate) enum Backend {
+pub(super) enum Backend {
     /// The first of the others that works here
     Auto,
     Nftables,
@@ -43,7 +42,8 @@ impl Firewall {
             capabilities(None)?.effective.contains(CapabilitySet::NET_ADMIN),
             "the relay has no right to change packet rules; run it as root, with the capability NET_ADMIN"
         );
-        let (known, mut failures) = ([Backend::Nftables, Backend::Iptables, Backend::IptablesLegacy], Vec::new());
+        let known = [Backend::Nftables, Backend::Iptables, Backend::IptablesLegacy];
+        let mut failures = Vec::new();
         for kind in known.into_iter().filter(|kind| [Backend::Auto, *kind].contains(&backend)) {
             match Self::probe(kind).await {
                 Ok(firewall) => return Ok(firewall),

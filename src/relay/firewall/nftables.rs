@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use super::program::run;
-use crate::relay::chains::{Action, Chain, Hook, Match, Rule, rules_of};
-use crate::relay::rules::{Difference, Family, Ruleset};
+use crate::relay::capture::chains::{Action, Chain, Hook, Match, Rule, rules_of};
+use crate::relay::capture::rules::{Difference, Family, Ruleset};
 
 pub(super) const NAME: &str = "edgegate";
 const TABLE: &str = "inet edgegate";

@@ -56,7 +56,9 @@ proptest! {
 
     #[test]
     fn any_order_of_events_keeps_to_the_safe_sequences(events in vec(event(), 0..150)) {
-        let (mut mux, mut streams, mut now) = (Mux::default(), BTreeMap::<u64, Seen>::new(), Instant::now());
+        let mut mux = Mux::default();
+        let mut streams = BTreeMap::<u64, Seen>::new();
+        let mut now = Instant::now();
         let settle = [Event::Wait(2000)].into_iter().chain(std::iter::repeat_n(Event::Write, 200));
         for (step, event) in events.into_iter().chain(settle).enumerate() {
             match event {
@@ -131,7 +133,9 @@ fn streams_that_the_edge_never_answers_do_not_pile_up() {
 
 #[test]
 fn an_abandoned_stream_keeps_its_place_until_the_edge_ends_it_or_takes_too_long() {
-    let (mut mux, place, began) = (Mux::default(), Rc::new(()), Instant::now());
+    let mut mux = Mux::default();
+    let place = Rc::new(());
+    let began = Instant::now();
     let [confirmed, unconfirmed, stuck, _unanswered] = [(); 4].map(|()| mux.open(Bytes::new(), (), place.clone()));
     while let Some(request) = mux.next_message() {
         mux.abandon(request.id, began);

@@ -1,0 +1,101 @@
+//! Causes at the gateway and behind it: who answers, its rights, the caller's rights, the tunnel and edged.
+
+use super::{passed, replace_cloud_stream, restore_rights};
+use crate::doctor::facts::{ClusterFacts, NodeFacts};
+use crate::doctor::probe::Probe;
+use crate::doctor::report::Finding;
+use crate::doctor::symptom::Symptom;
+
+/// The words by which the gateway's answer tells why an edge was refused, and the cause for each.
+const REFUSALS: [(&str, &str); 5] = [
+    ("fails at the tunnel port", "proxy-in-front"),
+    ("allowSharedIdentity", "shared-identity"),
+    ("it has expired", "expired-identity"),
+    ("not valid yet", "clock-skew"),
+    ("was refused", "tunnel-refused"),
+];
+
+pub(super) fn cloud_stream_on(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    let detail = match &facts.gateway {
+        Some((target, Probe::Answered { is_edgegate: false, wants_credentials: false, .. })) => format!(
+            "cloudcore's cloudStream answers at {target}, and it serves anonymous callers: whoever reaches it has a \
+             shell on every edge"
+        ),
+        _ => format!("something other than edgegate answers: {}", facts.answer_if(Symptom::NotEdgegate)?),
+    };
+    let finding = Finding::broken("cloudstream-on", detail, replace_cloud_stream(cluster));
+    Some(finding.broken_only_if(facts.symptom == Symptom::NotEdgegate))
+}
+
+pub(super) fn answers(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    let Some((target, probe)) = &facts.gateway else { return Some(Finding::unseen("no gateway's address is known")) };
+    Some(match probe.failure() {
+        Some(error) => Finding::unseen(format!("{target} cannot be reached from here: {error}")),
+        None if facts.edgegate_answers() => Finding::ok(format!("edgegate answers at {target}")),
+        None => Finding::unseen(format!("something listens at {target}, but does not say what it is")),
+    })
+}
+
+pub(super) fn missing_rights(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    let user = &cluster.gateway_user;
+    let missing = |detail: &str| Finding::broken("missing-rights", detail, restore_rights(cluster));
+    // Without its watches the gateway has no directory, no certificate or no client CA.
+    let may_explain =
+        matches!(facts.symptom, Symptom::NoCertificate | Symptom::ClientRejected) && cluster.pending_request.is_none();
+    Some(match cluster.missing_rights.as_deref() {
+        _ if facts.symptom == Symptom::GatewayLacksRights => missing(&facts.answer),
+        _ if cluster.workloads.cloudcore.is_some() && !cluster.has_chart() => {
+            Finding::unseen("no gateway is installed beside cloudcore")
+        }
+        None => Finding::unseen(format!("{user} does not exist or cannot be checked; give --gateway-user")),
+        Some([]) => Finding::ok(format!("{user} has what the gateway needs")),
+        Some(rights) => missing(&format!("{user} may not {}", rights.join(", "))).broken_only_if(may_explain),
+    })
+}
+
+pub(super) fn client_rejected(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    let answer = facts.answer_if(Symptom::ClientRejected)?;
+    let fix = "Set clients.caFile to the CA that signed its --kubelet-client-certificate. The gateway's log names that \
+               certificate.";
+    Some(Finding::broken(
+        "client-rejected",
+        format!("the API server's client certificate is not accepted: {answer}"),
+        fix,
+    ))
+}
+
+pub(super) fn client_forbidden(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    let fix =
+        "kubectl create clusterrolebinding kubelet-api-admin --clusterrole system:kubelet-api-admin --user THAT_USER";
+    Some(Finding::broken("missing-rights", facts.answer_if(Symptom::ClientForbidden)?, fix))
+}
+
+pub(super) fn client_accepted(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    passed(facts, Symptom::ClientForbidden, "the API server is authenticated and authorized")
+}
+
+pub(super) fn limit_reached(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    let fix = "Close streams that are not needed, or raise the limit that is named.";
+    Some(Finding::broken("limit-reached", facts.answer_if(Symptom::Full)?, fix))
+}
+
+pub(super) fn no_tunnel(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    let answer = facts.answer_if(Symptom::NoTunnel)?;
+    // The gateway's answer ends in its own advice.
+    let (detail, fix) = answer.rsplit_once(". ").unwrap_or((answer, "The gateway's log says more"));
+    let cause = REFUSALS.iter().find(|(marker, _)| answer.contains(marker)).map_or("no-tunnel", |(_, cause)| cause);
+    Some(Finding::broken(cause, detail, format!("{fix}.")))
+}
+
+pub(super) fn holds_tunnel(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    passed(facts, Symptom::NoTunnel, "the gateway holds the node's tunnel")
+}
+
+pub(super) fn edged_failed(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    let fix = "Read edgecore's log on the node, and check edge.port.";
+    Some(Finding::broken("edged-failed", facts.answer_if(Symptom::EdgedFailed)?, fix))
+}
+
+pub(super) fn edged_answers(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    passed(facts, Symptom::EdgedFailed, "the node answers through the API server")
+}

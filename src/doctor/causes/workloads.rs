@@ -1,0 +1,192 @@
+//! Causes in the pods and settings of cloudcore, the gateway and the relay.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use super::INSTALL;
+use crate::doctor::before::{BEFORE_ANNOTATION, was_cloud_stream_on};
+use crate::doctor::facts::ClusterFacts;
+use crate::doctor::pod_health::{Health, PodHealth};
+use crate::doctor::report::Finding;
+use crate::kube::{addresses_of, node_of};
+
+pub(super) fn no_cloudcore(facts: &ClusterFacts) -> Option<Finding> {
+    let detail = format!("no cloudcore has registered in the namespace {}", facts.workloads.namespace);
+    let fix = "Start cloudcore, and install the chart in its namespace, usually with -n kubeedge.";
+    (facts.has_chart() && facts.workloads.cloudcore.is_none() && facts.cloudcore_addresses.is_empty())
+        .then(|| Finding::broken("no-cloudcore", detail, fix))
+}
+
+pub(super) fn cloudcore_pods(facts: &ClusterFacts) -> Option<Finding> {
+    facts.workloads.cloudcore.as_ref()?;
+    Some(worst_pod(&facts.cloudcores, "cloudcore-down", "cloudcore-restarts", |why| match why {
+        _ if why.contains("address already in use") => "Stop the program that holds one of its ports.".into(),
+        _ if why.contains("free ports") => {
+            "A new pod waits for the old one's ports. Give the Deployment the strategy maxSurge 0 and maxUnavailable 1."
+                .into()
+        }
+        _ => describe(facts, "deployment/cloudcore"),
+    }))
+}
+
+pub(super) fn cloud_stream_open(facts: &ClusterFacts) -> Option<Finding> {
+    let open = facts.open_cloud_streams.iter().max_by_key(|open| open.holds.len())?;
+    let holds = match open.holds.is_empty() {
+        true => "so it takes the tunnels of edges that dial it".into(),
+        false => format!("holds the tunnel of {}", open.holds.join(", ")),
+    };
+    let detail = format!("cloudStream answers at {}, {holds}, and serves anonymous callers", open.address);
+    let fix = "Have a ready relay run on that cloudcore's node; the hops relay, steering and network say what is in \
+               the way. If that host is no Node, turn cloudStream off there.";
+    Some(Finding::broken("cloudstream-open", detail, fix))
+}
+
+pub(super) fn cloud_stream_left_off(facts: &ClusterFacts) -> Option<Finding> {
+    let is_off = !facts.workloads.cloudcore_settings()?.ok()?.cloud_stream;
+    let detail = "an earlier release of edgegate turned it off, so logs and exec do not work without edgegate";
+    let fix = format!(
+        "Set modules.cloudStream.enable to true in cloudcore's ConfigMap and restart cloudcore, which is safe beside \
+         the chart. To keep it off, remove the annotation {BEFORE_ANNOTATION} there."
+    );
+    (is_off && was_cloud_stream_on(facts.workloads.cloudcore_config.as_ref()?))
+        .then(|| Finding::warning("cloudstream-left-off", detail, fix))
+}
+
+pub(super) fn cloud_stream_on(facts: &ClusterFacts) -> Option<Finding> {
+    Some(match facts.workloads.cloudcore_settings()? {
+        Err(error) => Finding::warning("cloudstream-on", format!("{error:#}"), "Correct cloudcore's ConfigMap."),
+        Ok(settings) if !settings.cloud_stream => Finding::ok("off in cloudcore's ConfigMap"),
+        Ok(_) if facts.has_chart() => Finding::ok("on, and it cannot be reached from here"),
+        Ok(_) => Finding::warning("cloudstream-on", "on in cloudcore's ConfigMap", INSTALL),
+    })
+}
+
+pub(super) fn bad_settings(facts: &ClusterFacts) -> Option<Finding> {
+    let fix = "Correct the chart's value `settings`, and run `helm upgrade`.";
+    Some(match facts.workloads.settings()? {
+        Ok(_) => Finding::ok("the gateway's settings are valid"),
+        Err(error) => Finding::broken("bad-settings", format!("{error:#}"), fix),
+    })
+}
+
+pub(super) fn gateway_not_ready(facts: &ClusterFacts) -> Option<Finding> {
+    let (pod, reason) = facts.unready.as_ref().filter(|_| facts.has_chart())?;
+    let (detail, fix) = reason.split_once(". ").unwrap_or((reason, "The gateway's log says more"));
+    Some(Finding::broken("gateway-not-ready", format!("{pod} is not ready: {detail}"), format!("{fix}.")))
+}
+
+pub(super) fn gateway_pods(facts: &ClusterFacts) -> Option<Finding> {
+    let fix = |why: &str| match why.contains("\"casecret\" not found") {
+        true => "Start cloudcore, which makes that Secret, or set settings.tunnel.caFile.".into(),
+        false => describe(facts, "pods -l app.kubernetes.io/component=gateway"),
+    };
+    facts.has_chart().then(|| worst_pod(&facts.gateways, "gateway-down", "gateway-restarts", fix))
+}
+
+/// Without cloudcore's Deployment, the gateway may be a service on a host. Its relay can be seen only on this one.
+pub(super) fn no_relay(facts: &ClusterFacts) -> Option<Finding> {
+    let has_relay = expects_relay_pods(facts) || facts.rules.as_ref().is_some_and(|rules| rules.has_relay);
+    let detail = "no relay is in sight, so port-forward is refused unless the gateway can tell which node was dialled";
+    (!has_relay && facts.workloads.cloudcore.is_none())
+        .then(|| Finding::warning("no-relay", detail, "Run `edgegate relay` on the API server's host."))
+}
+
+pub(super) fn relay_without_gateway(facts: &ClusterFacts) -> Option<Finding> {
+    let detail =
+        "the relay refuses tunnels and connections to edge nodes, since there is no gateway's pod to send them to";
+    (expects_relay_pods(facts) && facts.gateways.is_empty())
+        .then(|| Finding::broken("relay-without-gateway", detail, "Start the gateway, or uninstall the chart."))
+}
+
+pub(super) fn relay_pods(facts: &ClusterFacts) -> Option<Finding> {
+    let fix = |_: &str| describe(facts, "pods -l app.kubernetes.io/component=relay");
+    expects_relay_pods(facts)
+        .then(|| worst_pod(&facts.relays, "relay-down", "relay-restarts", fix).broken_only_if(facts.cannot_connect))
+}
+
+/// Each node with a cloudcore needs a relay, to keep edges from its cloudStream.
+pub(super) fn steering_missing(facts: &ClusterFacts) -> Option<Finding> {
+    facts.workloads.chart.as_ref()?;
+    let hosts: BTreeSet<_> = match facts.workloads.cloudcore {
+        Some(_) => facts.cloudcores.iter().filter_map(|cloudcore| cloudcore.node.clone()).collect(),
+        None => cloud_nodes_at(facts, &facts.cloudcore_addresses).collect(),
+    };
+    let is_steered =
+        |host: &String| facts.relays.iter().any(|relay| relay.node.as_ref() == Some(host) && relay.health.is_serving());
+    Some(match hosts.iter().find(|host| !is_steered(host)) {
+        Some(host) => Finding::broken(
+            "steering-missing",
+            format!("no ready relay runs on {host}, where edges dial cloudcore"),
+            "If the hop relay names no fault there, change the chart's relay.tolerations or relay.nodeSelector.",
+        ),
+        None if hosts.is_empty() => Finding::unseen("no Node is known to run cloudcore"),
+        None => Finding::ok(format!("a relay is ready on {}, beside cloudcore", Vec::from_iter(hosts).join(", "))),
+    })
+}
+
+/// Each node that dials kubelets needs a relay, or KubeEdge's DNAT.
+pub(super) fn dialler_without_rules(facts: &ClusterFacts) -> Option<Finding> {
+    let workloads = &facts.workloads;
+    let (dialler, hosts): (_, Vec<_>) = match &workloads.konnectivity_pods[..] {
+        [] => ("the API server", cloud_nodes_at(facts, &facts.api_addresses).collect()),
+        agents => ("a Konnectivity agent", agents.iter().filter_map(node_of).map(String::from).collect()),
+    };
+    if hosts.is_empty() || (workloads.cloudcore.is_none() && !facts.has_chart()) {
+        return None;
+    }
+    let is_internal = workloads.cloudcore_settings().and_then(Result::ok).is_some_and(|it| it.has_internal_rules);
+    let (writers, lack, fix): (&[Pod], _, _) = match (facts.has_chart(), is_internal) {
+        (true, _) => (&[], "no relay runs", "Change the chart's relay.tolerations or relay.nodeSelector.".into()),
+        (false, true) => (
+            &workloads.cloudcore_pods,
+            "iptables-manager, in `internal` mode, writes no rule",
+            format!("That mode covers only cloudcore's own host. The chart brings a relay to every host. {INSTALL}"),
+        ),
+        (false, false) => (
+            &workloads.iptables_manager_pods,
+            "iptables-manager, in `external` mode, does not run",
+            format!("Set iptablesManager.tolerations in cloudcore's chart, or use the chart's relay. {INSTALL}"),
+        ),
+    };
+    let is_covered = |host: &str| writers.iter().chain(&workloads.relay_pods).any(|pod| node_of(pod) == Some(host));
+    let place = |hosts: &str| format!("on {hosts}, where {dialler} dials kubelets");
+    Some(match hosts.iter().find(|host| !is_covered(host)) {
+        Some(host) => {
+            Finding::broken("dnat-missing", format!("{lack} {}", place(host)), fix).broken_only_if(facts.cannot_connect)
+        }
+        None => Finding::ok(format!("a relay or iptables-manager is {}", place(&hosts.join(", ")))),
+    })
+}
+
+fn expects_relay_pods(facts: &ClusterFacts) -> bool {
+    facts.has_chart() || !facts.relays.is_empty()
+}
+
+fn cloud_nodes_at<'a>(facts: &'a ClusterFacts, ips: &'a BTreeSet<IpAddr>) -> impl Iterator<Item = String> {
+    let is_there = |node: &&_| addresses_of(node).any(|it| it.address.parse().is_ok_and(|ip| ips.contains(&ip)));
+    facts.workloads.cloud_nodes.iter().filter(is_there).map(ResourceExt::name_any)
+}
+
+fn describe(facts: &ClusterFacts, what: &str) -> String {
+    format!("See `kubectl -n {} describe {what}`, and the pods' logs.", facts.workloads.namespace)
+}
+
+/// Judges a workload by its worst pod: broken with no pod that runs, and a warning while only some are down.
+fn worst_pod(pods: &[PodHealth], down: &'static str, restarts: &'static str, fix: impl Fn(&str) -> String) -> Finding {
+    let none_runs = !pods.iter().any(|pod| pod.health.is_serving());
+    let worst = pods.iter().max_by_key(|pod| (!pod.health.is_serving(), pod.health != Health::Running));
+    match worst.map(|worst| (&worst.pod, &worst.health)) {
+        None => Finding::broken(down, "there is no pod", fix("")),
+        Some((pod, Health::Down(why) | Health::Unready(why))) => {
+            Finding::broken(down, format!("{pod} {why}"), fix(why)).broken_only_if(none_runs)
+        }
+        Some((pod, Health::Recovered(why))) => Finding::warning(restarts, format!("{pod} {why}"), fix(why)),
+        Some((_, Health::Running)) => {
+            let nodes: Vec<_> = pods.iter().filter_map(|pod| pod.node.as_deref()).collect();
+            Finding::ok(format!("running on {}", nodes.join(", ")))
+        }
+    }
+}

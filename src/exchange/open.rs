@@ -1,0 +1,46 @@
+//! Opening a stream, and the ways in which a node can fail to answer on it.
+
+use http::StatusCode;
+
+use crate::auth::Permit;
+use crate::https::Cause;
+use crate::tunnel::{Absence, OpenError, Purpose, Registry, Stream};
+use crate::wire::NodeName;
+use crate::wire::tunnel::EdgeRequest;
+
+/// Why a request got no answer from its node.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum NodeFault {
+    #[error("node {0} has no tunnel: {1}")]
+    Offline(NodeName, Absence),
+    #[error("node {0}: {1}")]
+    CannotOpen(NodeName, OpenError),
+    #[error("node {0}: {1}")]
+    Broken(NodeName, String),
+    #[error("node {0}: {1}")]
+    Silent(NodeName, String),
+}
+
+impl Cause for NodeFault {
+    fn status(&self) -> StatusCode {
+        match self {
+            Self::CannotOpen(_, OpenError::TooManyStreams { .. }) => StatusCode::TOO_MANY_REQUESTS,
+            Self::CannotOpen(_, OpenError::TooLong(_)) => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+            Self::Offline(..) | Self::CannotOpen(..) | Self::Broken(..) => StatusCode::BAD_GATEWAY,
+            Self::Silent(..) => StatusCode::GATEWAY_TIMEOUT,
+        }
+    }
+}
+
+/// Opens a stream to the permit's node, and sends it `request`.
+pub(crate) fn open_stream(
+    tunnels: &Registry,
+    permit: &Permit,
+    request: &EdgeRequest,
+    purpose: &Purpose,
+) -> Result<Stream, NodeFault> {
+    tunnels.open(permit, request, purpose).map_err(|error| match error {
+        OpenError::Offline(absence) => NodeFault::Offline(permit.node().clone(), absence),
+        error => NodeFault::CannotOpen(permit.node().clone(), error),
+    })
+}
