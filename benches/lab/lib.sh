@@ -7,8 +7,6 @@ DRIVER=${DRIVER:-$(cargo bench --manifest-path "$REPO/Cargo.toml" --bench load -
   jq -r 'select(.target.name == "load") | .executable')}
 # shellcheck source=tests/cluster/lib/lab.sh
 source "$REPO/tests/cluster/lib/lab.sh"
-# shellcheck source=tests/cluster/lib/checks.sh
-source "$REPO/tests/cluster/lib/checks.sh"
 
 if [[ ! -e $LAB ]]; then
   trap down EXIT

@@ -13,6 +13,8 @@ IMAGE=lab.invalid/edgegate
 # Without KubeEdge's programs, a small chart of the same shape takes their place.
 CLOUDCORE_CHART=$REPO/tests/cluster/kubeadm/stand-in
 [[ -z ${KUBEEDGE_BIN:-} ]] || CLOUDCORE_CHART=${KUBEEDGE_CHART:?set it to manifests/charts/cloudcore of that KubeEdge release}
+# shellcheck source=tests/cluster/kubeadm/steps.sh
+source "$REPO/tests/cluster/kubeadm/steps.sh"
 
 h() { on cp env HOME="$LAB" "${HELM:-helm}" -n kubeedge "$@"; }
 cloud() { k -n kubeedge "$@"; }

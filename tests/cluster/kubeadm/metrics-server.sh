@@ -38,8 +38,3 @@ start_metrics_server() {
   k create clusterrolebinding lab-delegator --clusterrole system:auth-delegator --serviceaccount kubeedge:metrics-server
   metrics_server_objects | k create -f -
 } >/dev/null
-
-stop_metrics_server() {
-  metrics_server_objects | k delete -f -
-  k delete clusterrolebinding lab-delegator
-} >/dev/null

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the suites do to the cluster, and how they look at it.
+# What the scenarios do to the cluster, and how they look at it.
 
 CHART=$REPO/deploy/chart
 IMAGE_VALUES=(--set "image.repository=$IMAGE" --set image.tag=1)
@@ -13,10 +13,11 @@ chart() {
 }
 settled() {
   rolled_out deployment/edgegate && rolled_out daemonset/edgegate-host-relay &&
-    await 60 lacks 'edgegate.*Terminating' cloud get pods
+    await 60 has_no_pod 'edgegate.*Terminating'
 }
 uninstall() { h uninstall edgegate && gone; }
-gone() { await 60 lacks 'edgegate-(host-relay|[a-z0-9]+)-' cloud get pods -o name; }
+gone() { await 60 has_no_pod 'edgegate-(host-relay|[a-z0-9]+)-'; }
+has_no_pod() { cloud get pods >"$LAB/pods" && ! grep -E "$1" "$LAB/pods"; }
 
 # upgrade_cloudcore [HELM_FLAG...]: as an operator would, which puts the chart's own ConfigMap back
 upgrade_cloudcore() {
@@ -59,6 +60,8 @@ replace_cloudcore() {
   has_control_link
 }
 
+has_one_cloudcore() { (($(cloud get pods -l kubeedge=cloudcore -o name | wc -l) == 1)); }
+
 # move_cloudcore pod|host: on the pod network, an external IP of its Service plays the load balancer
 move_cloudcore() {
   local addresses=null on_host=true
@@ -66,7 +69,7 @@ move_cloudcore() {
   cloud patch service cloudcore --type merge -p "{\"spec\":{\"externalIPs\":$addresses}}" >/dev/null
   upgrade_cloudcore --set "cloudCore.hostNetWork=$on_host"
   rolled_out deployment/cloudcore
-  await 60 prints '^1$' eval 'cloud get pods -l kubeedge=cloudcore -o name | wc -l'
+  await 90 has_one_cloudcore
   start_edge edge-a
   has_control_link
 }
@@ -87,56 +90,30 @@ cloud_stream_addresses() {
     | if .[0] | contains(":") then "[\(.[0])]:\(.[1])" else "\(.[0]):\(.[1])" end' | sort -u
 }
 
-# answers_everywhere PATTERN [ADDRESS_PATTERN]: who answers at each of those addresses, to both hosts and to a pod, matches it
-answers_everywhere() {
-  local address from who count=0
-  for address in $(cloud_stream_addresses | grep -E "${2:-.}"); do
-    for from in 'on cp' 'on cloud' "on cp nsenter -n -t $VISITOR"; do
+# who_answers_everywhere [ADDRESS_PATTERN]: at each of those addresses, to both hosts and to the visitor
+who_answers_everywhere() {
+  local address from process
+  process=$(visitor)
+  for address in $(cloud_stream_addresses | grep -E "${1:-.}"); do
+    for from in 'on cp' 'on cloud' "on cp nsenter -n -t $process"; do
       # shellcheck disable=SC2086 # the words of a command
-      who=$(who_answers "$address" $from) count=$((count + 1))
-      [[ $who =~ ^($1)$ ]] || { echo "$who answers at $address $from"; return 1; }
+      echo "$(who_answers "$address" $from) at $address $from" &
     done
   done
-  note "$count tries"
-  ((count > 0))
+  wait
 }
 
 # A pod on the control plane, from whose network namespace tests dial.
 start_visitor() {
   pod_manifest visitor cp | jq '.metadata.labels = {app: "visitor"}' | k apply -f - >/dev/null
   PATIENCE=70 k wait --for=condition=Ready pod/visitor --timeout=60s >/dev/null
-  VISITOR=$(process_of app=visitor | cut -d' ' -f2)
 }
+visitor() { process_of app=visitor | cut -d' ' -f2; }
 
 doctor() { on cp edgegate doctor "$@"; }
-# names CAUSE [PATTERN]: doctor exits 1, with that as the node's first broken hop and PATTERN in its fix
-names() { await 60 fails_with "edge-a.*First broken hop: [a-z-]+ \($1\).  Fix: [^"$'\n'"]*${2:-}" doctor edge-a; }
 rules() { for name in cp cloud; do on "$name" sh -ec 'nft list tables; iptables-save; iptables-legacy-save; ipset list -name' || return; done; }
-
-follow_logs() {
-  start cp follower kubectl logs -f web
-  logged cp follower hello
-}
-
-# logs_stay_up SECONDS COMMAND...: reads logs all the while, and notes the longest time between two that worked
-logs_stay_up() {
-  local status=0
-  # shellcheck disable=SC2016 # for the inner shell
-  start cp reader bash -c 'while :; do timeout 2 kubectl logs web --limit-bytes 5 2>&1 | grep -q hello && date +%s%3N; sleep 0.1; done'
-  logged cp reader . && "${@:2}" || status=1
-  await 30 reachable
-  now_ms >>"$LAB/cp/reader.log"
-  stop cp reader
-  at_most "$(($1 * 1000))" ms "$(sort -n "$LAB/cp/reader.log" | awk 'NR > 1 && $1 - last > gap { gap = $1 - last } { last = $1 } END { print gap + 0 }')" && return $status
-}
 
 objects() {
   k get -A -o name pods,services,serviceaccounts,configmaps,deployments,daemonsets,poddisruptionbudgets,roles,rolebindings,clusterroles,clusterrolebindings,csr
 }
-
-# bind NAME VERBS RESOURCES: gives that right to the user and the service account of that name
-bind() {
-  k create clusterrole "lab-$1" --verb "$2" --resource "$3"
-  k create clusterrolebinding "lab-$1" --clusterrole "lab-$1" --user "$1" --serviceaccount "kubeedge:$1"
-  k label {clusterrole,clusterrolebinding}"/lab-$1" lab=bound
-} >/dev/null
+keys() { find "$LAB"/{cp,cloud}/root/var/lib/edgegate -type f; }

@@ -37,6 +37,18 @@ stop() {
   rm "$LAB/$1/$2.pid"
 }
 
+# abort HOST NAME: kills a service with all of its children
+abort() { ! running "$1" "$2" || on "$1" sh -c "kill -KILL -$(cat "$LAB/$1/$2.pid")"; }
+
+# Prints HOST/NAME and the process id of each service that runs.
+services() {
+  local file name
+  for file in "$LAB"/*/*.pid; do
+    name=${file#"$LAB/"} name=${name%.pid}
+    [[ ! -e $(proc "${name%/*}" "${name#*/}" stat) ]] || echo "$name $(<"$file")"
+  done
+}
+
 # proc HOST NAME FILE: that service's file under /proc
 proc() { echo "/proc/$(init_of "$1")/root/proc/$(cat "$LAB/$1/$2.pid")/$3"; }
 memory_kib() { awk -v field="${3:-VmRSS}:" '$1 == field { print $2 }' "$(proc "$1" "$2" status)"; }

@@ -82,7 +82,6 @@ YAML
 
 has_old_edged() { [[ $(edgecore --minconfig 2>/dev/null) == */v1alpha1* ]]; }
 has_shared_identity() { [[ ${SHARED_IDENTITY:-} == true ]]; }
-describe_edge() { echo "real edgecore from $KUBEEDGE_BIN"; }
 
 # pod NAME NODE
 pod() {

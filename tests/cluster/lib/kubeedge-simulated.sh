@@ -51,7 +51,6 @@ start_edge() {
 }
 
 has_shared_identity() { false; }
-describe_edge() { echo "the simulated edge"; }
 
 # pod NAME NODE
 pod() {

@@ -18,6 +18,8 @@ source "$REPO/tests/cluster/lib/hosts.sh"
 source "$REPO/tests/cluster/lib/kubernetes.sh"
 # shellcheck source=tests/cluster/lib/containers.sh
 source "$REPO/tests/cluster/lib/containers.sh"
+# shellcheck source=tests/cluster/lib/probes.sh
+source "$REPO/tests/cluster/lib/probes.sh"
 # shellcheck source=/dev/null
 source "$REPO/tests/cluster/lib/kubeedge-$([[ -n ${KUBEEDGE_BIN:-} ]] && echo real || echo simulated).sh"
 

@@ -1,0 +1,147 @@
+"""Runs the lab's shell functions for a scenario, and judges what they print."""
+
+import os
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).resolve().parent
+REPO = HERE.parent.parent
+LAB = Path(os.environ.get("LAB_DIR") or Path(tempfile.gettempdir(), "edgegate-lab"))
+REAL = bool(os.environ.get("KUBEEDGE_BIN"))
+LONGEST_COMMAND = 900
+
+
+def needs(*variables: str) -> pytest.MarkDecorator:
+    """Skips a scenario unless these environment variables are set."""
+    missing = [name for name in variables if not os.environ.get(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
+
+
+real = needs("KUBEEDGE_BIN")
+
+
+@dataclass
+class Shell:
+    """The shell files that every command can use. Each kind of lab sets its own."""
+
+    library: Path = HERE / "lib/lab.sh"
+    preamble: str = ""
+
+
+shell = Shell()
+
+
+def sh(script: str, status: int = 0) -> str:
+    """Runs a script that must end with `status`, and returns its output."""
+    __tracebackhide__ = True
+    whole = f"source {shell.library}\n{shell.preamble}\n{script}"
+    # A file, because a service that the script starts would keep a pipe open.
+    with tempfile.TemporaryFile("w+", errors="replace") as file:
+        ended = subprocess.run(
+            ["bash", "-euo", "pipefail", "-c", whole],
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            timeout=LONGEST_COMMAND,
+            check=False,
+        ).returncode
+        file.seek(0)
+        output = file.read().strip()
+    if ended != status:
+        fail(script, f"ended with status {ended}, not {status}", output)
+    return output
+
+
+def fail(script: str, what: str, output: str) -> None:
+    __tracebackhide__ = True
+    raise AssertionError(f"`{script.strip()}` {what}:\n{output[-3000:]}")
+
+
+def until(seconds: float, check: Callable[[], object]) -> float:
+    """Repeats a check until it raises nothing, and returns how long that took."""
+    __tracebackhide__ = True
+    began = time.monotonic()
+    while True:
+        try:
+            check()
+            return time.monotonic() - began
+        except AssertionError as error:
+            if time.monotonic() - began >= seconds:
+                waited = f"after {seconds} s, " if seconds else ""
+                raise AssertionError(f"{waited}{error}") from None
+        time.sleep(0.1)
+
+
+def prints(pattern: str, script: str, status: int = 0, wait: float = 0) -> float:
+    """Checks that the output matches, where `.` matches newlines too."""
+    __tracebackhide__ = True
+
+    def check() -> None:
+        if not re.search(pattern, output := sh(script, status), re.DOTALL):
+            fail(script, f"did not print /{pattern}/", output)
+
+    return until(wait, check)
+
+
+def fails_with(pattern: str, script: str, wait: float = 0) -> float:
+    __tracebackhide__ = True
+    return prints(pattern, script, 1, wait)
+
+
+def lacks(pattern: str, script: str, wait: float = 0) -> float:
+    """Checks that the script succeeds, and that no line of its output matches."""
+    __tracebackhide__ = True
+
+    def check() -> None:
+        if lines := [it for it in sh(script).split("\n") if re.search(pattern, it)]:
+            fail(script, f"printed /{pattern}/", "\n".join(lines))
+
+    return until(wait, check)
+
+
+def works(script: str, wait: float) -> float:
+    """Checks that the script succeeds within `wait` seconds."""
+    __tracebackhide__ = True
+    return until(wait, lambda: sh(script))
+
+
+def logged(service: str, pattern: str) -> None:
+    """Waits for a line in the log of `HOST/NAME`."""
+    __tracebackhide__ = True
+
+    def check() -> None:
+        text = (LAB / f"{service}.log").read_text(errors="replace")
+        if not re.search(pattern, text):
+            fail(service, f"did not log /{pattern}/", text)
+
+    until(20, check)
+
+
+def answers_everywhere(who: str, addresses: str = ".", wait: float = 0) -> None:
+    """Checks who answers an anonymous caller at cloudStream's addresses."""
+    __tracebackhide__ = True
+    prints(rf"^(({who}) at [^\n]*\n?)+$", f"who_answers_everywhere '{addresses}'", wait=wait)
+
+
+@contextmanager
+def unchanged(script: str) -> Iterator[None]:
+    """Checks that the script prints the same, and something, before and after."""
+    before = sh(script)
+    assert before, f"`{script}` printed nothing"
+    yield
+    assert sh(script) == before, f"the output of `{script}` has changed"
+
+
+def panics(service: str) -> list[str]:
+    """Returns the lines that tell of a panic, in any run of `HOST/NAME`."""
+    runs = [LAB / f"{service}.{suffix}" for suffix in ("earlier", "log")]
+    text = "".join(run.read_text(errors="replace") for run in runs)
+    return re.findall(r"(?m)^(?:(?:Error: )?panic|fatal error|.*panicked at).*", text)

@@ -1,0 +1,157 @@
+"""That `doctor` gathers the right facts, and reads a real API server's words.
+
+`src/doctor/causes/tests.rs` has the table from facts to causes.
+"""
+
+import json
+
+import pytest
+
+from harness import LAB, REAL, fails_with, logged, prints, sh, works
+
+
+def names(cause, pattern="", node="edge-a", host="cp"):
+    __tracebackhide__ = True
+    fails_with(
+        rf"{pattern}.*First broken hop: [a-z-]+ \({cause}\).  Fix: ", f"on {host} edgegate doctor {node}", wait=40
+    )
+
+
+@pytest.fixture
+def refusing_network(undo):
+    """The bridge refuses at once what a real network would let time out."""
+    undo(
+        "ip netns exec egt-net sh -c 'sysctl -qw net.ipv4.ip_forward=0; ip route del 192.168.0.0/16; iptables -F FORWARD'"
+    )
+    sh("""ip netns exec egt-net sh -ec 'iptables -A FORWARD -d 192.168.0.0/16 -j REJECT --reject-with tcp-reset -p tcp
+      sysctl -qw net.ipv4.ip_forward=1; ip route add 192.168.0.0/16 dev br0'""")
+
+
+def test_a_healthy_node():
+    prints(
+        "warning +relay .*port-forward is refused.*ok +edged.*0 of 1 edge nodes have a fault", "on cp edgegate doctor"
+    )
+    report = json.loads(sh("on cp edgegate doctor -o json"))
+    assert (report["ok"], report["nodes"][0]["cause"], len(report["nodes"][0]["hops"])) == (True, None, 12)
+    prints("unseen +verification", "on cloud edgegate doctor edge-a")
+    fails_with("there is no node nowhere", "on cp edgegate doctor nowhere")
+    prints("edge-a +connected .*ms +0 +10351 +in (29|30)d", "on cloud edgegate nodes", wait=10)
+
+
+@pytest.mark.parametrize(
+    ("addresses", "cause"),
+    [("IP:10.77.0.3", "certificate-lacks-address"), ("IP:10.77.0.3,IP:192.168.1.100", "cloudstream-on")],
+)
+def test_cloud_stream_in_the_gateways_place(addresses, cause):
+    sh(f"stop cloud gateway; leaf before server-ca /CN=cloudcore-stream serverAuth {addresses}")
+    if REAL:
+        sh("STREAM_CERTIFICATE=before cloudcore cloud true")
+    else:
+        (LAB / "cloud/healthz").write_bytes(b"HTTP/1.0 404 Not Found\r\n\r\n404: Page Not Found")
+        sh(
+            "start cloud stand-in env -C $LAB/cloud openssl s_server -quiet -HTTP -port 10003 -cert $PKI/before.crt -key $PKI/before.key"
+        )
+    names(cause, "serves anonymous callers.*CN=cloudcore-stream; SANs 10.77.0.3")
+
+
+@pytest.mark.parametrize(
+    ("cause", "start"),
+    [
+        ("untrusted-issuer", 'gateway cloud "$(ca_issuer stranger-ca)"'),
+        ("client-rejected", 'gateway cloud "clients: {caFile: $PKI/stranger-ca.crt}"'),
+        ("no-certificate", "gateway cloud 'certificates: {fleet: false}'"),
+        (
+            "clock-skew",
+            'LD_PRELOAD=$(faketime -f +1h printenv LD_PRELOAD) FAKETIME=+1h DONT_FAKE_MONOTONIC=1 gateway cloud "$(ca_issuer)"',
+        ),
+        ("pending-csr", "forget_certificates; gateway cloud 'issuer: {approve: external}'"),
+    ],
+    ids=lambda value: "" if " " in value else value,
+)
+def test_a_gateway_that_is_set_up_wrongly(cause, start, undo):
+    undo("stop cloud gateway; k delete csr -l app.kubernetes.io/managed-by=edgegate")
+    sh(f"ca stranger-ca; {start}")
+    names(cause)
+
+
+def test_missing_rights(undo):
+    undo("k apply -f $REPO/deploy/rbac.yaml")
+    sh('gateway cloud "$(ca_issuer)"; k delete clusterrolebinding edgegate')
+    names("missing-rights", "subjectaccessreviews")
+
+
+def test_rules_that_are_missing_or_lead_astray(refusing_network, undo):
+    undo("undnat cp; dnat cp")
+    sh("bare_edge misdirected 192.168.5.5; set_port misdirected 12345")
+    names("wrong-port", "says 12345", "misdirected")
+    sh("start cloud front busybox httpd -f -p 8003 -h /tmp")
+    for target, cause in (("10.77.0.3:8003", "proxy-in-front"), ("10.77.0.3:8004", "dnat-dead")):
+        sh(f"on cp iptables -t nat -I TUNNEL-PORT -p tcp --dport 10351 -j DNAT --to {target}")
+        names(cause)
+    sh("undnat cp")
+    names("dnat-missing")
+
+
+def test_an_api_server_that_dials_from_an_unlisted_address(undo):
+    undo("on cp sh -ec 'iptables -t nat -F POSTROUTING; ip address del 10.77.0.9/24 dev eth0'")
+    sh("""on cp ip address add 10.77.0.9/24 dev eth0
+      on cp iptables -t nat -A POSTROUTING -p tcp --dport 10003 -j SNAT --to 10.77.0.9; gateway cloud""")
+    names("outsider")
+    sh("gateway cloud 'clients: {addressRanges: [10.77.0.9]}'")
+    works("reachable", 40)
+
+
+def test_an_edge_that_has_no_tunnel():
+    sh("k delete events --all; DAYS=0 edge_certificate expired /O=system:nodes/CN=system:node:edge-a")
+    sh("gateway cloud; await 30 reachable; EDGE_STREAM=false start_edge edge-a")
+    names("no-tunnel", "last seen")
+    sh("on edge-a curl -s --max-time 2 -k --haproxy-protocol https://10.77.0.3:10004/ || true")
+    names("proxy-in-front")
+    sh("edge_certificate shared /O=kubeEdge/CN=kubeedge.io; start_edge edge-a cloud shared")
+    names("shared-identity")
+    prints("TunnelRefused", "k describe node edge-a", wait=10)
+    prints("edge-a +refused.*shared identity", "on cloud edgegate nodes")
+    sh("start_edge edge-a cloud expired")
+    names("expired-identity")
+
+
+def test_a_hostname_that_is_not_resolved_and_verification_that_is_off():
+    sh("ADDRESS_TYPES=Hostname,InternalIP apiserver --kubelet-certificate-authority=")
+    names("hostname-unresolved", "warning +verification")
+
+
+def test_an_egress_proxy():
+    # k3s's proxy answers so for a node that has no k3s agent.
+    (LAB / "502").write_bytes(b"HTTP/1.1 502 Bad Gateway\r\nContent-Length: 0\r\n\r\n")
+    (LAB / "egress.yaml").write_text("""
+apiVersion: apiserver.k8s.io/v1beta1
+kind: EgressSelectorConfiguration
+egressSelections:
+  - name: cluster
+    connection: {proxyProtocol: HTTPConnect, transport: {uds: {udsName: /run/egress}}}
+""")
+    sh("""start cp egress socat UNIX-LISTEN:/run/egress,fork,unlink-early "SYSTEM:head -n 1 >/dev/null; cat $LAB/502; sleep 1"
+      apiserver --egress-selector-config-file $LAB/egress.yaml""")
+    names("egress-proxy")
+
+
+def test_the_api_servers_https_proxy():
+    (LAB / "403").write_bytes(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+    sh("""start cp proxy socat TCP-LISTEN:3128,bind=127.0.0.1,fork,reuseaddr "SYSTEM:head -n 1 >/dev/null; cat $LAB/403; sleep 1"
+      HTTPS_PROXY=http://user:s3cret@127.0.0.1:3128 NO_PROXY=10.77.0.0/24 apiserver""")
+    names("https-proxy", "through 127.0.0.1:")
+    names("unknown", host="cloud")
+
+
+def test_another_host_gets_metrics_only_with_rights():
+    outside = "on cp curl -sS --max-time 5 -k -w ' status %{http_code}'"
+    prints("ok.* status 200", f"{outside} http://10.77.0.3:10006/healthz")
+    prints("status 404", f"{outside} http://10.77.0.3:10006/metrics")
+    prints("status 000", f"{outside} http://10.77.0.3:10005/metrics", status=7)
+    prints("status 401", f"{outside} https://10.77.0.3:10003/metrics")
+    sh(f"! {outside} https://10.77.0.3:10004/metrics")
+    logged("cloud/gateway", "is not edgecore.s WebSocket upgrade")
+    sh("""gateway cloud 'listen: {admin: "[::]:10005"}'""")
+    prints("status 401", f"{outside} https://10.77.0.3:10005/nodes", wait=10)
+    admin = "--cert $PKI/admin.crt --key $PKI/admin.key"
+    prints("edgegate_tunnels.*status 200", f"{outside} https://10.77.0.3:10005/metrics {admin}")
