@@ -74,6 +74,8 @@ limits:
   idle: 90s
   requestHeadSize: 512KiB
   firstByte: 30s
+  redialWait: 8s
+  logResume: 1m
   tunnelSilence: 25s
   callerSilence: 10m
   tunnelMessage: 1MiB
@@ -86,4 +88,4 @@ limits:
   unauthenticatedConnections: 1024
   connections: 16384
   reachConnections: 16384
-  drain: 10s
+  drain: 25s

@@ -54,7 +54,7 @@ pub mod internals {
     pub use crate::telemetry::Metrics;
     pub use crate::wire::http::{BodyDecoder, Head};
     pub use crate::wire::port_forward::PortForward;
-    pub use crate::wire::proxy::{ProxyHeader, RelayId};
+    pub use crate::wire::proxy::{Notice, ProxyHeader, RelayId};
     pub use crate::wire::spdy::FIN;
     pub use crate::wire::tunnel::{EdgePath, EdgeRequest};
     pub use crate::wire::{Address, Protocol, sha256, tunnel, websocket};

@@ -79,7 +79,7 @@ impl Admin {
                 return TunnelStatus {
                     state: "connected".into(),
                     since: Some(timestamp(session.since)),
-                    reason: None,
+                    reason: self.tunnels.recent_refusal(node).map(|reason| reason.to_string()),
                     peer: Some(session.peer),
                     round_trip_ms: session.round_trip().map(|round_trip| round_trip.as_secs_f64() * 1000.0),
                     streams: session.open_streams(),

@@ -1,6 +1,7 @@
 //! Bind, wire, run, drain.
 
 mod cloud_stream;
+mod drain;
 mod edge_tls;
 mod material;
 mod parts;
@@ -18,7 +19,7 @@ pub(crate) use material::Files;
 pub(crate) use parts::static_nodes;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{         sleep,        };
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::info;
@@ -33,12 +34,9 @@ use crate::net::{answer_probes, raise_descriptor_limit};
 use crate::nodes::{Directory, NamePolicy};
 use crate::publish::{Publisher, report_left_out_addresses, report_tunnel_events};
 use crate::telemetry::{AuditLog, Metrics};
-use crate::tunnel::{Registry, SHUTTING_DOWN, TunnelServer};
+use crate::tunnel::{Registry,                TunnelServer};
 
-/// The last part of the drain is kept for telling the remaining callers that their streams were cut.
-const LAST_WORDS: Duration = Duration::from_secs(3);
 const RELEASE_EVERY: Duration = Duration::from_secs(1);
-const SHED_EVERY: Duration = Duration::from_millis(50);
 
 /// A gateway whose ports are bound, and that is ready to run.
 pub(crate) struct App {
@@ -46,7 +44,6 @@ pub(crate) struct App {
     pub addresses: Listen,
     parts: Parts,
     edges: Arc<TunnelServer>,
-    is_leaving: CancellationToken,
     /// Stopped first, so that edges turn to another replica.
     accepting: JoinSet<()>,
     /// The kubelet port, which stays open for as long as a tunnel does.
@@ -63,10 +60,13 @@ impl App {
         let [mut accepting, mut serving, mut background] = [(); 3].map(|()| JoinSet::new());
         let ports = Ports::new(&config, &reservations(&config, cluster.as_ref(), &mut background))?;
         let metrics = Arc::new(Metrics::default());
+        let directory = Arc::new(Directory::new(NamePolicy::of(&config)));
         let parts = Parts {
             material: files.keep_current(cluster.as_ref(), &metrics, &mut background),
-            directory: Arc::new(Directory::new(NamePolicy::of(&config))),
-            tunnels: Registry::new(metrics.clone()),
+            tunnels: Registry::new(&config, directory.clone(), metrics.clone()),
+            directory,
+            peers: Arc::default(),
+            leaving: CancellationToken::new(),
             audit: AuditLog::open(&config.audit, metrics.clone())?,
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
@@ -74,6 +74,7 @@ impl App {
             cluster,
             metrics,
         };
+        background.spawn(parts.tunnels.clone().follow_directory());
         let publisher = parts.fill_directory(&mut background);
         let certificates = parts.certificates(&mut background)?;
         let edge_tls =
@@ -105,8 +106,7 @@ impl App {
 
         let addresses = ports.addresses();
         let watched = ports.clone();
-        let is_leaving = CancellationToken::new();
-        let leaving = is_leaving.clone();
+        let leaving = parts.leaving.clone();
         let status = Arc::new(Admin {
             directory: parts.directory.clone(),
             tunnels: parts.tunnels.clone(),
@@ -132,7 +132,7 @@ impl App {
         }
         let Listen { kubelet, tunnel, admin, health } = &addresses;
         info!(%kubelet, %tunnel, %admin, %health, version = env!("CARGO_PKG_VERSION"), "listening");
-        Ok(Self { addresses, parts, edges, is_leaving, accepting, serving, background })
+        Ok(Self { addresses, parts, edges, accepting, serving, background })
     }
 
     /// Serves until `shutdown`, and then drains.
@@ -144,36 +144,13 @@ impl App {
             Some(ended) = self.accepting.join_next() => Err(anyhow!("a listener ended: {ended:?}")),
             Some(ended) = self.serving.join_next() => Err(anyhow!("the kubelet listener ended: {ended:?}")),
         };
-        self.drain().await;
-        ran
-    }
-
-    async fn drain(mut self) {
-        let Parts { config: Config { limits, .. }, audit, metrics, tasks, draining, tunnels, .. } = &self.parts;
-        info!("draining {} streams, for at most {:?}", metrics.streams.get(), limits.drain);
-        self.is_leaving.cancel();
+        self.parts.leaving.cancel();
         self.accepting.shutdown().await;
-        tasks.close();
-        let cut_at = Instant::now() + limits.drain.saturating_sub(LAST_WORDS).max(limits.drain / 2);
-        let shedding = async {
-            while !tasks.is_empty() {
-                // Idle edges go first, so that they redial another replica.
-                match Instant::now() < cut_at {
-                    true => self.edges.end_idle_tunnels(SHUTTING_DOWN),
-                    false => self.edges.end_all_tunnels(),
-                }
-                if tunnels.is_empty() {
-                    self.serving.shutdown().await;
-                    draining.cancel();
-                }
-                sleep(SHED_EVERY).await;
-            }
-        };
-        timeout(limits.drain, shedding).await.ok();
-        self.serving.shutdown().await;
-        tokio::task::block_in_place(|| audit.flush());
+        drain::drain(&self.parts, &self.edges, &mut self.serving).await;
+        tokio::task::block_in_place(|| self.parts.audit.flush());
         self.background.shutdown().await;
         info!("stopped");
+        ran
     }
 }
 

@@ -26,6 +26,7 @@ use crate::reach::Reach;
 use crate::telemetry::{AuditLog, Metrics, Throttle};
 use crate::tunnel::{self, Registry, SpoolSpace, TunnelChange, TunnelServer};
 use crate::watches::{TunnelPorts, feed_directory, feed_labelled_pods};
+use super::drain::Peers;
 
 /// A client sends its ClientHello right behind its connection, however long the round trip is.
 const HELLO_GRACE: Duration = Duration::from_millis(250);
@@ -39,6 +40,8 @@ pub(super) struct Parts {
     pub metrics: Arc<Metrics>,
     pub audit: Arc<AuditLog>,
     pub tasks: TaskTracker,
+    pub peers: Arc<Peers>,
+    pub leaving: CancellationToken,
     pub draining: CancellationToken,
 }
 
@@ -59,7 +62,7 @@ impl Parts {
         };
         let (ports, record) = watch::channel(TunnelPorts::new());
         let service = &config.cluster.gateway_service;
-        background.spawn(feed_directory(cluster.clone(), service.clone(), directory.clone(), ports, None));
+        background.spawn(feed_directory(cluster.clone(), service.clone(), directory.clone(), ports, Some(self.peers.clone())));
         Some(Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()))
     }
 
@@ -100,6 +103,7 @@ impl Parts {
             audit: self.audit.clone(),
             metrics: self.metrics.clone(),
             tasks: self.tasks.clone(),
+            leaving: self.leaving.clone(),
             draining: self.draining.clone(),
             departures: https::Departures::default(),
             connections: Places::new(config.limits.connections),
@@ -117,6 +121,7 @@ impl Parts {
             registry: self.tunnels.clone(),
             context: Arc::new(tunnel::Context {
                 limits,
+                directory: self.directory.clone(),
                 spool,
                 metrics: self.metrics.clone(),
                 out_of_time: false.into(),

@@ -8,6 +8,9 @@ use smart_default::SmartDefault;
 
 use super::units::{Size, count, duration};
 
+/// How long a gateway or a relay that is stopping waits for open streams, by default.
+pub(crate) const DRAIN: Duration = Duration::from_secs(25);
+
 /// The section `limits` of the settings.
 #[derive(Clone, Debug, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -26,6 +29,12 @@ pub struct Limits {
     #[serde(deserialize_with = "duration")]
     #[default(Duration::from_secs(30))]
     pub first_byte: Duration,
+    #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(8))]
+    pub redial_wait: Duration,
+    #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_mins(1))]
+    pub log_resume: Duration,
     #[serde(deserialize_with = "duration")]
     #[default(Duration::from_secs(25))]
     pub tunnel_silence: Duration,
@@ -59,7 +68,7 @@ pub struct Limits {
     #[default(16_384)]
     pub reach_connections: usize,
     #[serde(deserialize_with = "duration")]
-    #[default(Duration::from_secs(10))]
+    #[default(DRAIN)]
     pub drain: Duration,
 }
 
@@ -76,6 +85,8 @@ impl Limits {
             ("requestHead", self.request_head),
             ("idle", self.idle),
             ("firstByte", self.first_byte),
+            ("redialWait", self.redial_wait),
+            ("logResume", self.log_resume),
             ("tunnelSilence", self.tunnel_silence),
             ("callerSilence", self.caller_silence),
             ("drain", self.drain),

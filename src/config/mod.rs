@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-pub(crate) use limits::Limits;
+pub(crate) use limits::{DRAIN, Limits};
 pub use schema::*;
 pub(crate) use units::{Port, PortRange, Size, address_range};
 

@@ -30,11 +30,15 @@ use crate::nodes::Node;
 use crate::pki::{MANAGED_BY, Summary, condition};
 use crate::watches::{RECORD_NAME, TunnelPorts, edge_node, parse_record};
 use crate::wire::Address;
+use crate::telemetry::printable;
+use crate::publish::TWO_MACHINES;
 
 /// Longer than the API server waits for a handshake.
 const ATTEMPT: Duration = Duration::from_secs(12);
 /// A certificate request of this age counts as stuck.
 const PENDING_AFTER_SECONDS: i64 = 3;
+/// A gateway repeats the Event about a fault that lasts.
+const EVENT_REPEATS_WITHIN_SECONDS: i64 = 7 * 60;
 
 /// What holds for the whole cluster.
 #[derive(Default)]
@@ -201,6 +205,8 @@ pub(super) struct NodeFacts {
     pub gateway: Option<(SocketAddr, Probe)>,
     /// What answers a dial like the API server's.
     pub as_dialled: Option<Probe>,
+    /// What a gateway has lately said about a second machine that claims the node.
+    pub second_machine: Option<String>,
 }
 
 impl NodeFacts {
@@ -240,6 +246,7 @@ impl NodeFacts {
         Some(Self {
             is_ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
             clock_ahead: renewed.and_then(|renewed| renewed.duration_since(SystemTime::now()).ok()),
+            second_machine: second_machine(&doctor.cluster, name, cluster.clock_ahead.unwrap_or(0)).await,
             https_proxy,
             node,
             address,
@@ -263,6 +270,14 @@ impl NodeFacts {
     pub(super) fn certificate(&self) -> Option<&Summary> {
         self.as_dialled.as_ref()?.certificate()
     }
+}
+
+async fn second_machine(cluster: &Cluster, node: &str, clock_ahead: i64) -> Option<String> {
+    let about_node = ListParams::default().fields(&format!("reason={TWO_MACHINES},involvedObject.name={node}"));
+    let events = call(Api::<core::Event>::namespaced(cluster.client.clone(), "default").list(&about_node)).await.ok()?;
+    let cutoff = Timestamp::now().as_second() - clock_ahead - EVENT_REPEATS_WITHIN_SECONDS;
+    let is_recent = |event: &core::Event| event.creation_timestamp().is_some_and(|time| time.0.as_second() > cutoff);
+    Some(printable(&events.into_iter().find(is_recent)?.message?))
 }
 
 fn proxy_to(address: &Address, node: &Node, cluster: &ClusterFacts) -> Option<String> {

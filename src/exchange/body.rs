@@ -14,6 +14,7 @@ use crate::https::{Body, RequestAudit, whole};
 use crate::telemetry::Ending;
 use crate::tunnel::Stream;
 use crate::wire::http::{BodyDecoder, Head};
+use crate::tunnel::Cut;
 
 const MAX_REFUSAL_BODY: usize = 64 << 10;
 
@@ -56,16 +57,34 @@ pub(crate) struct EdgeBody {
     source: Box<dyn Source>,
     input: BytesMut,
     decoder: BodyDecoder,
+    /// What `read_ahead` has read, and how that ended if it failed.
+    ahead: BytesMut,
+    failure: Option<anyhow::Error>,
 }
 
 impl EdgeBody {
     /// Starts reading a body. `input` is what arrived behind the head.
     pub(crate) fn new(source: impl Source, input: BytesMut, decoder: BodyDecoder) -> Self {
-        Self { source: Box::new(source), input, decoder }
+        Self { source: Box::new(source), input, decoder, ahead: BytesMut::new(), failure: None }
     }
 
     fn is_done(&self) -> bool {
-        self.decoder == BodyDecoder::Done
+        self.decoder == BodyDecoder::Done && self.ahead.is_empty()
+    }
+
+    /// Reads up to `most` bytes before any is passed on, and fails if the tunnel ends meanwhile. Safe to cancel.
+    pub(crate) async fn read_ahead(&mut self, most: usize) -> Result<(), Cut> {
+        while self.ahead.len() < most && self.failure.is_none() {
+            match self.decode().await {
+                Ok(Some(piece)) => self.ahead.extend_from_slice(&piece),
+                Ok(None) => break,
+                Err(error) => match error.downcast_ref() {
+                    Some(cut @ Cut::TunnelEnded(_)) => return Err(cut.clone()),
+                    _ => self.failure = Some(error),
+                },
+            }
+        }
+        Ok(())
     }
 
     /// The audit line is written when the caller has taken the body, or has left.
@@ -80,6 +99,16 @@ impl EdgeBody {
     }
 
     async fn next(&mut self) -> anyhow::Result<Option<Bytes>> {
+        if !self.ahead.is_empty() {
+            return Ok(Some(std::mem::take(&mut self.ahead).freeze()));
+        }
+        match self.failure.take() {
+            Some(error) => Err(error),
+            None => self.decode().await,
+        }
+    }
+
+    async fn decode(&mut self) -> anyhow::Result<Option<Bytes>> {
         while self.decoder != BodyDecoder::Done {
             let piece = self.decoder.decode(&mut self.input)?;
             if !piece.is_empty() {

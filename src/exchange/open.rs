@@ -7,6 +7,7 @@ use crate::https::Cause;
 use crate::tunnel::{Absence, OpenError, Purpose, Registry, Stream};
 use crate::wire::NodeName;
 use crate::wire::tunnel::EdgeRequest;
+use crate::tunnel::Cut;
 
 /// Why a request got no answer from its node.
 #[derive(Debug, thiserror::Error)]
@@ -17,8 +18,21 @@ pub(crate) enum NodeFault {
     CannotOpen(NodeName, OpenError),
     #[error("node {0}: {1}")]
     Broken(NodeName, String),
+    /// The tunnel ended under the request.
+    #[error("node {0}: {1}")]
+    Dropped(NodeName, Cut),
     #[error("node {0}: {1}")]
     Silent(NodeName, String),
+}
+
+impl NodeFault {
+    /// Returns the fault for an error in reading an answer.
+    pub(crate) fn of(node: &NodeName, problem: &anyhow::Error) -> Self {
+        match problem.downcast_ref() {
+            Some(cut @ Cut::TunnelEnded(_)) => Self::Dropped(node.clone(), cut.clone()),
+            _ => Self::Broken(node.clone(), problem.to_string()),
+        }
+    }
 }
 
 impl Cause for NodeFault {
@@ -26,7 +40,7 @@ impl Cause for NodeFault {
         match self {
             Self::CannotOpen(_, OpenError::TooManyStreams { .. }) => StatusCode::TOO_MANY_REQUESTS,
             Self::CannotOpen(_, OpenError::TooLong(_)) => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
-            Self::Offline(..) | Self::CannotOpen(..) | Self::Broken(..) => StatusCode::BAD_GATEWAY,
+            Self::Offline(..) | Self::CannotOpen(..) | Self::Broken(..) | Self::Dropped(..) => StatusCode::BAD_GATEWAY,
             Self::Silent(..) => StatusCode::GATEWAY_TIMEOUT,
         }
     }

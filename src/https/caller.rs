@@ -18,6 +18,10 @@ use crate::telemetry::{Asked, AuditRecord, Held};
 use crate::wire::NodeName;
 use crate::wire::opening::Intermediary;
 use crate::wire::proxy::RelayId;
+use crate::wire::proxy::Notice;
+use super::Handler;
+use crate::tunnel::Visit;
+use tokio_util::sync::CancellationToken;
 
 /// Lower, because every unauthenticated connection can hold this much memory.
 const HEAD_WITHOUT_CERTIFICATE: usize = 96 << 10;
@@ -38,6 +42,8 @@ pub(crate) struct Caller {
     /// As in `HTTP/1.1`.
     pub(super) protocol: &'static str,
     pub(super) admitted: Mutex<Option<Admission>>,
+    pub(super) visit: Mutex<Option<Visit>>,
+    pub(super) has_asked: CancellationToken,
 }
 
 /// A connection's place under one of two limits.
@@ -115,7 +121,7 @@ impl Caller {
         let permit = permit.ok_or_else(|| Denial::Forbidden { user: identity.name.clone(), access })?;
         let departures = self.context.departures.clone();
         let relays = self.relays.clone();
-        Ok(permit.until(move || departures.of_any(&relays).map(|()| Revocation::RelayStops).boxed()))
+        Ok(permit.until(move || departures.of_any(&relays, Notice::Leaving).map(|()| Revocation::RelayStops).boxed()))
     }
 
     /// Succeeds if the caller has `access` on every node.
@@ -154,7 +160,20 @@ impl Caller {
 
     /// Resolves when the connection should close after its open requests.
     pub(crate) async fn closing(&self) {
-        self.context.draining.run_until_cancelled(self.context.departures.of_any(&self.relays)).await;
+        let Context { leaving, draining, departures, .. } = &*self.context;
+        let in_order = async {
+            // A client does not try again if a new connection closes before its first request.
+            self.has_asked.cancelled().await;
+            leaving.run_until_cancelled(departures.of_any(&self.relays, Notice::Draining)).await;
+        };
+        draining.run_until_cancelled(in_order).await;
+    }
+
+    /// Has `handler` answer a request on this connection.
+    pub(super) async fn ask(self: &Arc<Self>, handler: &impl Handler, request: Request<()>) -> Response<Body> {
+        let _visit = self.visit.lock().take();
+        self.has_asked.cancel();
+        handler.handle(request, self.clone()).await
     }
 
     pub(super) fn has_certificate(&self) -> bool {

@@ -27,6 +27,9 @@ pub(crate) struct Context {
     pub tasks: TaskTracker,
     /// Once this is cancelled, connections close after their open requests.
     pub draining: CancellationToken,
+    /// Cancelled when the gateway starts to stop. From then on a connection carries one request, so that the relay
+    /// chooses a gateway for each.
+    pub leaving: CancellationToken,
     pub departures: Departures,
     /// A place for each connection with an authorized request, held by that request's user.
     pub connections: Arc<Places<String>>,

@@ -9,6 +9,7 @@ use super::origin::Origin;
 use super::{Body, Caller};
 use crate::auth::Insiders;
 use crate::nodes::Claim;
+use crate::tunnel::Visit;
 
 /// A service behind the HTTPS server.
 pub(crate) trait Handler: Send + Sync + 'static {
@@ -25,6 +26,11 @@ pub(crate) struct Hello<'a> {
 }
 
 impl Hello<'_> {
+    /// Says whether a relay has captured the connection, and so can take it to another gateway.
+    pub(crate) fn can_be_passed_on(&self) -> bool {
+        !self.origin.relays.is_empty() && (self.origin.destination.is_some() || self.origin.node.is_some())
+    }
+
     /// Says whether the caller is inside the cloud.
     pub(crate) async fn is_from_insider(&self) -> bool {
         self.origin.is_on_own_host || self.insiders.includes(self.origin.source.ip()).await
@@ -38,4 +44,11 @@ pub(crate) struct ServingCertificate {
     pub because: &'static str,
     /// What the handshake says about the node that the caller wants.
     pub claims: Vec<Claim>,
+    /// Keeps that node's tunnel here until the first request has its stream.
+    pub visit: Option<Visit>,
 }
+
+/// The error with which a handler has the relay take a connection to another gateway.
+#[derive(Debug, thiserror::Error)]
+#[error("the node's tunnel is at another gateway")]
+pub(crate) struct PassOn;

@@ -47,6 +47,7 @@ pub(super) async fn serve(
     };
     socket.read_ahead = read_ahead;
     let flushed = socket.flushed.clone();
+    let answering = Arc::new(tokio::sync::Mutex::new(()));
     let service = service_fn(|mut request: Request<Incoming>| {
         if let Some(query) = long_query.lock().take() {
             request.extensions_mut().insert(query);
@@ -54,10 +55,12 @@ pub(super) async fn serve(
         let handler = handler.clone();
         let caller = caller.clone();
         let flushed = flushed.clone();
+        let answering = answering.clone();
         Box::pin(async move {
+            let _answering = answering.lock().await;
             let response = match is_too_long {
                 true => refuse_long_head(caller).await,
-                false => handler.handle(request.map(drop), caller).await,
+                false => caller.ask(&*handler, request.map(drop)).await,
             };
             Ok::<_, Infallible>(response.map(|body| ending_apart(body, flushed)))
         })
@@ -74,7 +77,8 @@ pub(super) async fn serve(
     let served = tokio::select! {
         biased;
         served = connection.as_mut() => served,
-        () = caller.closing() => {
+        // Once told to close, hyper would put `Connection: close` into a 101.
+        () = async { caller.closing().await; drop(answering.lock().await) } => {
             connection.as_mut().graceful_shutdown();
             connection.await
         }

@@ -139,7 +139,7 @@ async fn answer(
 ) -> Outcome {
     let wants_body = request.method() != Method::HEAD;
     let (mut head, body) = tokio::select! {
-        response = handler.handle(request, caller.clone()) => response.into_parts(),
+        response = caller.ask(handler, request) => response.into_parts(),
         _ = poll_fn(|cx| respond.poll_reset(cx)) => return Outcome::Reset,
     };
     let _answering = answering.clone();

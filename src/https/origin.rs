@@ -12,10 +12,11 @@ use crate::auth::Insiders;
 use crate::net::{original_destination, peek_proxy_header, read_proxy_header};
 use crate::wire::NodeName;
 use crate::wire::proxy::{RelayId, canonical};
+use crate::wire::proxy::Notice;
 
 /// A relay on a host that is no Node dials a steered port, where another relay takes the connection.
 const MAX_RELAYS: usize = 2;
-/// A relay's connections end within seconds of its notice, and a large rollout stops this many at once.
+/// A large rollout stops half this many relays at once, and each gives two notices.
 const REMEMBERED_DEPARTURES: usize = 8192;
 
 /// Where a connection came from, and where it was going.
@@ -54,8 +55,8 @@ impl Origin {
                 "{sender} sent a PROXY header, and no relay is known to run there. If one does, add the address to \
                  clients.relayRanges. If it is a load balancer, turn the PROXY protocol off there"
             );
-            if let Some(relay) = header.relay.filter(|_| header.is_leaving) {
-                departures.announce(relay);
+            if let Some((relay, notice)) = header.relay.zip(header.notice) {
+                departures.announce(relay, notice);
                 return Ok(None);
             }
             origin.relays.extend(header.relay);
@@ -83,20 +84,23 @@ fn is_own(socket: &TcpStream, peer: SocketAddr) -> bool {
 
 /// The relays that have said that they are stopping.
 #[derive(Clone, Default)]
-pub(crate) struct Departures(watch::Sender<VecDeque<RelayId>>);
+pub(crate) struct Departures(watch::Sender<VecDeque<(RelayId, Notice)>>);
 
 impl Departures {
-    fn announce(&self, relay: RelayId) {
+    fn announce(&self, relay: RelayId, notice: Notice) {
         self.0.send_modify(|departed| {
             departed.truncate(REMEMBERED_DEPARTURES - 1);
-            departed.push_front(relay);
+            departed.push_front((relay, notice));
         });
     }
 
-    /// Resolves once one of `relays` is stopping.
-    pub(super) fn of_any(&self, relays: &[RelayId]) -> impl Future<Output = ()> + use<> {
+    /// Resolves once one of `relays` has given `notice`, or a later one.
+    pub(super) fn of_any(&self, relays: &[RelayId], notice: Notice) -> impl Future<Output = ()> + use<> {
         let departures = self.0.clone();
         let relays = relays.to_vec();
-        async move { drop(departures.subscribe().wait_for(|gone| relays.iter().any(|it| gone.contains(it))).await) }
+        async move {
+ let is_ours = |(relay, given): &(RelayId, Notice)| *given >= notice && relays.contains(relay);
+ departures.subscribe().wait_for(|notices| notices.iter().any(is_ours)).await.ok();
+}
     }
 }

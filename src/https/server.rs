@@ -22,6 +22,10 @@ use crate::nodes::Claim;
 use crate::pki::{HTTP_1, HTTP_2, Summary, server_config};
 use crate::telemetry::{Asked, AuditRecord, Ending, Metrics, Throttle, timestamp, warn_throttled};
 use crate::wire::opening::{FIRST_BYTES, Intermediary};
+use crate::wire::proxy::TRY_ANOTHER_GATEWAY;
+use super::PassOn;
+use crate::tunnel::Visit;
+use tokio_util::sync::CancellationToken;
 
 /// How long a handshake is safe from being closed to make room. A second is ample within the cloud.
 const HANDSHAKE_GRACE: Duration = Duration::from_secs(1);
@@ -37,6 +41,7 @@ struct Handshake {
     tls: TlsStream<TcpStream>,
     origin: Origin,
     claims: Vec<Claim>,
+    visit: Option<Visit>,
 }
 
 impl HttpsServer {
@@ -78,7 +83,7 @@ impl HttpsServer {
             self.context.draining.run_until_cancelled(Box::pin(self.handshake(socket, peer, &slot, &*handler)));
         let Some(handshake) = handshake.await.and_then(Result::transpose) else { return };
         Metrics::count_result(&self.context.metrics.handshakes, &handshake);
-        let Handshake { tls, origin, claims } = match handshake {
+        let Handshake { tls, origin, claims, visit } = match handshake {
             Ok(handshake) => handshake,
             Err(error) => return self.report_failure(peer, &error),
         };
@@ -102,6 +107,8 @@ impl HttpsServer {
             certificate,
             protocol: if is_http_2 { "HTTP/2" } else { "HTTP/1.1" },
             admitted: Mutex::default(),
+            visit: Mutex::new(visit),
+            has_asked: CancellationToken::new(),
         });
         let served = match is_http_2 {
             true => Box::pin(http2::serve(CallerSocket::new(tls), caller, handler)).await,
@@ -112,7 +119,8 @@ impl HttpsServer {
         }
     }
 
-    /// `None` for a peer that closes without a word, as port probes do, and for a relay's notice.
+    /// `None` for a peer that closes without a word, as port probes do, for a relay's notice, and for a connection
+    /// that is passed on.
     async fn handshake(
         &self,
         mut socket: TcpStream,
@@ -143,14 +151,20 @@ impl HttpsServer {
 
         let server_name = start.client_hello().server_name().map(str::to_owned);
         let hello = Hello { server_name: server_name.as_deref(), origin: &origin, insiders };
-        let ServingCertificate { key, because, claims } = timeout_at(deadline, handler.certificate(hello))
-            .await
-            .context("the issuer gave no certificate within limits.handshake")??;
+        let chosen = timeout_at(deadline, handler.certificate(hello)).await;
+        let ServingCertificate { key, because, claims, visit } =
+            match chosen.context("the issuer gave no certificate within limits.handshake")? {
+                Err(error) if error.is::<PassOn>() => {
+                    start.io.try_write(&[TRY_ANOTHER_GATEWAY]).ok();
+                    return Ok(None);
+                }
+                chosen => chosen?,
+            };
 
         let finishing =
             timeout_at(deadline, start.into_stream(server_config(key.clone(), &[HTTP_2, HTTP_1])?).into_fallible());
         let failure = match finishing.await {
-            Ok(Ok(tls)) => return Ok(Some(Handshake { tls, origin, claims })),
+            Ok(Ok(tls)) => return Ok(Some(Handshake { tls, origin, claims, visit })),
             Ok(Err((error, socket))) => {
                 if !resets_after(&error, &socket) {
                     linger(socket).await;

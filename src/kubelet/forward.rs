@@ -14,11 +14,21 @@ use super::route::PodAction;
 use crate::auth::Permit;
 use crate::config::Limits;
 use crate::exchange::{
-    Answer, Cargo, EdgeBody, LogText, NodeFault, Rest, Splice, Upgraded, open_stream, passed_headers, read_head,
+    Answer, Cargo, EdgeBody,          NodeFault, Rest, Splice, Upgraded, open_stream, passed_headers, read_head,
 };
 use crate::telemetry::Metrics;
 use crate::tunnel::{Registry, Stream};
 use crate::wire::http::BodyDecoder;
+use crate::tunnel::OpenError;
+use std::time::Duration;
+use super::follow::Again;
+use super::follow::Follower;
+use crate::tunnel::Span;
+
+/// A read is sent this often at most, on a new tunnel each time.
+const READ_TRIES: u32 = 3;
+/// How long the start of an answer is kept from the caller, so that the read can still be sent again.
+const HELD_BACK: Duration = Duration::from_secs(3);
 
 /// The way to edged, the kubelet inside edgecore, on every node.
 pub(crate) struct Edged {
@@ -28,12 +38,29 @@ pub(crate) struct Edged {
 }
 
 impl Edged {
-    /// Opens a stream for the permit, and waits for the answer to begin.
+    /// Sends the request once the node has a tunnel, and waits for the answer to begin.
     pub(super) async fn ask(&self, permit: &Permit, outbound: &Outbound) -> Result<Answer, NodeFault> {
+        // An upgrade may start a command, so it is sent once.
+        if outbound.upgrade.is_some() {
+            self.tunnels.await_sound_tunnel(permit.node()).await;
+            return self.ask_once(permit, outbound).await;
+        }
+        let mut tries_left = READ_TRIES;
+        loop {
+            self.tunnels.await_redial(permit.node(), self.limits.redial_wait).await;
+            tries_left -= 1;
+            match self.ask_once(permit, outbound).await {
+                Err(NodeFault::Dropped(..) | NodeFault::CannotOpen(_, OpenError::Ended(_))) if tries_left > 0 => {}
+                answer => return answer,
+            }
+        }
+    }
+
+    async fn ask_once(&self, permit: &Permit, outbound: &Outbound) -> Result<Answer, NodeFault> {
         let stream = open_stream(&self.tunnels, permit, &outbound.request, &outbound.purpose)?;
         let opened = Instant::now();
         let patience = self.limits.first_byte;
-        let answer = timeout(patience, self.read(stream, outbound)).await.map_err(|_| {
+        let answer = timeout(patience, self.read(stream, permit, outbound)).await.map_err(|_| {
             // The edge says nothing when it cannot reach edged.
             let port = outbound.request.address.port();
             let problem = format!(
@@ -42,12 +69,16 @@ impl Edged {
             );
             NodeFault::Silent(permit.node().clone(), problem)
         })?;
-        let answer = answer.map_err(|problem| NodeFault::Broken(permit.node().clone(), problem.to_string()))?;
+        let mut answer = answer.map_err(|problem| NodeFault::of(permit.node(), &problem))?;
         self.metrics.first_byte_seconds.observe(opened.elapsed().as_secs_f64());
+        if let (Rest::Streamed(body, _), Span::Finite) = (&mut answer.rest, outbound.purpose.span) {
+            let reading = timeout(HELD_BACK, body.read_ahead(self.limits.stream_buffer.in_memory()));
+            reading.await.unwrap_or(Ok(())).map_err(|cut| NodeFault::Dropped(permit.node().clone(), cut))?;
+        }
         Ok(answer)
     }
 
-    async fn read(&self, mut stream: Stream, outbound: &Outbound) -> anyhow::Result<Answer> {
+    async fn read(&self, mut stream: Stream, permit: &Permit, outbound: &Outbound) -> anyhow::Result<Answer> {
         let Outbound { ref request, upgrade, action, hides_its_client, inflates, .. } = *outbound;
         let (head, input) = read_head(&mut stream).await?;
         let mut headers = passed_headers(&head.headers);
@@ -69,11 +100,22 @@ impl Edged {
                 let inflated = Inflated::new(EdgeBody::new(stream, input, BodyDecoder::of(&head)?));
                 Rest::Streamed(EdgeBody::new(inflated, BytesMut::new(), BodyDecoder::UntilEnd), None)
             }
+            (false, None) if let Some(following) = outbound.following.as_ref().filter(|_| head.status == StatusCode::OK) => {
+                let again = Again {
+                    tunnels: self.tunnels.clone(),
+                    permit: permit.clone(),
+                    request: request.clone(),
+                    purpose: outbound.purpose.clone(),
+                    patience: self.limits.log_resume,
+                };
+                let follower = Follower::new(following, again, &head, EdgeBody::new(stream, input, BodyDecoder::of(&head)?));
+                Rest::Streamed(EdgeBody::new(follower, BytesMut::new(), BodyDecoder::UntilEnd), outbound.log_text)
+            }
             (_, None) => {
                 let mut answer = Answer::plain(request.method, &head, headers, stream, input)?;
                 let is_open_text = [CONTENT_LENGTH, CONTENT_ENCODING].iter().all(|it| !answer.headers.contains_key(it));
-                if let (Rest::Streamed(_, log_text), Some(PodAction::Logs)) = (&mut answer.rest, action) {
-                    *log_text = is_open_text.then(|| LogText::asked_for(&request.query));
+                if let Rest::Streamed(_, log_text) = &mut answer.rest {
+                    *log_text = outbound.log_text.filter(|_| is_open_text);
                 }
                 return Ok(answer);
             }

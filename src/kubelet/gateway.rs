@@ -19,6 +19,9 @@ use crate::nodes::Claim;
 use crate::pki::{CertificateCache, Choice, Subject, choose};
 use crate::reach::{self, Reach};
 use crate::telemetry::Asked;
+use crate::tunnel::Reception;
+use crate::https::PassOn;
+use crate::exchange::flag;
 
 /// The handler of the kubelet port.
 pub(crate) struct Gateway {
@@ -51,10 +54,17 @@ impl Handler for Gateway {
         if !hello.is_from_insider().await {
             let because = "its address is not known to be the cloud's. If it may see which edge nodes there are, add \
                            it to clients.addressRanges";
-            return Ok(ServingCertificate { key: self.for_outsiders.clone(), because, claims });
+            return Ok(ServingCertificate { key: self.for_outsiders.clone(), because, claims, visit: None });
         }
+        let visit = match &subject {
+            Subject::Node(node) if hello.can_be_passed_on() => match self.edged.tunnels.receive(node).await {
+                Reception::Serve(visit) => visit,
+                Reception::PassOn => return Err(PassOn.into()),
+            },
+            _ => None,
+        };
         match self.certificates.get(&subject).await {
-            Ok(serving) => Ok(ServingCertificate { key: serving.key.clone(), because, claims }),
+            Ok(serving) => Ok(ServingCertificate { key: serving.key.clone(), because, claims, visit }),
             Err(unavailable) => Err(anyhow!("it needs {subject}, because {because}, but {unavailable}")),
         }
     }
@@ -97,6 +107,7 @@ impl Gateway {
             Err(lost) => return caller.authorize_on_all_nodes(&identity, route.access()).await.and(Err(lost.into())),
         };
         audit.located(&node);
+        let _visit = self.edged.tunnels.session(&node).map(|session| session.visit()).ok();
         let permit = caller.authorize(identity, route.access(), node, route.target()).await?;
         if let Route::Relayed(_) = route {
             return Box::pin(self.reach.connect(permit, caller, head, audit)).await.map(Outcome::Relayed);
@@ -107,7 +118,11 @@ impl Gateway {
             return Box::pin(self.reach.fetch(&permit, permit.user(), request, audit)).await.map(Outcome::Answered);
         }
         audit.permitted(&permit);
-        let outbound = Outbound::new(&route, head, permit.user(), self.settings.port_of(permit.node()))?;
+        let mut outbound = Outbound::new(&route, head, permit.user(), self.settings.port_of(permit.node()))?;
+        let listed = self.locator.directory.node(permit.node().as_str());
+        if listed.is_some_and(|node| node.stamps_whole_lines()) || flag(query_of(head), "timestamps") {
+            outbound.outlive_the_tunnel();
+        }
         if !matches!(route, Route::Fixed { .. }) {
             audit.stream_starts();
         }

@@ -1,7 +1,9 @@
 //! The kubelet API, which the API server and scrapers call: it parses the route, finds the node,
 //! authorizes the caller and forwards the request.
 
+mod follow;
 mod forward;
+mod log_cursor;
 mod gateway;
 mod inflate;
 mod locate;

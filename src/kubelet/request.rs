@@ -12,6 +12,8 @@ use crate::exchange::{flag, headers_for_edge, query_for_edge, query_of};
 use crate::tunnel::{Purpose, RequestKind, Share, Span};
 use crate::wire::Protocol;
 use crate::wire::tunnel::{EdgePath, EdgeRequest};
+use crate::exchange::LogText;
+use super::follow::Following;
 
 pub(super) struct Outbound {
     pub request: EdgeRequest,
@@ -22,6 +24,9 @@ pub(super) struct Outbound {
     pub hides_its_client: bool,
     /// The gateway asks for gzip where the caller did not.
     pub inflates: bool,
+    pub following: Option<Following>,
+    /// The format that the caller asked for, if it is a log.
+    pub log_text: Option<LogText>,
 }
 
 impl Outbound {
@@ -51,9 +56,15 @@ impl Outbound {
             Route::Pod(action, _) => Some(*action),
             _ => None,
         };
+        let log_text = (action == Some(PodAction::Logs)).then(|| LogText::asked_for(&request.query));
         // An upgrade that is only passed through has this header.
         let hides_its_client = upgrade == Some(Protocol::Spdy) && !head.headers.contains_key("x-forwarded-for");
-        Ok(Self { request, upgrade, action, purpose: purpose(route, user, query_of(head)), hides_its_client, inflates })
+        Ok(Self { request, upgrade, action, purpose: purpose(route, user, query_of(head)), hides_its_client, inflates, following: None, log_text })
+    }
+
+    /// Prepares a followed log for being resumed. Any other request stays as it is.
+    pub(super) fn outlive_the_tunnel(&mut self) {
+        self.following = self.log_text.and_then(|_| Following::arrange(&mut self.request));
     }
 }
 

@@ -21,6 +21,8 @@ pub struct Node {
     pub holder: Option<Holder>,
     /// The address that the node dials to reach its own ports.
     pub own_ip: Option<IpAddr>,
+    /// The minor number of its KubeEdge release, as in 23 for 1.23.
+    pub release: Option<u8>,
     pub(crate) addresses: Vec<Address>,
     pub(super) unusable: Vec<(String, LeftOut)>,
 }
@@ -46,7 +48,17 @@ impl Node {
         let own_ip = addresses.iter().find_map(Address::ip);
         addresses.sort();
         addresses.shrink_to_fit();
-        Self { name, kubelet_port: None, holder: None, own_ip, addresses, unusable }
+        Self { name, kubelet_port: None, holder: None, own_ip, release: None, addresses, unusable }
+    }
+
+    /// Says whether its edgecore is known to neither wait for a pong nor set a read deadline.
+    pub(crate) fn ignores_pongs(&self) -> bool {
+        self.release.is_some_and(|minor| (11..=23).contains(&minor))
+    }
+
+    /// Says whether its edged is known to put a time only at a line's start. Older ones put one on each piece.
+    pub(crate) fn stamps_whole_lines(&self) -> bool {
+        self.release.is_some_and(|minor| minor >= 13)
     }
 }
 

@@ -17,6 +17,8 @@ use crate::wire::{NodeName, sha256};
 
 /// For each node and reason. A throttle across the fleet applies besides.
 const REPEAT: Duration = Duration::from_mins(5);
+/// The reason of the Event about a node that two machines claim.
+pub(crate) const TWO_MACHINES: &str = "TwoMachines";
 
 /// Records an Event on the Node for each tunnel that is refused or lost.
 pub(crate) async fn report_tunnel_events(cluster: Cluster, mut events: Receiver<TunnelEvent>) {
@@ -26,6 +28,7 @@ pub(crate) async fn report_tunnel_events(cluster: Cluster, mut events: Receiver<
         let (subject, message) = match events.recv().await {
             Ok((node, TunnelChange::Lost(why))) => ((node, "TunnelLost"), format!("the tunnel was lost: {why}")),
             Ok((node, TunnelChange::Refused(why))) => ((node, "TunnelRefused"), why.to_string()),
+            Ok((node, TunnelChange::Contested(why))) => ((node, TWO_MACHINES), why.to_string()),
             Ok(_) | Err(RecvError::Lagged(_)) => continue,
             Err(RecvError::Closed) => return,
         };

@@ -5,5 +5,5 @@ mod events;
 mod neighbours;
 mod publisher;
 
-pub(crate) use events::{report_left_out_addresses, report_tunnel_events};
+pub(crate) use events::{TWO_MACHINES, report_left_out_addresses, report_tunnel_events};
 pub(crate) use publisher::{NO_PORT, Publisher};

@@ -192,8 +192,7 @@ impl Publisher {
         }
         let contest = (node.name.clone(), session.since);
         if self.contests.age(&contest).is_some() {
-            let question = "do two machines share its hostname?";
-            warn_throttled!(self.warnings, node = %node.name, "the gateway at {rival} claims this node too; {question}");
+            self.tunnels.record_rival(&node.name, rival);
             return false;
         }
         self.contests.note(contest);

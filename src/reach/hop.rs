@@ -28,11 +28,14 @@ use crate::net::{explain_refusal, read_text};
 use crate::nodes::Directory;
 use crate::telemetry::printable;
 use crate::wire::{Address, NodeName, RELAY_PROTOCOL};
+use tokio::time::sleep;
 
 /// Longer than the gateway's defaults for a handshake and for the edge's answer, so that its reason comes first.
 const OPENING: Duration = Duration::from_secs(45);
 /// How long one side may stay open after the other has closed.
 const LINGER: Duration = Duration::from_secs(5);
+const MAX_PASSES: u32 = 5;
+const NEXT_TRY: Duration = Duration::from_millis(200);
 const BUFFER: usize = 16 << 10;
 
 /// Carries a connection that was captured on its way to `destination`. `dial` connects to a node's gateway.
@@ -41,14 +44,25 @@ pub(crate) async fn carry_to_gateway<Dialling: Future<Output = anyhow::Result<Tc
     destination: SocketAddr,
     addresses: &ReachAddresses,
     credentials: &Credentials,
-    dial: impl FnOnce(NodeName) -> Dialling,
+    dial: impl Fn(NodeName) -> Dialling,
 ) -> anyhow::Result<()> {
     // Anything but a clean end resets the caller, even the relay's own exit. A cut must not look like the end of the data.
     caller.set_zero_linger()?;
     let opening = async {
         let Reached { node, path } = addresses.resolve(destination)?;
         let name = name_in_certificate(&node, &addresses.directory).context("the node has no usable address")?;
-        open(dial(node.clone()).await?, name, &node, path, credentials).await
+        let mut passes = 0..MAX_PASSES;
+        let tls = loop {
+            match credentials.tls.connect(name.clone(), dial(node.clone()).await?).await {
+                // The gateway has passed the connection on.
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && passes.next().is_some() => sleep(NEXT_TRY).await,
+                tls => break tls,
+            }
+        };
+        let tls = tls.with_context(|| {
+            format!("the relay cannot verify the gateway as node {node}; if kubelets have a CA of their own, give it with --reach-ca")
+        })?;
+        open(tls, &node, path, credentials).await
     };
     let opened =
         timeout(OPENING, opening).await.map_err(|_| anyhow!("the gateway did not answer in {OPENING:?}")).flatten();
@@ -67,17 +81,7 @@ pub(crate) async fn carry_to_gateway<Dialling: Future<Output = anyhow::Result<Tc
     outcome
 }
 
-async fn open(
-    socket: TcpStream,
-    name: ServerName<'static>,
-    node: &NodeName,
-    path: String,
-    credentials: &Credentials,
-) -> anyhow::Result<Upgraded> {
-    let tls = credentials.tls.connect(name, socket).await.with_context(|| {
-        format!("the relay cannot verify the gateway as node {node}; if kubelets have a CA of their own, give it with --reach-ca")
-    })?;
-
+async fn open(tls: tokio_rustls::client::TlsStream<TcpStream>, node: &NodeName, path: String, credentials: &Credentials) -> anyhow::Result<Upgraded> {
     let request =
         Request::post(path).header(HOST, node.as_str()).header(CONNECTION, "Upgrade").header(UPGRADE, RELAY_PROTOCOL);
     let request = credentials.sign(request.body(Empty::new())?).await?;

@@ -55,6 +55,7 @@ impl Reach {
         let purpose = purpose(&destination, holder, Span::Finite);
         let answer = match &destination {
             Destination::Node(address) => {
+                self.tunnels.await_redial(permit.node(), self.limits.redial_wait).await;
                 let open = |request: &EdgeRequest| open_stream(&self.tunnels, &permit, request, &purpose);
                 let stream = open(&request.for_node(*address))?;
                 stream.allow_silence();
@@ -85,6 +86,7 @@ impl Reach {
         purpose: &Purpose,
     ) -> Result<PodPipe, NodeFault> {
         let request = PodPipe::request(pod, self.policy.edge.port_of(permit.node()));
+        self.tunnels.await_redial(permit.node(), self.limits.redial_wait).await;
         let stream = open_stream(&self.tunnels, permit, &request, purpose)?;
         self.patiently(permit, &Destination::Pod(pod.clone(), port), PodPipe::open(stream, port)).await
     }

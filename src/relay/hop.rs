@@ -5,13 +5,16 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use tokio::io::{self, AsyncWriteExt, BufReader, copy_buf};
+use tokio::io::{self, AsyncReadExt, AsyncWriteExt, BufReader, copy_buf};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 
 use crate::net::{bound_kernel_buffers, detect_dead_peer};
+use crate::wire::proxy::TRY_ANOTHER_GATEWAY;
+use tokio::time::Instant;
+use anyhow::ensure;
 
 const LINGER: Duration = Duration::from_secs(5);
 const BUFFER: usize = 16 << 10;
@@ -20,6 +23,12 @@ const KERNEL_BUFFER: usize = 256 << 10;
 // Together these stay inside the API server's 10 s for a handshake.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_ATTEMPTS: usize = 3;
+/// How long gateways may pass a connection on, which is just inside those 10 s too.
+const PASSING: Duration = Duration::from_secs(9);
+/// Time for our own watch to show what made a gateway pass it on.
+const NEXT_TRY: Duration = Duration::from_millis(100);
+/// Room for a PROXY header and a ClientHello.
+const MAX_HELLO: usize = 32 << 10;
 /// Whoever closes first keeps the connection's ports for a minute, in TIME_WAIT. Once half of this host's ports are
 /// taken, each dial searches them all. The gateway closes when it reads the end of TLS, so it gets time to do that.
 const GATEWAY_CLOSES_FIRST: Duration = Duration::from_millis(500);
@@ -42,6 +51,66 @@ pub(super) async fn connect(gateways: &[SocketAddr], header: &[u8]) -> anyhow::R
         }
     }
     Err(failure)
+}
+
+/// Connects to the gateway that takes the caller. `sent` is the header, and the caller's first bytes are kept behind
+/// it until a gateway answers them, so that they can be sent to another.
+pub(super) async fn find_taker(
+    caller: &mut TcpStream,
+    gateways: impl Fn() -> Vec<SocketAddr>,
+    mut sent: Vec<u8>,
+) -> anyhow::Result<TcpStream> {
+    let deadline = Instant::now() + PASSING;
+    let mut gateway = connect(&gateways(), &sent).await?;
+    let mut may_vanish = true;
+    loop {
+        let address = gateway.peer_addr().ok();
+        match first_answer(caller, &mut gateway, &mut sent).await? {
+            Answer::Taken => return Ok(gateway),
+            Answer::PassedOn => {}
+            // A gateway that exits resets the connections that it has not accepted yet.
+            Answer::Closed if std::mem::take(&mut may_vanish) => {}
+            Answer::Closed => return Ok(gateway),
+        }
+        gateway = loop {
+            ensure!(Instant::now() < deadline, "no gateway has taken the node's tunnel over within {PASSING:?}");
+            sleep(NEXT_TRY).await;
+            let mut others = gateways();
+            others.sort_by_key(|other| Some(*other) == address);
+            if let Ok(next) = connect(&others, &sent).await {
+                break next;
+            }
+        };
+    }
+}
+
+enum Answer {
+    /// The gateway has begun to answer, or the caller's bytes can no longer be sent again.
+    Taken,
+    PassedOn,
+    Closed,
+}
+
+async fn first_answer(caller: &mut TcpStream, gateway: &mut TcpStream, sent: &mut Vec<u8>) -> io::Result<Answer> {
+    let mut first = [0];
+    while sent.len() < MAX_HELLO {
+        let before = sent.len();
+        sent.reserve(2048);
+        tokio::select! {
+            peeked = gateway.peek(&mut first) => return Ok(match peeked {
+                Ok(1) if first == [TRY_ANOTHER_GATEWAY] => Answer::PassedOn,
+                Ok(1) => Answer::Taken,
+                _ => Answer::Closed,
+            }),
+            read = caller.read_buf(sent) => if read? == 0 {
+                break;
+            },
+        }
+        if gateway.write_all(&sent[before..]).await.is_err() {
+            return Ok(Answer::Closed);
+        }
+    }
+    Ok(Answer::Taken)
 }
 
 pub(super) fn tune(socket: &TcpStream) {

@@ -11,6 +11,7 @@ use tracing::warn;
 
 use crate::net::is_local_address;
 use crate::wire::proxy::{ProxyHeader, RelayId};
+use crate::wire::proxy::Notice;
 
 /// A kubelet replaces a token minutes before it expires.
 const READ_EVERY: Duration = Duration::from_secs(30);
@@ -54,8 +55,8 @@ impl Introduction {
         }
     }
 
-    pub(super) fn farewell(&self) -> ProxyHeader {
-        ProxyHeader { is_leaving: true, ..self.of_relay() }
+    pub(super) fn notice(&self, notice: Notice) -> ProxyHeader {
+        ProxyHeader { notice: Some(notice), ..self.of_relay() }
     }
 
     fn of_relay(&self) -> ProxyHeader {

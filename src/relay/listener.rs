@@ -19,6 +19,7 @@ use crate::net::{Listener, Places, original_destination};
 use crate::reach::carry_to_gateway;
 use crate::wire::NodeName;
 use crate::wire::proxy::ProxyHeader;
+use crate::wire::proxy::Notice;
 
 /// For each kind of connection. The gateway ends idle and unauthorized ones, which frees their places here.
 const MAX_CONNECTIONS: usize = 16_384;
@@ -46,14 +47,9 @@ impl Forwarder {
         Arc::new(Self { routes, introduction, credentials, to_kubelets, to_other_ports, steered })
     }
 
-    /// Has the gateways end this relay's streams with the reason. If the relay closed them, an exec would exit 0.
-    pub(super) async fn say_farewell(&self) {
-        let tell = async |gateway| {
-            if let Err(error) = async { hop::connect(&[gateway], &self.introduction.farewell().encode()?).await }.await
-            {
-                warn!("{error:#}, so its streams end without a reason");
-            }
-        };
+    /// Tells every gateway that this relay is stopping. One that cannot be reached has none of its streams.
+    pub(super) async fn tell_gateways(&self, notice: Notice) {
+        let tell = async |gateway| hop::connect(&[gateway], &self.introduction.notice(notice).encode()?).await;
         join_all(self.routes.facts().gateways_for(&[], 0).into_iter().map(tell)).await;
     }
 
@@ -73,27 +69,34 @@ impl Forwarder {
         }
     }
 
-    async fn forward(&self, caller: TcpStream, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<()> {
+    async fn forward(&self, mut caller: TcpStream, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<()> {
         let place_in = |places: &Arc<Places<IpAddr>>| {
             places.take(peer.ip()).ok_or_else(|| anyhow!("refused: this address has its share of such connections"))
         };
         hop::tune(&caller);
         let kubelets = self.routes.facts().kubelets_at(destination);
         let header = |destination| self.introduction.of_caller(peer, destination).encode();
-        let (_place, gateways, header) = if !kubelets.is_empty() {
-            let gateways = self.routes.facts().gateways_for(&kubelets, destination.port());
-            (place_in(&self.to_kubelets)?, gateways, header(Some(destination))?)
+        if !kubelets.is_empty() {
+            let _place = place_in(&self.to_kubelets)?;
+            // The Nodes are read again each time, since a gateway passes a connection on when they have changed.
+            let gateways = || {
+                let facts = self.routes.facts();
+                facts.gateways_for(&facts.kubelets_at(destination), destination.port())
+            };
+            let gateway = hop::find_taker(&mut caller, gateways, header(Some(destination))?).await?;
+            hop::copy(caller, gateway).await;
         } else if let Some((entrance, gateways)) = self.routes.steered(destination) {
-            (place_in(&self.steered)?, gateways, if entrance == Entrance::Kubelet { header(None)? } else { Vec::new() })
+            let _place = place_in(&self.steered)?;
+            let header = if entrance == Entrance::Kubelet { header(None)? } else { Vec::new() };
+            hop::copy(caller, hop::connect(&gateways, &header).await?).await;
         } else {
             let reach = self.routes.reach.as_ref().zip(self.credentials.as_ref());
             let (addresses, credentials) =
                 reach.ok_or_else(|| anyhow!("it is no longer an edge node's kubelet port"))?;
             let _place = place_in(&self.to_other_ports)?;
             let dial = |node| self.dial_for_reach(peer, node);
-            return Box::pin(carry_to_gateway(caller, destination, addresses, credentials, dial)).await;
-        };
-        hop::copy(caller, hop::connect(&gateways, &header).await?).await;
+            Box::pin(carry_to_gateway(caller, destination, addresses, credentials, dial)).await?;
+        }
         Ok(())
     }
 

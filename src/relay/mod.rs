@@ -42,11 +42,11 @@ use crate::pki::Store;
 use crate::reach::{ReachAddresses, ReachPolicy};
 use crate::telemetry::Throttle;
 use crate::watches::{FeedObserver, TunnelPorts, feed_all_pods, feed_directory};
+use crate::wire::proxy::Notice;
 
 const PORT_RETRY: Duration = Duration::from_millis(100);
 const OTHER_RELAY: &str = "Stop the other relay";
-const DRAIN: Duration = Duration::from_secs(5);
-/// How long the gateways then get to end the remaining streams with the reason.
+/// After the drain, how long the gateways get to end the remaining streams with the reason.
 const LAST_WORDS: Duration = Duration::from_secs(5);
 
 /// Why the relay stops keeping its rules.
@@ -121,7 +121,7 @@ impl Relay {
 
         if let (Stop::Uninstall, Some(owner)) = (&stop, &owner) {
             fault.send_replace(Some("edgegate has been uninstalled".into()));
-            end_connections(&connections, &forwarder, Duration::ZERO).await;
+            end_connections(&connections, &forwarder, async {}).await;
             self.clean_host(&firewall).await?;
             // A process that exited now would be started again. The gateway may also still be writing keys.
             tokio::select! {
@@ -138,7 +138,13 @@ impl Relay {
                 Err(_) => has_successor = true,
             }
         }
-        end_connections(&connections, &forwarder, DRAIN).await;
+        let drain = async {
+            tokio::select! {
+                () = sleep(self.drain.into()) => {}
+                Some(()) = OptionFuture::from(owner.as_deref().map(Owner::deleted)) => {}
+            }
+        };
+        end_connections(&connections, &forwarder, drain).await;
         match &owner {
             Some(owner) if owner.is_deleted() => self.clean_host(&firewall).await?,
             None if !has_successor => firewall.remove().await.context("cannot remove the rules")?,
@@ -195,10 +201,20 @@ impl Relay {
 }
 
 /// Call it while the rules stand: taking them away breaks the open connections.
-async fn end_connections(connections: &TaskTracker, forwarder: &Forwarder, drain: Duration) {
+async fn end_connections(connections: &TaskTracker, forwarder: &Forwarder, drain: impl Future<Output = ()>) {
     connections.close();
-    if timeout(drain, connections.wait()).await.is_err() {
-        timeout(LAST_WORDS, join(forwarder.say_farewell(), connections.wait())).await.ok();
+    let draining = async {
+        tokio::select! {
+            _ = join(forwarder.tell_gateways(Notice::Draining), std::future::pending::<()>()) => {}
+            () = drain => {}
+        }
+        // The gateways end the remaining streams with the reason. If the relay closed them, an exec would exit 0.
+        timeout(LAST_WORDS, join(forwarder.tell_gateways(Notice::Leaving), std::future::pending::<()>())).await.ok();
+    };
+    tokio::select! {
+        biased;
+        () = connections.wait() => {}
+        () = draining => {}
     }
 }
 

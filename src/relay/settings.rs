@@ -10,9 +10,10 @@ use ipnet::IpNet;
 use super::capture::targets::Policy;
 use super::firewall::Backend;
 use super::steering_watch::SteeringPolicy;
-use crate::config::{RELAY_PORT, TUNNEL_PORT};
+use crate::config::{       RELAY_PORT, TUNNEL_PORT};
 use crate::kube::StreamPorts;
 use crate::reach::ReachPolicy;
+use crate::config::DRAIN;
 
 const SHORTEST_LEASE: Duration = Duration::from_secs(10);
 const LONGEST_LEASE: Duration = Duration::from_hours(24);
@@ -70,6 +71,9 @@ pub(crate) struct Relay {
     /// How long the rules stay in force without a relay, once no gateway answers through them either
     #[arg(long, value_name = "DURATION", value_parser = lease, default_value = "5m")]
     pub(super) lease: Duration,
+    /// How long a relay that is stopping waits for open streams
+    #[arg(long, value_name = "DURATION", default_value_t = DRAIN.into())]
+    pub(super) drain: humantime::Duration,
     /// A token for the audience edgegate-relay, which proves to gateways that a relay is at this address
     #[arg(long, value_name = "FILE")]
     pub(super) token_file: Option<PathBuf>,

@@ -32,6 +32,8 @@ pub(crate) trait TunnelTls: Send + Sync {
 pub(crate) enum Rejection {
     /// KubeEdge's CA signed its certificate, so the refusal is reported on the node that it names.
     OfEdge(String),
+    /// Another machine holds the node's tunnel.
+    Duplicate(String),
     /// Anyone can cause this and choose its words, so it goes only to the log.
     OfStranger(String),
 }

@@ -136,6 +136,7 @@ impl Link {
             return Err(LinkError::Silent(self.liveness.silence));
         }
         state.ping_wanted |= self.liveness.take_due_ping(now);
+        state.awaiting_since = self.liveness.awaiting_since;
         state.mux.expire(now);
         Ok(state.mux.next_deadline().into_iter().fold(self.liveness.next_deadline(), Instant::min))
     }
@@ -196,6 +197,7 @@ impl Link {
             message.encode(&mut self.output, Side::Server);
             self.liveness.sent_message(Instant::now());
         }
+        state.awaiting_since = self.liveness.awaiting_since;
     }
 
     async fn digest_input(&mut self) -> Result<(), LinkError> {
@@ -205,7 +207,9 @@ impl Link {
             match frame {
                 Frame::Data(bytes) => self.take_message(Message::decode(bytes.freeze())?).await?,
                 Frame::Ping(payload) => {
-                    self.pong = Some(payload.to_vec());
+                    // A pong and its acknowledgement are over a third of what an idle edge pays for.
+                    let node = self.session.context.directory.node(self.session.node.as_str());
+                    self.pong = node.is_none_or(|node| !node.ignores_pongs()).then(|| payload.to_vec());
                     self.liveness.heard_ping(Instant::now());
                 }
                 Frame::Pong(_) => {

@@ -17,7 +17,7 @@ pub(super) struct Liveness {
     pub silence: Duration,
     last_heard: Instant,
     /// When the gateway sent the first thing that nothing has followed but the edge's own pings.
-    awaiting_since: Option<Instant>,
+    pub awaiting_since: Option<Instant>,
     last_ping_due: Instant,
     ping_sent: Option<Instant>,
 }

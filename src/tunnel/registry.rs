@@ -16,10 +16,17 @@ use crate::telemetry::{Metrics, rounded, timestamp};
 use crate::wire::NodeName;
 use crate::wire::opening::Intermediary;
 use crate::wire::tunnel::EdgeRequest;
+use std::net::IpAddr;
+use super::redial::Waiting;
+use crate::config::Config;
+use super::Rejection;
+use crate::nodes::Directory;
 
 /// A refused edge redials every 2 s; it is reported this often.
 const REFUSAL_REPEAT: Duration = Duration::from_mins(1);
 const EVENT_BACKLOG: usize = 1024;
+const TWO_MACHINES: &str = "Two machines seem to claim this node, as clones of one disk do. Give one of them another \
+    hostnameOverride, delete its /etc/kubeedge/certs, and join it again";
 
 /// What is known of a node that has no tunnel here.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +35,13 @@ pub(crate) struct Absence {
     pub refused: Option<(SystemTime, Arc<str>)>,
     /// What was lately seen at the tunnel port. It names no node, and may not concern this one.
     pub intermediary: Option<Intermediary>,
+}
+
+impl Absence {
+    /// Says whether the edge has dialled since its tunnel ended, and was refused.
+    pub(super) fn is_refused(&self) -> bool {
+        self.refused.as_ref().map(|(when, _)| when) > self.lost.as_ref().map(|(when, _)| when)
+    }
 }
 
 impl fmt::Display for Absence {
@@ -61,6 +75,8 @@ pub(crate) enum TunnelChange {
     Connected,
     Lost(Arc<str>),
     Refused(Arc<str>),
+    /// A second machine claims the node.
+    Contested(Arc<str>),
 }
 
 #[derive(Default)]
@@ -75,18 +91,20 @@ pub(crate) struct Registry {
     events: broadcast::Sender<TunnelEvent>,
     changes: Changes<NodeName>,
     intermediary: Mutex<Option<(Instant, Intermediary)>>,
+    pub(super) waiting: Waiting,
     metrics: Arc<Metrics>,
 }
 
 impl Registry {
     /// Makes a registry with no tunnel.
-    pub(crate) fn new(metrics: Arc<Metrics>) -> Arc<Self> {
+    pub(crate) fn new(config: &Config, directory: Arc<Directory>, metrics: Arc<Metrics>) -> Arc<Self> {
         let events = broadcast::Sender::new(EVENT_BACKLOG);
         Arc::new(Self {
             entries: DashMap::new(),
             events,
             changes: Changes::default(),
             intermediary: Mutex::default(),
+            waiting: Waiting::new(config, directory),
             metrics,
         })
     }
@@ -133,7 +151,7 @@ impl Registry {
     }
 
     /// Makes `new` the node's session, unless the present one may keep it.
-    pub(super) async fn install(&self, new: &Arc<Session>) -> Result<(), String> {
+    pub(super) async fn install(&self, new: &Arc<Session>) -> Result<(), Rejection> {
         let old = self.session(&new.node).ok();
         if let Some(old) = &old {
             contest(old, new).await?;
@@ -166,8 +184,24 @@ impl Registry {
         self.announce(&session.node, TunnelChange::Lost(reason));
     }
 
-    pub(super) fn record_refusal(&self, node: &NodeName, peer: std::net::IpAddr, reason: &str) {
-        let reason: Arc<str> = format!("a tunnel from {peer} was refused: {reason}").into();
+    pub(super) fn record_refusal(&self, node: &NodeName, peer: IpAddr, reason: &str, change: fn(Arc<str>) -> TunnelChange) {
+        self.record_fault(node, &format!("a tunnel from {peer} was refused: {reason}"), change);
+    }
+
+    /// Reports that another gateway has a tunnel for the node too, while the one here answers.
+    pub(crate) fn record_rival(&self, node: &NodeName, gateway: IpAddr) {
+        let reason = format!("the gateway at {gateway} has a tunnel for this node too. {TWO_MACHINES}");
+        self.record_fault(node, &reason, TunnelChange::Contested);
+    }
+
+    /// Returns why another claim to a node that has a tunnel was refused, if that was lately.
+    pub(crate) fn recent_refusal(&self, node: &NodeName) -> Option<Arc<str>> {
+        let (when, reason) = self.entries.get(node)?.absence.refused.clone()?;
+        when.elapsed().is_ok_and(|age| age < REFUSAL_REPEAT * 2).then_some(reason)
+    }
+
+    fn record_fault(&self, node: &NodeName, reason: &str, change: fn(Arc<str>) -> TunnelChange) {
+        let reason: Arc<str> = reason.into();
         let mut entry = self.entries.entry(node.clone()).or_default();
         let repeats = entry.absence.refused.as_ref().is_some_and(|(when, last)| {
             when.elapsed().is_ok_and(|age| age < if *last == reason { REFUSAL_REPEAT } else { Duration::from_secs(1) })
@@ -178,7 +212,7 @@ impl Registry {
         entry.absence.refused = Some((SystemTime::now(), reason.clone()));
         drop(entry);
         warn!(%node, "{reason}");
-        self.announce(node, TunnelChange::Refused(reason));
+        self.announce(node, change(reason));
     }
 
     /// Ends the tunnel, or else forgets the history, of a node that is no longer served.
@@ -193,30 +227,32 @@ impl Registry {
         let event = match change {
             TunnelChange::Connected => "connected",
             TunnelChange::Lost(_) => "lost",
-            TunnelChange::Refused(_) => "refused",
+            TunnelChange::Refused(_) | TunnelChange::Contested(_) => "refused",
         };
         self.metrics.tunnel_events.get_or_create(&[("event", event)]).inc();
         self.changes.announce(node);
+        self.waiting.wake(node);
         self.events.send((node.clone(), change)).ok();
     }
 }
 
-/// cloudcore will sign one edge a certificate in another's name, and cloned disks share a key.
-/// So a session that answers gives way only to its own machine.
-async fn contest(old: &Session, new: &Session) -> Result<(), String> {
+/// cloudcore will sign one edge a certificate in another's name, and clones share a key and often an address.
+/// So a session that answers stays.
+async fn contest(old: &Session, new: &Session) -> Result<(), Rejection> {
+    let looks_the_same = old.credential == new.credential && old.peer.ip() == new.peer.ip();
+    // A tunnel that is not being read cannot answer, and must not keep its own edge out.
+    let cannot_be_asked = old.state.lock().pushing_back;
     match (old.credential.shared, new.credential.shared) {
-        (false, true) => {
-            Err(format!("it has a shared identity, and {} holds the tunnel with this node's own", old.peer))
-        }
-        _ if old.credential == new.credential && old.peer.ip() == new.peer.ip() => Ok(()),
+        (false, true) => Err(Rejection::OfEdge(format!(
+            "it has a shared identity, and {} holds the tunnel with this node's own",
+            old.peer
+        ))),
+        _ if looks_the_same && cannot_be_asked => Ok(()),
         _ if old.answers().await => Err(duplicate(old)),
         _ => Ok(()),
     }
 }
 
-fn duplicate(holder: &Session) -> String {
-    format!(
-        "{} holds this node's tunnel and still answers. If two machines share a hostname, give one another hostnameOverride",
-        holder.peer
-    )
+fn duplicate(holder: &Session) -> Rejection {
+    Rejection::Duplicate(format!("{} holds this node's tunnel and still answers. {TWO_MACHINES}", holder.peer))
 }

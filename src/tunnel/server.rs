@@ -28,6 +28,7 @@ use crate::telemetry::{Throttle, warn_throttled};
 use crate::wire::opening::{FIRST_BYTES, Intermediary};
 use crate::wire::tunnel::{CONNECT_PATH, NAME_HEADER, PROBE_NAME};
 use crate::wire::{NodeName, websocket};
+use super::TunnelChange;
 
 const MAX_HEAD: usize = 8 << 10;
 /// An edge that is joining can dial before its Node reaches the directory.
@@ -108,9 +109,9 @@ impl TunnelServer {
         self.registry.sessions().iter().for_each(|session| drop(session.end(SHUTTING_DOWN)));
     }
 
-    /// Ends the tunnels that are idle. A tunnel counts as idle when its only streams would never end by themselves.
+    /// Ends the tunnels that are idle.
     pub(crate) fn end_idle_tunnels(&self, reason: &str) {
-        for session in self.registry.sessions().iter().filter(|session| !session.has_finite_streams()) {
+        for session in self.registry.sessions().iter().filter(|session| session.is_idle()) {
             session.end(reason);
         }
     }
@@ -140,7 +141,7 @@ impl TunnelServer {
         let installed = match session {
             Ok(session) => {
                 slot.admitted();
-                self.registry.install(&session).await.map(|()| session).map_err(Rejection::OfEdge)
+                self.registry.install(&session).await.map(|()| session)
             }
             Err(rejection) => Err(rejection),
         };
@@ -242,8 +243,9 @@ impl TunnelServer {
     fn report_refusal(&self, node: &NodeName, peer: SocketAddr, rejection: &Rejection) {
         match rejection {
             Rejection::OfEdge(reason) if self.directory.node(node.as_str()).is_some() => {
-                self.registry.record_refusal(node, peer.ip(), reason);
+                self.registry.record_refusal(node, peer.ip(), reason, TunnelChange::Refused);
             }
+            Rejection::Duplicate(reason) => self.registry.record_refusal(node, peer.ip(), reason, TunnelChange::Contested),
             Rejection::OfEdge(reason) if self.warnings.allow() => {
                 warn!(%node, "a tunnel from {} was refused: {reason}", peer.ip());
             }

@@ -20,11 +20,15 @@ use crate::config::{Limits, Size};
 use crate::telemetry::Metrics;
 use crate::wire::NodeName;
 use crate::wire::tunnel::EdgeRequest;
+use crate::nodes::Directory;
+use std::collections::BTreeMap;
 
 pub(crate) const SHUTTING_DOWN: &str = "the gateway is shutting down";
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// Several round trips on a satellite link.
 const PROBE_WAIT: Duration = Duration::from_secs(3);
+/// What an edge may take for an answer, besides the round trip.
+const OVERDUE: Duration = Duration::from_millis(50);
 
 /// Why a stream cannot be opened.
 #[derive(Debug, thiserror::Error)]
@@ -60,6 +64,7 @@ pub(crate) enum Span {
 /// What every session shares.
 pub(crate) struct Context {
     pub limits: Limits,
+    pub directory: Arc<Directory>,
     pub spool: Arc<SpoolSpace>,
     pub metrics: Arc<Metrics>,
     /// Set when the drain's time is up. Backlogs are then dropped, so that callers hear of the cut before we
@@ -85,11 +90,26 @@ pub(crate) struct Session {
 #[derive(Default)]
 pub(super) struct State {
     pub mux: Mux<(Arc<Inbox>, Share), Arc<StreamPlace>>,
-    finite_streams: usize,
+    /// When each was opened, by its id.
+    finite_streams: BTreeMap<u64, Instant>,
+    visits: usize,
+    /// The tunnel is about to be handed over, so new connections for it wait.
+    pub is_leaving: bool,
+    /// When the gateway sent the first thing that the edge has not answered.
+    pub awaiting_since: Option<Instant>,
     pub ping_wanted: bool,
     pub pushing_back: bool,
     pub round_trip: Option<Duration>,
     pub ended: Option<Arc<str>>,
+}
+
+/// A request that is on its way to a tunnel, and has no stream yet.
+pub(crate) struct Visit(Arc<Session>);
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.0.state.lock().visits -= 1;
+    }
 }
 
 impl Session {
@@ -133,7 +153,9 @@ impl Session {
                 return Err(OpenError::TooLong(limits.request_head_size));
             }
             let place = Arc::new(self.quota.take(share.clone()));
-            state.finite_streams += usize::from(purpose.span == Span::Finite);
+            if purpose.span == Span::Finite {
+ state.finite_streams.insert(state.mux.next_id(), Instant::now());
+}
             Ok((state.mux.open(payload, (inbox.clone(), share), place.clone()), place))
         })?;
         Ok(Stream::new(permit.clone(), self.clone(), id, inbox, purpose.clone(), place))
@@ -159,8 +181,13 @@ impl Session {
         }
     }
 
-    pub(super) fn note_caller_left(&self, purpose: &Purpose) {
-        self.state.lock().finite_streams -= usize::from(purpose.span == Span::Finite);
+    pub(super) fn note_caller_left(&self, id: u64) {
+        let streams = &mut self.state.lock().finite_streams;
+        streams.remove(&id);
+        if streams.is_empty() {
+ // An empty map keeps its root, and most tunnels are idle.
+ *streams = BTreeMap::new();
+}
     }
 
     pub(super) fn send(&self, id: u64, data: Bytes) {
@@ -200,8 +227,36 @@ impl Session {
         self.quota.held(|_| true)
     }
 
-    pub(super) fn has_finite_streams(&self) -> bool {
-        self.state.lock().finite_streams > 0
+    /// Says whether no request is on its way, and the only streams would never end by themselves.
+    pub(super) fn is_idle(&self) -> bool {
+        let state = self.state.lock();
+        state.finite_streams.is_empty() && state.visits == 0
+    }
+
+    pub(super) fn has_finite_stream_older_than(&self, age: Duration) -> bool {
+        self.state.lock().finite_streams.values().next().is_some_and(|opened| opened.elapsed() >= age)
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.state.lock().ended.is_some()
+    }
+
+    /// Says whether an answer is overdue, as it is when the link has broken without a word.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        let state = self.state.lock();
+        let usual = state.round_trip.unwrap_or_default() * 2 + OVERDUE;
+        state.awaiting_since.is_some_and(|since| since.elapsed() > usual)
+    }
+
+    /// Announces a request, so that a drain keeps the tunnel for it.
+    pub(crate) fn visit(self: &Arc<Self>) -> Visit {
+        self.state.lock().visits += 1;
+        Visit(self.clone())
+    }
+
+    /// Announces a new connection's first request, unless the tunnel is about to be handed over.
+    pub(super) fn admit_visit(self: &Arc<Self>) -> Option<Visit> {
+        Some(self.visit()).filter(|_| !self.state.lock().is_leaving)
     }
 
     /// Returns how long the edge last took to answer.

@@ -110,7 +110,7 @@ async fn cut_when_revoked(permit: Permit, session: Arc<Session>, id: u64, inbox:
 impl Drop for Stream {
     fn drop(&mut self) {
         self.session.abandon(self.id);
-        self.session.note_caller_left(&self.purpose);
+        self.session.note_caller_left(self.id);
         self.inbox.discard(Ok(()));
     }
 }

@@ -20,6 +20,19 @@ const RELAY_ID: u8 = 0xE0;
 const TOKEN: u8 = 0xE1;
 const FROM_OWN_HOST: u8 = 0xE2;
 const LEAVING: u8 = 0xE3;
+const DRAINING: u8 = 0xE4;
+
+/// What a gateway sends a relay in place of its first byte of TLS, which is never zero.
+pub(crate) const TRY_ANOTHER_GATEWAY: u8 = 0;
+
+/// What a relay that is stopping tells the gateways, in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Notice {
+    /// Its connections should close after their open requests.
+    Draining,
+    /// It is about to close them itself.
+    Leaving,
+}
 
 /// Tells one run of a relay from the next on the same host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,8 +49,7 @@ pub struct ProxyHeader {
     pub token: Option<String>,
     /// The caller is the relay, or a process on its host, whichever of the host's addresses it used.
     pub is_from_own_host: bool,
-    /// The relay is about to close its connections.
-    pub is_leaving: bool,
+    pub notice: Option<Notice>,
 }
 
 impl ProxyHeader {
@@ -70,7 +82,7 @@ impl ProxyHeader {
             relay: value(RELAY_ID).and_then(|id| Some(RelayId(u64::from_be_bytes(id[..].try_into().ok()?)))),
             token: text(TOKEN),
             is_from_own_host: value(FROM_OWN_HOST).is_some(),
-            is_leaving: value(LEAVING).is_some(),
+            notice: value(LEAVING).map(|_| Notice::Leaving).or(value(DRAINING).map(|_| Notice::Draining)),
         })
     }
 
@@ -86,7 +98,7 @@ impl ProxyHeader {
             (RELAY_ID, id.as_ref().map(|id| &id[..])),
             (TOKEN, self.token.as_ref().map(String::as_bytes)),
             (FROM_OWN_HOST, self.is_from_own_host.then_some(&[])),
-            (LEAVING, self.is_leaving.then_some(&[])),
+            (if self.notice == Some(Notice::Leaving) { LEAVING } else { DRAINING }, self.notice.and(Some(&[]))),
         ];
         let builder = v2::Builder::with_addresses(v2::Version::Two | command, v2::Protocol::Stream, addresses);
         let mut present = fields.into_iter().filter_map(|(kind, value)| Some((kind, value?)));
@@ -114,7 +126,7 @@ mod tests {
                 relay: Some(RelayId(7)),
                 token: Some("token".into()),
                 is_from_own_host: true,
-                is_leaving: true,
+                notice: Some(Notice::Leaving),
             };
             for header in [ProxyHeader { addresses, ..ProxyHeader::default() }, full] {
                 let bytes = header.encode().unwrap();

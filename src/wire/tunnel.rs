@@ -88,7 +88,7 @@ fn put_uvarint(out: &mut impl BufMut, mut value: u64) {
 }
 
 /// The request that the edge writes to edged, or to another port of its node. It has no body.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct EdgeRequest {
     pub method: &'static str,
     /// The edge would dial any address, so this must never come from a caller.
@@ -99,7 +99,7 @@ pub struct EdgeRequest {
 }
 
 /// How the edge is to write a request's path.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum EdgePath {
     /// The edge does the percent-encoding.
     Plain(String),

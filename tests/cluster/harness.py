@@ -145,3 +145,18 @@ def panics(service: str) -> list[str]:
     runs = [LAB / f"{service}.{suffix}" for suffix in ("earlier", "log")]
     text = "".join(run.read_text(errors="replace") for run in runs)
     return re.findall(r"(?m)^(?:(?:Error: )?panic|fatal error|.*panicked at).*", text)
+
+
+@contextmanager
+def steady_load(environment: str = "") -> Iterator[list[str]]:
+    """Reads logs and runs execs, ten a second each. The list then has a line for each failure."""
+    failures: list[str] = []
+    sh(f"start cp load env {environment} $CLIENTS/go.test -test.run TestSteadyLoad")
+    logged("cp/load", "ok exec")
+    yield failures
+    sh("sleep 1; stop cp load")
+    lines = (LAB / "cp/load.log").read_text().splitlines()
+    failures += [line for line in lines if line.startswith("failed")]
+    times = [int(line.split()[-1]) for line in lines if line.startswith("ok ")]
+    print(f"{len(times)} requests worked, the slowest in {max(times)} ms", *failures, sep="\n")
+    assert "PASS" in lines

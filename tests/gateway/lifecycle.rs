@@ -1,13 +1,13 @@
 //! Stopping, restarting and running short.
 
-use edgegate::internals::{Protocol, ProxyHeader, Received, RelayId};
+use edgegate::internals::{Protocol, Notice, ProxyHeader, Received, RelayId};
 use futures::future::join_all;
 use rustix::process::Signal;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use crate::fixture::{A, Fleet, LOGS, PROTOCOLS, assert_contains, setup};
+use crate::fixture::{A, B, Fleet, LOGS, PROTOCOLS, assert_contains, setup};
 use crate::support::http2::{Http2, read_to_end};
 use crate::support::{Gateway, eventually, plain_get};
 
@@ -61,6 +61,39 @@ async fn the_cut_does_not_wait_behind_a_slow_readers_backlog() {
 }
 
 #[tokio::test]
+async fn a_relay_that_drains_loses_its_pooled_connections_and_no_request() {
+    let fleet = Fleet::with(json!({ "limits": { "idle": "1h" } })).await;
+    let relay = ProxyHeader { relay: Some(RelayId(1)), is_from_own_host: true, ..ProxyHeader::default() };
+    let caller = fleet.caller().behind(&relay).unwrap();
+    let pooled = Http2::connect(&caller, "edge-a").await.unwrap();
+    pooled.get(LOGS, &[]).await.unwrap();
+    let unused = caller.connect(A).await.unwrap();
+
+    let notice = ProxyHeader { notice: Some(Notice::Draining), ..relay }.encode().unwrap();
+    TcpStream::connect(fleet.kubelet).await.unwrap().write_all(&notice).await.unwrap();
+    eventually("the idle connection to end", async || pooled.connection.is_finished().then_some(())).await;
+    let exec = unused.exec(Protocol::Spdy, "web", &["echo", "hi"]).await.unwrap();
+    assert_eq!(exec.finish().await.unwrap().exit, Ok(0));
+}
+
+#[tokio::test]
+async fn a_drain_keeps_a_tunnel_for_a_new_connection_and_passes_on_those_for_a_node_that_has_left() {
+    let fleet = Fleet::with(json!({ "limits": { "drain": "1h" } })).await;
+    let _idle = fleet.gateway.edge("edge-b").await;
+    let captured = |node: &str| {
+        let relay = ProxyHeader { relay: Some(RelayId(1)), is_from_own_host: true, ..ProxyHeader::default() };
+        fleet.caller().behind(&ProxyHeader { node: node.parse().ok(), ..relay }).unwrap()
+    };
+    let unused = captured("edge-a").connect(A).await.unwrap();
+    fleet.signal(Signal::TERM);
+    fleet.logs(&["tunnel lost", "edge-b"]).await;
+    let passed_on = captured("edge-b").handshake(B).await.unwrap_err();
+    assert_contains(&passed_on.to_string(), &["InvalidContentType"]);
+    let exec = unused.exec(Protocol::Spdy, "web", &["echo", "hi"]).await.unwrap();
+    assert_eq!(exec.finish().await.unwrap().exit, Ok(0));
+}
+
+#[tokio::test]
 async fn a_relay_that_stops_has_its_own_streams_cut_with_the_reason() {
     let fleet = Fleet::new().await;
     let of_relay = |id| ProxyHeader { relay: Some(RelayId(id)), is_from_own_host: true, ..ProxyHeader::default() };
@@ -72,7 +105,7 @@ async fn a_relay_that_stops_has_its_own_streams_cut_with_the_reason() {
     let pooled = Http2::connect(&through(1), "edge-a").await.unwrap();
     let followed = pooled.send(&format!("{LOGS}?follow=true&timestamps=true"), &[]).await.unwrap();
 
-    let farewell = ProxyHeader { is_leaving: true, ..of_relay(1) }.encode().unwrap();
+    let farewell = ProxyHeader { notice: Some(Notice::Leaving), ..of_relay(1) }.encode().unwrap();
     TcpStream::connect(fleet.kubelet).await.unwrap().write_all(&farewell).await.unwrap();
     for shell in shells {
         assert_contains(&shell.finish().await.unwrap().exit.unwrap_err(), &["the relay that carries it is stopping"]);

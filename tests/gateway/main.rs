@@ -18,6 +18,7 @@ mod names;
 mod outsiders;
 mod pki;
 mod reach;
+mod redials;
 mod replay;
 mod rotation;
 mod streams;

@@ -101,7 +101,7 @@ async fn a_shared_identity_is_admitted_on_request_and_neither_kind_displaces_the
 async fn of_two_machines_with_one_hostname_the_live_one_stays() {
     let fleet = Fleet::new().await;
     assert!(fleet.setup.dialler(fleet.tunnel, "edge-a").unwrap().dial().await.is_err());
-    fleet.logs(&["a tunnel from 127.0.0.1 was refused: 127.0.0.1:", "still answers", "share a hostname"]).await;
+    fleet.logs(&["a tunnel from 127.0.0.1 was refused: 127.0.0.1:", "still answers", "Two machines"]).await;
     fleet.assert_exec_works().await;
 }
 

@@ -1,6 +1,7 @@
 //! The real binary in a process of its own. The tests and the load driver share this.
 
 pub(crate) mod api_server;
+pub(crate) mod cable;
 pub(crate) mod http2;
 pub(crate) mod kubelet;
 pub(crate) mod rude_http2;
@@ -57,6 +58,10 @@ impl Gateway {
     /// `shell` runs first in the same process, to set its limits.
     pub(crate) async fn start_after(mut setup: Setup, shell: &str) -> Self {
         setup.settings["log"]["format"] = "json".into();
+        // Most scenarios want an absent node's error, and not the wait before it.
+        if setup.settings["limits"]["redialWait"].is_null() {
+            setup.settings["limits"]["redialWait"] = "100ms".into();
+        }
         let log = setup.path("gateway.log");
         let mut process = Process(
             Command::new("sh")

@@ -118,6 +118,10 @@ cluster:
   {{- end }}
 kube-system:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [get]}
+{{- if ne .Release.Namespace "default" }}
+default:
+  - {apiGroups: [""], resources: [events], verbs: [list]}
+{{- end }}
 {{ quote .Release.Namespace }}:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore, tunnelport], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list]}

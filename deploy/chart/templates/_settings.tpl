@@ -43,6 +43,17 @@
 {{- get $listen (last .) | toString | regexFind "[0-9]+$" -}}
 {{- end }}
 
+{{/* settings.limits.drain in whole seconds, rounded up. */}}
+{{- define "edgegate.drainSeconds" -}}
+{{- $drain := ((include "edgegate.settings" . | fromJson).limits | default dict).drain | default "25s" -}}
+{{- $seconds := 0.0 -}}
+{{- range regexFindAll "[0-9.]+ *[a-z]+" (toString $drain | lower) -1 -}}
+  {{- $unit := regexFind "ms|milli|[a-z]" . -}}
+  {{- $seconds = addf $seconds (mulf (regexFind "[0-9.]+" .) (get (dict "s" 1 "m" 60 "h" 3600 "d" 86400) $unit | default 0.001)) -}}
+{{- end -}}
+{{- ceil $seconds | int -}}
+{{- end }}
+
 {{/* The relay and the approver keep to the gateway's ranges. */}}
 {{- define "edgegate.directoryArgs" -}}
 {{- $ranges := (include "edgegate.settings" . | fromJson).certificates.addressRanges | default list -}}

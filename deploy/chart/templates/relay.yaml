@@ -33,8 +33,8 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: edgegate-host-relay
-      # It stops within 10 s.
-      terminationGracePeriodSeconds: 15
+      # It stops within 5 s after the drain.
+      terminationGracePeriodSeconds: {{ add (include "edgegate.drainSeconds" .) 10 }}
       {{- with .Values.relay.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}
@@ -56,6 +56,7 @@ spec:
             - relay
             - --hand-over
             - --daemon-set=edgegate-host-relay
+            - --drain={{ include "edgegate.drainSeconds" . }}s
             - --steer
             - --node-name=$(NODE_NAME)
             {{- range $key, $value := include "edgegate.cloudcoreLabels" . | fromJson }}

@@ -87,6 +87,13 @@ pub(super) fn no_tunnel(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> 
     Some(Finding::broken(cause, detail, format!("{fix}.")))
 }
 
+pub(super) fn two_machines(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    let fix = "Give one of them another hostnameOverride, delete its /etc/kubeedge/certs, and join it again. This finding \
+               ends within seven minutes after that.";
+    let seen = facts.second_machine.as_ref()?.split(". ").next()?;
+    Some(Finding::broken("two-machines", format!("two machines claim this node: {seen}"), fix))
+}
+
 pub(super) fn holds_tunnel(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
     passed(facts, Symptom::NoTunnel, "the gateway holds the node's tunnel")
 }

@@ -64,7 +64,7 @@ const PATH: &[(&str, &[NodeCause])] = &[
     ),
     ("verification", &[certificate::verification_off]),
     ("client", &[gateway::client_rejected, gateway::client_forbidden, gateway::client_accepted]),
-    ("tunnel", &[gateway::limit_reached, gateway::no_tunnel, gateway::holds_tunnel]),
+    ("tunnel", &[gateway::limit_reached, gateway::no_tunnel, gateway::two_machines, gateway::holds_tunnel]),
     ("edged", &[gateway::edged_failed, gateway::edged_answers]),
 ];
 

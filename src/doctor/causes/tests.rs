@@ -129,6 +129,7 @@ const ROWS: &[Row] = &[
     ("tunnel: expired-identity!", |_, n| no_tunnel(n, "it was refused: it has expired")),
     ("tunnel: clock-skew!", |_, n| no_tunnel(n, "it was refused: it is not valid yet")),
     ("tunnel: tunnel-refused!", |_, n| no_tunnel(n, "it was refused")),
+    ("tunnel: two-machines!", |_, n| n.second_machine = Some("a tunnel from 192.0.2.1 was refused".into())),
     ("edged: edged-failed!", |_, n| n.symptom = Symptom::EdgedFailed),
 ];
 
@@ -199,6 +200,7 @@ fn healthy_node() -> NodeFacts {
         clock_ahead: None,
         address: EDGE.parse().ok(),
         https_proxy: None,
+        second_machine: None,
         symptom: Symptom::Healthy,
         answer: String::new(),
         gateway: Some(("10.0.0.3:10003".parse().unwrap(), edgegate(EDGE, SystemTime::now() + HOUR))),

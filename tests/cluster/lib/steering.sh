@@ -101,7 +101,7 @@ steering_up() {
 
 # Removes the rules, routes and addresses. The hosts, services and objects are left.
 steering_down() {
-  local program
+  local program link
   stop cloud relay KILL
   on cloud nft flush ruleset
   for program in ip{,6}tables-legacy; do on cloud sh -c "for table in filter nat mangle raw; do $program -t \$table -F; $program -t \$table -X; done"; done
@@ -109,4 +109,6 @@ steering_down() {
   on cloud ip addr flush dev lo scope global
   on cp sh -ec "for range in 10.78.0.0/24 10.80.3.0/24 10.81.0.1 fd80::/64; do ip route del \$range; done"
   stop gateway gateway KILL
+  # The kernel takes its time to remove a namespace's links.
+  for link in pod2 pod5; do ip -n egt-cloud link del $link; done
 }

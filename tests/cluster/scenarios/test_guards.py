@@ -35,7 +35,7 @@ def test_port_forward_needs_the_relay_and_reach_needs_ranges():
 
 
 def test_an_exec_fails_with_the_reason_when_its_relay_stops():
-    sh("relay")
+    sh("relay --drain 1s")
     for each in ("websocket", "spdy"):
         sh(f"""protocol {each} start cp {each} bash -c 'kubectl exec web -- sleep 60; echo "status $?"'""")
     prints("^2$", "metric streams", wait=10)

@@ -52,7 +52,8 @@ def test_what_is_missing_is_named():
 
 
 @pytest.mark.parametrize("backend", ["nftables", "iptables", "iptables-legacy"])
-def test_the_rules(backend):
+def test_the_rules(backend, undo):
+    undo("ip -n egt-cp link del pod0")
     # A pod on the API server's host, behind an interface with no address of its own.
     sh("""host pod 40; ip -n egt-pod link del eth0; ip -n egt-cp link add pod0 type veth peer name eth0 netns egt-pod
       on cp sh -c 'ip link set pod0 up; ip route add 10.80.0.2 dev pod0; sysctl -qw net.ipv4.ip_forward=1'

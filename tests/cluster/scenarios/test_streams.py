@@ -4,7 +4,7 @@ import time
 
 from harness import fails_with, logged, panics, prints, real, sh, works
 
-ALONE = r"CN=system:node:edge-a,O=system:nodes.*Name:\s+IP Address:192.168.1.100, DNS:edge-a$"
+ALONE = r"CN=system:node:edge-a,O=system:nodes.*Name:\s+DNS:edge-a, IP Address:192.168.1.100$"
 NODE = "192.168.1.100:10351"
 
 
@@ -71,7 +71,7 @@ def test_addresses_that_others_hold_are_never_minted():
       bare_node cloud-1 '{}' 10.77.0.50
       bare_edge greedy 10.77.0.2 10.78.0.54 10.77.0.50 192.168.9.9""")
     shown = "certificate_at cp 10.77.0.3:10003 -servername greedy"
-    prints(r"Name:\s+IP Address:192.168.9.9, DNS:greedy$", shown, wait=5)
+    prints(r"Name:\s+DNS:greedy, IP Address:192.168.9.9$", shown, wait=5)
     logged("cloud/gateway", "10.77.0.2 is never minted for this node: it belongs to the API server")
     prints("AddressLeftOut.*belongs to the Service default/db", "k describe node greedy", wait=10)
     sh("k delete node greedy")

@@ -8,6 +8,7 @@ pub(crate) mod ports;
 
 use std::fmt::Write as _;
 use std::io;
+use std::time::{Duration, UNIX_EPOCH};
 
 use edgegate::internals::{Request, runtime};
 use flate2::Compression;
@@ -66,8 +67,18 @@ async fn logs(node: &str, pod: &str, request: &Request, socket: DuplexStream) ->
     let count = pod.strip_prefix("seq-").and_then(|count| count.parse::<u64>().ok());
     let tail = request.parameters("tailLines").find_map(|lines| lines.parse().ok()).unwrap_or(u64::MAX);
     let mut bytes_left = request.parameters("limitBytes").find_map(|bytes| bytes.parse().ok()).unwrap_or(usize::MAX);
+    let since = request.parameters("sinceTime").find_map(|time| humantime::parse_rfc3339(time).ok());
     for number in count.unwrap_or(1).saturating_sub(tail) + 1..=count.unwrap_or(1) {
         let mut line = if count.is_some() { format!("{number}\n") } else { format!("hello from {node}\n") };
+        // Two lines share each time, and a container that has restarted has only later ones.
+        let restart = if pod == "restarting" && since.is_some() { 60_000 } else { 0 };
+        let time = UNIX_EPOCH + Duration::from_millis(1_800_000_000_000 + number / 2 * 100 + restart);
+        if since.is_some_and(|since| time < since) {
+            continue;
+        }
+        if request.flag("timestamps") {
+            line = format!("{} {line}", humantime::format_rfc3339_nanos(time));
+        }
         line.truncate(bytes_left);
         if line.is_empty() {
             break;

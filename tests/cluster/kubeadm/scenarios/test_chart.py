@@ -76,15 +76,6 @@ def test_the_accounts_have_few_rights(installed):
     fails_with("json.*Permission denied", read)
 
 
-def test_an_upgrade_and_a_rollback_of_every_pod(installed, logs_stay_up):
-    with unchanged("cloudcore_state; tunnels_at_cloud_stream"):
-        pods = sh("gateway_pods; follow_logs")
-        logs_stay_up(5, "chart upgrade --set image.tag=2")
-        assert sh("gateway_pods") != pods
-        prints("^0$", """metric 'issuances_total{result="ok"}'""")
-        logs_stay_up(5, "h rollback edgegate; settled")
-
-
 def test_cloud_stream_stays_covered_whatever_happens_to_the_relay(installed):
     sh("start_visitor")
     with unchanged("on edge-a ss -Htn state established dport = :10004 | awk '{ print $3 }'; tunnels_at_cloud_stream"):

@@ -11,7 +11,7 @@ DIRECT = "on cloud curl -sS --max-time 8 -w ' status %{http_code}'"
 PROXIED = "k get --raw /api/v1"
 CAPTURED = "on cloud nft list set inet edgegate edges4"
 ONLY_THE_KUBELET = "elements = . 192.168.1.100 . 10350 }"
-UPGRADE = "chart upgrade -f $LAB/reach.yaml"
+UPGRADE = "chart upgrade -f $LAB/reach.yaml --set settings.limits.drain=4s"
 LABELS = {"edgegate/reach": "true"}
 
 
@@ -92,8 +92,8 @@ def test_a_closed_port_and_a_stopping_relay_fail_visibly(app):
     closed = labelled_pod("closed", "10.79.0.51", '.spec.containers[0].command[2] = "cat"')
     prints("the port is closed.* status 502", f"{DIRECT} http://{closed}:8080/", wait=10)
     prints("reset by peer", f"{DIRECT} https://{closed}:8080/", status=35)
-    sh(f"start cloud caller bash -c 'exec 3<>/dev/tcp/{app}/8081; echo open >&3; cat <&3'")
-    logged("cloud/caller", "open")
+    sh(f"start cloud caller bash -c 'exec 3<>/dev/tcp/{app}/8081; cat <&3'")
+    prints("^1$", "metric streams", wait=10)
     sh("cloud rollout restart daemonset/edgegate-host-relay; settled")
     logged("cloud/caller", "reset by peer")
 

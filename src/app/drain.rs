@@ -1,0 +1,90 @@
+//! Stopping in order: wait for the next gateway, hand the tunnels over, and cut what is left with the reason.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Service;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tracing::info;
+
+use super::parts::Parts;
+use crate::net::is_local_address;
+use crate::tunnel::{Phase, TunnelServer};
+use crate::watches::{FeedObserver, GatewayPod};
+
+/// The last part of the drain is kept for telling the remaining callers that their streams were cut.
+const LAST_WORDS: Duration = Duration::from_secs(3);
+/// However long the drain is, a Deployment that is scaled to zero should not wait longer than this.
+const SUCCESSOR_WAIT: Duration = Duration::from_mins(1);
+/// After an uninstall, edges have to get back to cloudStream.
+const WITHOUT_SERVICE: Duration = Duration::from_secs(5);
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+/// The pods behind the gateways' Service, this one included. There are none without the chart.
+#[derive(Default)]
+pub(super) struct Peers(watch::Sender<Vec<GatewayPod>>);
+
+impl FeedObserver for Peers {
+    fn service(&self, _: &str, _: &Service) {}
+
+    fn gateways(&self, pods: &[GatewayPod]) {
+        self.0.send_if_modified(|known| std::mem::replace(known, pods.to_vec()) != pods);
+    }
+}
+
+impl Peers {
+    /// Waits until another gateway takes tunnels, and says whether one does.
+    async fn successor(&self) -> bool {
+        let is_successor = |pod: &GatewayPod| pod.is_ready && !is_local_address(pod.ip);
+        let mut pods = self.0.subscribe();
+        let known = timeout(SUCCESSOR_WAIT, pods.wait_for(|pods| pods.is_empty() || pods.iter().any(is_successor)));
+        matches!(known.await, Ok(Ok(pods)) if !pods.is_empty())
+    }
+
+    async fn gone(&self) {
+        self.0.subscribe().wait_for(Vec::is_empty).await.ok();
+    }
+}
+
+/// Drains a gateway that takes no new tunnels. `serving` is its kubelet port, which stays open while a tunnel does.
+pub(super) async fn drain(parts: &Parts, edges: &Arc<TunnelServer>, serving: &mut JoinSet<()>) {
+    let Parts { config, tunnels, tasks, peers, draining, metrics, .. } = parts;
+    let drain = config.limits.drain;
+    info!("draining {} streams, for at most {drain:?}", metrics.streams.get());
+    tasks.close();
+    let last_words = LAST_WORDS.min(drain / 2);
+    let mut stop_serving = async || {
+        serving.shutdown().await;
+        draining.cancel();
+    };
+    let in_order = async {
+        tunnels.enter(Phase::HandingOver);
+        if !tunnels.is_empty() && !peers.successor().await {
+            tunnels.enter(Phase::Stopping);
+        }
+        // An edge whose handshake was under way can still arrive.
+        while !tasks.is_empty() {
+            tunnels.hand_over().await;
+            tunnels.enter(Phase::Stopping);
+            // The connections that were held get their answer first.
+            sleep(LOOK_EVERY).await;
+            stop_serving().await;
+        }
+    };
+    let uninstalled = async {
+        peers.gone().await;
+        sleep(WITHOUT_SERVICE).await;
+    };
+    tokio::select! {
+        () = in_order => {}
+        () = sleep(drain.saturating_sub(last_words)) => {}
+        () = uninstalled, if config.cluster.gateway_service.is_some() => {}
+    }
+    tunnels.enter(Phase::Stopping);
+    edges.end_all_tunnels();
+    sleep(LOOK_EVERY).await;
+    stop_serving().await;
+    timeout(last_words, tasks.wait()).await.ok();
+}

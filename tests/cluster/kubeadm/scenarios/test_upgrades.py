@@ -1,0 +1,62 @@
+"""Rollouts and drains under ten log reads and ten execs a second."""
+
+import os
+
+import pytest
+from harness import LAB, logged, prints, sh, steady_load, unchanged
+
+PODS = "cloud get pods -l app.kubernetes.io/name=edgegate -o name | grep -v doctor"
+
+
+def follow_every_pod():
+    for pod in sh(PODS).split():
+        sh(f"start cp {pod.replace('/', '-')} kubectl -n kubeedge logs -f {pod} --since 1s")
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_an_upgrade_and_a_rollback_fail_no_request_and_log_no_warning(replicas):
+    sh(f"chart upgrade --set replicas={replicas}; await 60 reachable; rm -f $LAB/cp/pod-*.log")
+    with unchanged("cloudcore_state; tunnels_at_cloud_stream"), steady_load() as failures:
+        for step in (f"chart upgrade --set replicas={replicas},image.tag=2", "h rollback edgegate; settled"):
+            pods = set(sh(PODS).split())
+            follow_every_pod()
+            sh(step)
+            assert not pods & set(sh(PODS).split())
+    assert failures == []
+    logs = "".join(path.read_text() for path in LAB.glob("cp/pod-*.log"))
+    assert "draining" in logs
+    assert [line for line in logs.splitlines() if " WARN " in line or " ERROR " in line] == []
+    if replicas == 1:
+        prints("^0$", """metric 'issuances_total{result="ok"}'""")
+
+
+def test_a_change_to_the_relay_leaves_the_gateway_alone(installed):
+    with unchanged("gateway_pods"), steady_load() as failures:
+        sh("chart upgrade --set relay.capture10250=true")
+    assert failures == []
+
+
+def test_a_long_drain_keeps_an_open_shell_and_its_node(undo):
+    undo("rm -f $LAB/upgraded")
+    sh("""chart upgrade --set settings.limits.drain=1h30m; await 60 reachable
+      start cp shell sh -c "{ until [ -e $LAB/upgraded ]; do sleep 0.2; done; echo survived; } | kubectl exec -i web -- cat" """)
+    prints("^5405$", "cloud get deployment edgegate -o 'jsonpath={.spec.template.spec.terminationGracePeriodSeconds}'")
+    prints("^1$", "metric streams", wait=10)
+    with steady_load() as failures:
+        sh("""h upgrade edgegate $CHART --reuse-values --set image.tag=2
+          rolled_out deployment/edgegate; rolled_out daemonset/edgegate-host-relay""")
+        # With real edgecore this outlasts the default drain and Kubernetes' default grace period.
+        sh(f"sleep {35 if os.environ.get('KUBEEDGE_BIN') else 4}; touch $LAB/upgraded")
+        logged("cp/shell", "survived")
+        sh("settled")
+    assert failures == []
+
+
+@pytest.mark.skipif(os.environ.get("HUB", "cloud") != "cloud", reason="needs cloudcore on the worker")
+def test_a_drain_of_the_gateways_node_fails_no_request(installed, undo):
+    undo("k uncordon cloud; rolled_out deployment/cloudcore; cloud rollout restart deployment/edgegate; settled; has_control_link")
+    prints("^cloud ", "process_of app.kubernetes.io/component=gateway")
+    with steady_load() as failures:
+        sh("PATIENCE=90 k drain cloud --ignore-daemonsets --delete-emptydir-data --force; settled")
+    prints("^cp ", "process_of app.kubernetes.io/component=gateway")
+    assert failures == []

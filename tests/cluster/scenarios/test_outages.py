@@ -1,0 +1,107 @@
+"""Links that drop, and machines that share an identity."""
+
+import re
+import time
+
+import pytest
+from harness import LAB, REAL, fails_with, logged, prints, real, sh, steady_load, works
+
+REJECT = "OUTPUT -p tcp --dport 10004 -j REJECT --reject-with tcp-reset"
+# The gateway is told of the break, or, as when a NAT forgets the connection, it is not.
+BREAKS = {
+    "reset": f"ss -HK dport = :10004; iptables -A {REJECT}",
+    "silent": f"iptables -A {REJECT}; ss -HK dport = :10004",
+}
+
+
+def outage(kind, seconds):
+    sh(f"on edge-a sh -ec '{BREAKS[kind]}; sleep {seconds}; iptables -D {REJECT}'")
+
+
+def tunnels_so_far():
+    return int(sh("""metric 'tunnel_events_total{event="connected"}'"""))
+
+
+def follow(script, flags=""):
+    """Starts a pod that runs `script`, and follows its log."""
+    sh(f"""POD_EDIT='.spec.restartPolicy = "OnFailure" | .spec.containers[0].command = ["sh", "-c", "{script}"]' pod talker edge-a
+      start cp talk kubectl logs -f talker {flags}""")
+    logged("cp/talk", ".")
+
+
+@pytest.mark.parametrize("kind", BREAKS if REAL else ["reset"])
+def test_through_an_outage_of_1_s_every_5_s_only_execs_that_were_sent_fail(kind):
+    outages = 6 if REAL else 2
+    sh("relay")
+    before = tunnels_so_far()
+    with steady_load(f"RECORD_EXECS=/tmp/{kind}" if REAL else "") as failures:
+        for _ in range(outages):
+            outage(kind, 1)
+            time.sleep(4)
+    assert tunnels_so_far() - before == outages
+    sent = "failed exec .*(the tunnel to the node ended|Stream reset)"
+    assert [line for line in failures if not re.match(sent, line)] == []
+    assert len(failures) <= 3 * outages
+    if REAL:
+        ran = sh(f"k exec web -- sh -c 'cat /tmp/{kind}; rm /tmp/{kind}'").split()
+        assert len(ran) == len(set(ran)) > 100
+
+
+@real
+def test_100_000_lines_over_20_drops_arrive_once_and_in_order():
+    follow("for i in $(seq 0 999); do seq $((i * 100 + 1)) $((i * 100 + 100)); usleep 80000; done; cat")
+    for drop in range(20):
+        before = tunnels_so_far()
+        outage(list(BREAKS)[drop % 2], 0.5)
+        works(f"""(($(metric 'tunnel_events_total{{event="connected"}}') > {before}))""", 20)
+        time.sleep(1.5)
+    prints("100000$", "tail -n 1 $LAB/cp/talk.log", wait=90)
+    sh("seq 100000 | cmp - $LAB/cp/talk.log; running cp talk")
+
+
+@real
+@pytest.mark.parametrize("flags", ["", "--timestamps", "--tail 3", "--since 1h --limit-bytes 900000"])
+def test_long_lines_and_stderr_come_as_in_an_unbroken_log(flags):
+    follow("for i in $(seq 60); do seq -s , 9000; echo same; echo same >&2; echo same; usleep 150000; done; sleep 2", flags)
+    for kind in BREAKS:
+        outage(kind, 0.5)
+        time.sleep(2.5)
+    works("! running cp talk", 60)
+    followed = (LAB / "cp/talk.log").read_text().strip()
+    if "--tail" in flags:
+        assert len(followed) > 1_000_000 and sh("k logs talker").endswith(followed)
+    else:
+        assert followed == sh(f"k logs talker {flags}")
+
+
+@real
+@pytest.mark.parametrize("change", ["restart", "rotation"])
+def test_a_log_whose_place_is_gone_ends_as_cut(change, undo):
+    undo("on edge-a iptables -F OUTPUT")
+    follow("while date; do sleep 1; done")
+    sh(f"on edge-a sh -ec '{BREAKS['reset']}'")
+    if change == "restart":
+        container = sh("k get pod talker -o 'jsonpath={.status.containerStatuses[0].containerID}'").split("//")[1]
+        sh(f"on edge-a ctr -n k8s.io task kill -s KILL {container}")
+        prints("^1$", "k get pod talker -o 'jsonpath={.status.containerStatuses[0].restartCount}'", wait=40)
+    else:
+        sh("on edge-a sh -c 'truncate -s 0 /var/log/pods/default_talker_*/main/0.log'")
+    sh("on edge-a iptables -F OUTPUT")
+    logged("cp/talk", "cut short: its last line is not in the node's log")
+
+
+def test_clones_behind_one_address_do_not_fight():
+    # A second tunnel from the same machine has its key and its address.
+    identity = "edge-a"
+    if REAL:
+        identity = "clone"
+        sh("for part in crt key; do cp $LAB/edge-a/root/etc/kubeedge/certs/server.$part $PKI/clone.$part; done")
+    sh("gateway cloud; await 30 reachable")
+    sh(f"start edge-a clone $BUILD/examples/simulated-edge edge-a 10.77.0.3:10004 $PKI/{identity}")
+    try:
+        sh("k exec web -- sleep 5")
+        assert tunnels_so_far() == 1
+        prints("edge-a +connected.*Two machines", "on cloud edgegate nodes")
+        fails_with(r"\(two-machines\)", "on cp edgegate doctor edge-a")
+    finally:
+        sh("stop edge-a clone; k delete events --all")

@@ -1,0 +1,166 @@
+//! Dropped links, clones, and what an idle tunnel costs.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use edgegate::internals::websocket::{Decoder, Frame, Opcode, Side, encode};
+use edgegate::internals::{Protocol, Setup};
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{sleep, timeout};
+
+use crate::fixture::{A, B, Fleet, LOGS, WatchedEdge, assert_contains, edge_node, join_cluster};
+use crate::support::api_server::ApiServer;
+use crate::support::cable::{Cable, Line};
+use crate::support::http2::{Http2, read_to_end};
+use crate::support::{Gateway, eventually, kubelet, plain_get};
+
+fn of_release(name: &str, address: &str, release: &str) -> Value {
+    let mut node = edge_node(name, address);
+    node["status"]["nodeInfo"] = json!({ "kubeletVersion": format!("v1.32.6-kubeedge-v{release}.1") });
+    node
+}
+
+/// edge-a has KubeEdge 1.23, and a link that starts as `line`.
+async fn behind_a_cable(line: Line, limits: Value) -> (ApiServer, Fleet, Cable) {
+    let mut setup = Setup::new(&[]).unwrap();
+    let api = join_cluster(&mut setup).await;
+    api.put("nodes", of_release("edge-a", "192.168.1.100", "1.23"));
+    setup.settings["limits"] = limits;
+    let gateway = Gateway::start(setup).await;
+    let cable = Cable::to(gateway.tunnel).await;
+    cable.set(line);
+    let mut dialler = gateway.setup.dialler(cable.address, "edge-a").unwrap();
+    dialler.redial = Duration::from_millis(50);
+    let edge = WatchedEdge(dialler.start(kubelet::serve));
+    if line != Line::Down {
+        edge.0.connected().await.unwrap();
+    }
+    (api, Fleet { gateway, edge }, cable)
+}
+
+fn patient() -> Value {
+    json!({ "redialWait": "1m" })
+}
+
+async fn up_soon(cable: &Cable) {
+    sleep(Duration::from_millis(500)).await;
+    cable.set(Line::Up);
+}
+
+fn numbers(range: std::ops::RangeInclusive<u32>) -> String {
+    range.map(|number| number.to_string() + "\n").collect()
+}
+
+#[tokio::test]
+async fn requests_wait_for_an_edge_after_a_start_and_after_a_drop() {
+    let (_api, fleet, cable) = behind_a_cable(Line::Down, patient()).await;
+    for _ in 0..2 {
+        let (page, (), ()) = tokio::join!(fleet.get(LOGS), fleet.assert_exec_works(), up_soon(&cable));
+        assert_eq!(page.text, "hello from edge-a\n");
+        cable.set(Line::Down);
+        fleet.metric_becomes("tunnels ", |tunnels| tunnels == 0).await;
+    }
+    assert_eq!(fleet.requests_at_edge(), 4);
+}
+
+#[tokio::test]
+async fn the_wait_ends_with_its_limit_or_with_a_refusal_of_the_edge() {
+    let (_api, fleet, _cable) = behind_a_cable(Line::Down, json!({ "redialWait": "1s" })).await;
+    assert_contains(&fleet.get(LOGS).await.text, &["has no tunnel"]);
+
+    let (_api, fleet, _cable) = behind_a_cable(Line::Down, json!({ "redialWait": "1h" })).await;
+    let misnamed = fleet.setup.edge_ca.client("system:node:other").unwrap();
+    let dialler = edgegate::internals::Dialler::new(fleet.tunnel, "edge-a", &misnamed).unwrap();
+    let (page, _) = tokio::join!(timeout(Duration::from_secs(30), fleet.get(LOGS)), dialler.dial());
+    assert_contains(&page.unwrap().text, &["has no tunnel", "names another node"]);
+}
+
+#[tokio::test]
+async fn a_read_that_is_cut_before_its_caller_has_any_of_it_is_sent_again() {
+    let (_api, fleet, cable) = behind_a_cable(Line::BreaksAfter(20_000), patient()).await;
+    cable.set(Line::Up);
+    assert_eq!(fleet.get("/containerLogs/default/seq-9000/main").await.text, numbers(1..=9000));
+    assert_eq!(fleet.requests_at_edge(), 2);
+}
+
+#[tokio::test]
+async fn an_exec_is_never_sent_twice_and_waits_while_the_tunnel_is_in_doubt() {
+    let (_api, fleet, cable) = behind_a_cable(Line::Up, patient()).await;
+    fleet.assert_exec_works().await;
+    cable.set(Line::Silent);
+    eventually("the edge to notice", async || (!fleet.edge.0.observed.connected.load(Relaxed)).then_some(())).await;
+    let sent = async { fleet.caller().connect(A).await.unwrap().exec(Protocol::Spdy, "web", &["id"]).await };
+    let later = async {
+        fleet.metric_becomes("streams ", |open| open == 1).await;
+        sleep(Duration::from_secs(1)).await;
+        tokio::join!(fleet.assert_exec_works(), up_soon(&cable));
+    };
+    let (sent, ()) = tokio::join!(sent, later);
+    assert_contains(&sent.err().unwrap().to_string(), &["the edge connected again"]);
+    assert_eq!(fleet.requests_at_edge(), 2);
+}
+
+#[tokio::test]
+async fn a_followed_log_has_each_line_once_over_twenty_drops() {
+    let (_api, fleet, _cable) = behind_a_cable(Line::BreaksAfter(40_000), patient()).await;
+    let connection = Http2::connect(&fleet.caller(), "edge-a").await.unwrap();
+    let expected = numbers(2001..=22_000);
+    let path = format!("/containerLogs/default/seq-22000/main?follow=true&tailLines=20000&limitBytes={}", expected.len());
+    let (text, ending) = read_to_end(connection.send(&path, &[]).await.unwrap().into_body()).await;
+    assert!(text == expected && ending.is_ok(), "{ending:?} after {:?}", text.lines().last());
+    assert!(fleet.requests_at_edge() > 20);
+}
+
+#[tokio::test]
+async fn a_followed_log_is_cut_visibly_where_it_cannot_go_on() {
+    for (release, pod, line, reason) in [
+        ("1.23", "web", Line::Down, "limits.logResume"),
+        ("1.23", "restarting", Line::Up, "the container restarted"),
+        ("1.11", "web", Line::Up, "the edge closed the connection"),
+    ] {
+        let (api, fleet, cable) = behind_a_cable(Line::Up, json!({ "logResume": "3s" })).await;
+        api.put("nodes", of_release("edge-a", "192.168.1.100", release));
+        sleep(Duration::from_millis(500)).await;
+        let connection = Http2::connect(&fleet.caller(), "edge-a").await.unwrap();
+        let path = format!("/containerLogs/default/{pod}/main?follow=true");
+        let mut body = connection.send(&path, &[]).await.unwrap().into_body();
+        assert_eq!(body.data().await.unwrap().unwrap(), "hello from edge-a\n");
+        cable.set(Line::Down);
+        fleet.logs(&["tunnel lost"]).await;
+        cable.set(line);
+        let (text, ending) = read_to_end(body).await;
+        assert!(text.starts_with("edgegate: this log is cut short") && text.contains(reason), "{text}");
+        assert!(ending.is_err());
+    }
+}
+
+#[tokio::test]
+async fn a_clone_at_the_same_address_is_refused_and_the_operator_is_told() {
+    let (api, fleet, _cable) = behind_a_cable(Line::Up, patient()).await;
+    let original = fleet.setup.dialler(fleet.tunnel, "edge-b").unwrap();
+    let edge = original.clone().start(kubelet::serve);
+    edge.connected().await.unwrap();
+    assert!(original.dial().await.is_err());
+    assert_eq!(fleet.caller().get(B, LOGS).await.unwrap().text, "hello from edge-b\n");
+    assert_contains(&plain_get(fleet.admin, "/nodes").await, &["Two machines seem to claim this node"]);
+    eventually("the Event", async || api.list("events").into_iter().find(|it| it["reason"] == "TwoMachines")).await;
+}
+
+#[tokio::test]
+async fn only_a_release_that_is_known_to_ignore_pongs_gets_none() {
+    for (release, pongs) in [("1.11", 0), ("1.23", 0), ("1.24", 1)] {
+        let (api, fleet, _cable) = behind_a_cable(Line::Down, patient()).await;
+        api.put("nodes", of_release("edge-c", "192.168.3.100", release));
+        let mut tunnel = fleet.setup.dialler(fleet.tunnel, "edge-c").unwrap().dial().await.unwrap();
+        let mut wire = BytesMut::new();
+        encode(&mut wire, Opcode::Ping, Side::Client, &[b"ping you"]);
+        tunnel.write_all(&wire).await.unwrap();
+        let mut input = BytesMut::new();
+        while timeout(Duration::from_secs(1), tunnel.read_buf(&mut input)).await.is_ok() {}
+        let mut decoder = Decoder::new(Side::Server, 1024);
+        let frames = std::iter::from_fn(|| decoder.decode(&mut input).unwrap());
+        assert_eq!(frames.filter(|frame| matches!(frame, Frame::Pong(_))).count(), pongs, "{release}");
+    }
+}
