@@ -19,7 +19,7 @@ pub(crate) use material::Files;
 pub(crate) use parts::static_nodes;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{         sleep,        };
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::info;
@@ -34,7 +34,7 @@ use crate::net::{answer_probes, raise_descriptor_limit};
 use crate::nodes::{Directory, NamePolicy};
 use crate::publish::{Publisher, report_left_out_addresses, report_tunnel_events};
 use crate::telemetry::{AuditLog, Metrics};
-use crate::tunnel::{Registry,                TunnelServer};
+use crate::tunnel::{Registry, TunnelServer};
 
 const RELEASE_EVERY: Duration = Duration::from_secs(1);
 

@@ -10,6 +10,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::drain::Peers;
 use super::edge_tls::EdgeTls;
 use super::material::Material;
 use crate::auth::{Gatekeeper, Insiders, Reviewer};
@@ -26,7 +27,6 @@ use crate::reach::Reach;
 use crate::telemetry::{AuditLog, Metrics, Throttle};
 use crate::tunnel::{self, Registry, SpoolSpace, TunnelChange, TunnelServer};
 use crate::watches::{TunnelPorts, feed_directory, feed_labelled_pods};
-use super::drain::Peers;
 
 /// A client sends its ClientHello right behind its connection, however long the round trip is.
 const HELLO_GRACE: Duration = Duration::from_millis(250);
@@ -62,7 +62,13 @@ impl Parts {
         };
         let (ports, record) = watch::channel(TunnelPorts::new());
         let service = &config.cluster.gateway_service;
-        background.spawn(feed_directory(cluster.clone(), service.clone(), directory.clone(), ports, Some(self.peers.clone())));
+        background.spawn(feed_directory(
+            cluster.clone(),
+            service.clone(),
+            directory.clone(),
+            ports,
+            Some(self.peers.clone()),
+        ));
         Some(Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()))
     }
 

@@ -28,10 +28,10 @@ use crate::kube::{CLOUDCORE, Cluster, StreamPorts, addresses_of, call, pod_ips};
 use crate::net::is_local_address;
 use crate::nodes::Node;
 use crate::pki::{MANAGED_BY, Summary, condition};
+use crate::publish::TWO_MACHINES;
+use crate::telemetry::printable;
 use crate::watches::{RECORD_NAME, TunnelPorts, edge_node, parse_record};
 use crate::wire::Address;
-use crate::telemetry::printable;
-use crate::publish::TWO_MACHINES;
 
 /// Longer than the API server waits for a handshake.
 const ATTEMPT: Duration = Duration::from_secs(12);
@@ -274,7 +274,8 @@ impl NodeFacts {
 
 async fn second_machine(cluster: &Cluster, node: &str, clock_ahead: i64) -> Option<String> {
     let about_node = ListParams::default().fields(&format!("reason={TWO_MACHINES},involvedObject.name={node}"));
-    let events = call(Api::<core::Event>::namespaced(cluster.client.clone(), "default").list(&about_node)).await.ok()?;
+    let events =
+        call(Api::<core::Event>::namespaced(cluster.client.clone(), "default").list(&about_node)).await.ok()?;
     let cutoff = Timestamp::now().as_second() - clock_ahead - EVENT_REPEATS_WITHIN_SECONDS;
     let is_recent = |event: &core::Event| event.creation_timestamp().is_some_and(|time| time.0.as_second() > cutoff);
     Some(printable(&events.into_iter().find(is_recent)?.message?))

@@ -12,9 +12,9 @@ use hyper::body::Frame;
 use super::log_text::LogText;
 use crate::https::{Body, RequestAudit, whole};
 use crate::telemetry::Ending;
+use crate::tunnel::Cut;
 use crate::tunnel::Stream;
 use crate::wire::http::{BodyDecoder, Head};
-use crate::tunnel::Cut;
 
 const MAX_REFUSAL_BODY: usize = 64 << 10;
 

@@ -4,10 +4,10 @@ use http::StatusCode;
 
 use crate::auth::Permit;
 use crate::https::Cause;
+use crate::tunnel::Cut;
 use crate::tunnel::{Absence, OpenError, Purpose, Registry, Stream};
 use crate::wire::NodeName;
 use crate::wire::tunnel::EdgeRequest;
-use crate::tunnel::Cut;
 
 /// Why a request got no answer from its node.
 #[derive(Debug, thiserror::Error)]

@@ -9,18 +9,18 @@ use http::{HeaderMap, HeaderName, Request, Response};
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use parking_lot::Mutex;
 
+use super::Handler;
 use super::credentials::{ClientCertificate, bearer_token};
 use super::{Body, Context, Denial, Form, Refusal, RequestAudit};
 use crate::auth::{Access, Identity, Permit, ReviewFailed, Revocation, Target};
 use crate::net::{PendingSlot, Place};
 use crate::nodes::Claim;
 use crate::telemetry::{Asked, AuditRecord, Held};
+use crate::tunnel::Visit;
 use crate::wire::NodeName;
 use crate::wire::opening::Intermediary;
-use crate::wire::proxy::RelayId;
 use crate::wire::proxy::Notice;
-use super::Handler;
-use crate::tunnel::Visit;
+use crate::wire::proxy::RelayId;
 use tokio_util::sync::CancellationToken;
 
 /// Lower, because every unauthenticated connection can hold this much memory.

@@ -11,8 +11,8 @@ use super::Context;
 use crate::auth::Insiders;
 use crate::net::{original_destination, peek_proxy_header, read_proxy_header};
 use crate::wire::NodeName;
-use crate::wire::proxy::{RelayId, canonical};
 use crate::wire::proxy::Notice;
+use crate::wire::proxy::{RelayId, canonical};
 
 /// A relay on a host that is no Node dials a steered port, where another relay takes the connection.
 const MAX_RELAYS: usize = 2;
@@ -99,8 +99,8 @@ impl Departures {
         let departures = self.0.clone();
         let relays = relays.to_vec();
         async move {
- let is_ours = |(relay, given): &(RelayId, Notice)| *given >= notice && relays.contains(relay);
- departures.subscribe().wait_for(|notices| notices.iter().any(is_ours)).await.ok();
-}
+            let is_ours = |(relay, given): &(RelayId, Notice)| *given >= notice && relays.contains(relay);
+            departures.subscribe().wait_for(|notices| notices.iter().any(is_ours)).await.ok();
+        }
     }
 }

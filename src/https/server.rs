@@ -13,6 +13,7 @@ use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 use tracing::{debug, warn};
 
+use super::PassOn;
 use super::credentials::ClientCertificate;
 use super::origin::Origin;
 use super::socket::{CallerSocket, linger, resets_after};
@@ -21,10 +22,9 @@ use crate::net::{Listener, PendingConnections, PendingSlot, bound_kernel_buffers
 use crate::nodes::Claim;
 use crate::pki::{HTTP_1, HTTP_2, Summary, server_config};
 use crate::telemetry::{Asked, AuditRecord, Ending, Metrics, Throttle, timestamp, warn_throttled};
+use crate::tunnel::Visit;
 use crate::wire::opening::{FIRST_BYTES, Intermediary};
 use crate::wire::proxy::TRY_ANOTHER_GATEWAY;
-use super::PassOn;
-use crate::tunnel::Visit;
 use tokio_util::sync::CancellationToken;
 
 /// How long a handshake is safe from being closed to make room. A second is ample within the cloud.

@@ -52,7 +52,8 @@ impl Following {
 }
 
 fn with_timestamps(query: &str, without: &[&str], added: Option<(&str, String)>) -> String {
-    let kept = form_urlencoded::parse(query.as_bytes()).filter(|(name, _)| name != "timestamps" && !without.contains(&&**name));
+    let kept = form_urlencoded::parse(query.as_bytes())
+        .filter(|(name, _)| name != "timestamps" && !without.contains(&&**name));
     let mut query = form_urlencoded::Serializer::new(String::new());
     query.extend_pairs(kept).append_pair("timestamps", "true").extend_pairs(added).finish()
 }
@@ -148,14 +149,18 @@ impl Again {
             let problem = match timeout(SEARCH_SILENCE, self.ask(since)).await {
                 Ok(Ok((head, body))) => {
                     *clock = date_of(&head).map(|date| (date, Instant::now()));
-                    let setback = expected.zip(*clock).and_then(|(expected, (date, _))| expected.duration_since(date).ok());
+                    let setback =
+                        expected.zip(*clock).and_then(|(expected, (date, _))| expected.duration_since(date).ok());
                     let Some(setback) = setback.filter(|setback| *setback > CLOCK_NOISE) else { return Ok(body) };
                     // The lines since then have earlier times, and edged would leave them out.
                     since = since.checked_sub(setback)?;
                     anyhow!("the node's clock keeps going back")
                 }
                 Ok(Err(problem)) if matches!(problem.downcast_ref(), Some(NodeFault::Offline(..))) => {
-                    bail!("the node is not back at this gateway, which waits for {:?} at most (limits.logResume)", self.patience)
+                    bail!(
+                        "the node is not back at this gateway, which waits for {:?} at most (limits.logResume)",
+                        self.patience
+                    )
                 }
                 Ok(Err(problem)) => problem,
                 Err(_) => anyhow!("edged does not answer"),

@@ -8,22 +8,22 @@ use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, UPGRADE};
 use http::{HeaderValue, StatusCode};
 use tokio::time::timeout;
 
+use super::follow::Again;
+use super::follow::Follower;
 use super::inflate::Inflated;
 use super::request::Outbound;
 use super::route::PodAction;
 use crate::auth::Permit;
 use crate::config::Limits;
 use crate::exchange::{
-    Answer, Cargo, EdgeBody,          NodeFault, Rest, Splice, Upgraded, open_stream, passed_headers, read_head,
+    Answer, Cargo, EdgeBody, NodeFault, Rest, Splice, Upgraded, open_stream, passed_headers, read_head,
 };
 use crate::telemetry::Metrics;
+use crate::tunnel::OpenError;
+use crate::tunnel::Span;
 use crate::tunnel::{Registry, Stream};
 use crate::wire::http::BodyDecoder;
-use crate::tunnel::OpenError;
 use std::time::Duration;
-use super::follow::Again;
-use super::follow::Follower;
-use crate::tunnel::Span;
 
 /// A read is sent this often at most, on a new tunnel each time.
 const READ_TRIES: u32 = 3;
@@ -100,7 +100,9 @@ impl Edged {
                 let inflated = Inflated::new(EdgeBody::new(stream, input, BodyDecoder::of(&head)?));
                 Rest::Streamed(EdgeBody::new(inflated, BytesMut::new(), BodyDecoder::UntilEnd), None)
             }
-            (false, None) if let Some(following) = outbound.following.as_ref().filter(|_| head.status == StatusCode::OK) => {
+            (false, None)
+                if let Some(following) = outbound.following.as_ref().filter(|_| head.status == StatusCode::OK) =>
+            {
                 let again = Again {
                     tunnels: self.tunnels.clone(),
                     permit: permit.clone(),
@@ -108,7 +110,8 @@ impl Edged {
                     purpose: outbound.purpose.clone(),
                     patience: self.limits.log_resume,
                 };
-                let follower = Follower::new(following, again, &head, EdgeBody::new(stream, input, BodyDecoder::of(&head)?));
+                let follower =
+                    Follower::new(following, again, &head, EdgeBody::new(stream, input, BodyDecoder::of(&head)?));
                 Rest::Streamed(EdgeBody::new(follower, BytesMut::new(), BodyDecoder::UntilEnd), outbound.log_text)
             }
             (_, None) => {

@@ -13,15 +13,15 @@ use super::locate::Locator;
 use super::request::Outbound;
 use super::route::{OptionalRoutes, PodAction, Route, RouteError};
 use crate::config;
+use crate::exchange::flag;
 use crate::exchange::{Answer, query_of};
+use crate::https::PassOn;
 use crate::https::{Body, Caller, Form, Handler, Hello, Refusal, RequestAudit, ServingCertificate};
 use crate::nodes::Claim;
 use crate::pki::{CertificateCache, Choice, Subject, choose};
 use crate::reach::{self, Reach};
 use crate::telemetry::Asked;
 use crate::tunnel::Reception;
-use crate::https::PassOn;
-use crate::exchange::flag;
 
 /// The handler of the kubelet port.
 pub(crate) struct Gateway {

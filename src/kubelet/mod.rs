@@ -3,10 +3,10 @@
 
 mod follow;
 mod forward;
-mod log_cursor;
 mod gateway;
 mod inflate;
 mod locate;
+mod log_cursor;
 mod request;
 pub(crate) mod route;
 

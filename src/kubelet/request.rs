@@ -6,14 +6,14 @@ use http::Method;
 use http::header::UPGRADE;
 use http::request::Parts;
 
+use super::follow::Following;
 use super::inflate::accepts_gzip;
 use super::route::{PodAction, Route, RouteError};
+use crate::exchange::LogText;
 use crate::exchange::{flag, headers_for_edge, query_for_edge, query_of};
 use crate::tunnel::{Purpose, RequestKind, Share, Span};
 use crate::wire::Protocol;
 use crate::wire::tunnel::{EdgePath, EdgeRequest};
-use crate::exchange::LogText;
-use super::follow::Following;
 
 pub(super) struct Outbound {
     pub request: EdgeRequest,
@@ -59,7 +59,16 @@ impl Outbound {
         let log_text = (action == Some(PodAction::Logs)).then(|| LogText::asked_for(&request.query));
         // An upgrade that is only passed through has this header.
         let hides_its_client = upgrade == Some(Protocol::Spdy) && !head.headers.contains_key("x-forwarded-for");
-        Ok(Self { request, upgrade, action, purpose: purpose(route, user, query_of(head)), hides_its_client, inflates, following: None, log_text })
+        Ok(Self {
+            request,
+            upgrade,
+            action,
+            purpose: purpose(route, user, query_of(head)),
+            hides_its_client,
+            inflates,
+            following: None,
+            log_text,
+        })
     }
 
     /// Prepares a followed log for being resumed. Any other request stays as it is.

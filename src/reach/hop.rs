@@ -55,7 +55,9 @@ pub(crate) async fn carry_to_gateway<Dialling: Future<Output = anyhow::Result<Tc
         let tls = loop {
             match credentials.tls.connect(name.clone(), dial(node.clone()).await?).await {
                 // The gateway has passed the connection on.
-                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && passes.next().is_some() => sleep(NEXT_TRY).await,
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && passes.next().is_some() => {
+                    sleep(NEXT_TRY).await
+                }
                 tls => break tls,
             }
         };
@@ -81,7 +83,12 @@ pub(crate) async fn carry_to_gateway<Dialling: Future<Output = anyhow::Result<Tc
     outcome
 }
 
-async fn open(tls: tokio_rustls::client::TlsStream<TcpStream>, node: &NodeName, path: String, credentials: &Credentials) -> anyhow::Result<Upgraded> {
+async fn open(
+    tls: tokio_rustls::client::TlsStream<TcpStream>,
+    node: &NodeName,
+    path: String,
+    credentials: &Credentials,
+) -> anyhow::Result<Upgraded> {
     let request =
         Request::post(path).header(HOST, node.as_str()).header(CONNECTION, "Upgrade").header(UPGRADE, RELAY_PROTOCOL);
     let request = credentials.sign(request.body(Empty::new())?).await?;

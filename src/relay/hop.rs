@@ -13,8 +13,8 @@ use tracing::debug;
 
 use crate::net::{bound_kernel_buffers, detect_dead_peer};
 use crate::wire::proxy::TRY_ANOTHER_GATEWAY;
-use tokio::time::Instant;
 use anyhow::ensure;
+use tokio::time::Instant;
 
 const LINGER: Duration = Duration::from_secs(5);
 const BUFFER: usize = 16 << 10;

@@ -10,8 +10,8 @@ use arc_swap::ArcSwapOption;
 use tracing::warn;
 
 use crate::net::is_local_address;
-use crate::wire::proxy::{ProxyHeader, RelayId};
 use crate::wire::proxy::Notice;
+use crate::wire::proxy::{ProxyHeader, RelayId};
 
 /// A kubelet replaces a token minutes before it expires.
 const READ_EVERY: Duration = Duration::from_secs(30);

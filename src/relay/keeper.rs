@@ -13,6 +13,7 @@ use tracing::{debug, info, warn};
 
 use super::capture::rules::{Difference, Ruleset};
 use super::firewall::Firewall;
+use super::owner::Owner;
 use super::routes::Routes;
 use super::steering_watch::{Plans, SteeringWatch};
 use crate::nodes::Subscription;
@@ -34,6 +35,7 @@ pub(super) struct Keeper<'a> {
     firewall: &'a Firewall,
     routes: &'a Routes,
     fault: &'a Fault,
+    owner: Option<&'a Owner>,
     rules: Ruleset,
     /// `None` until a write has succeeded, and again after one has failed.
     written: Option<Instant>,
@@ -51,9 +53,15 @@ enum Wake {
 }
 
 impl<'a> Keeper<'a> {
-    pub(super) fn new(firewall: &'a Firewall, routes: &'a Routes, fault: &'a Fault, rules: Ruleset) -> Self {
+    pub(super) fn new(
+        firewall: &'a Firewall,
+        routes: &'a Routes,
+        fault: &'a Fault,
+        owner: Option<&'a Owner>,
+        rules: Ruleset,
+    ) -> Self {
         let now = Instant::now();
-        Self { firewall, routes, fault, rules, written: None, renewed: now, checked: now }
+        Self { firewall, routes, fault, owner, rules, written: None, renewed: now, checked: now }
     }
 
     /// Stops only between writes, so that none can land after the rules are removed.
@@ -126,7 +134,10 @@ impl<'a> Keeper<'a> {
     async fn check(&mut self) {
         self.checked = Instant::now();
         if !self.firewall.is_intact(&self.rules).await {
-            warn!("the rules were changed by someone else; repairing them");
+            match self.owner.is_some_and(Owner::is_rolling) {
+                true => info!("the rules differ from ours, as they may during a rollout; writing them again"),
+                false => warn!("the rules were changed by someone else; repairing them"),
+            }
             self.rewrite().await;
         }
     }

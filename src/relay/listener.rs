@@ -18,8 +18,8 @@ use crate::kube::Credentials;
 use crate::net::{Listener, Places, original_destination};
 use crate::reach::carry_to_gateway;
 use crate::wire::NodeName;
-use crate::wire::proxy::ProxyHeader;
 use crate::wire::proxy::Notice;
+use crate::wire::proxy::ProxyHeader;
 
 /// For each kind of connection. The gateway ends idle and unauthorized ones, which frees their places here.
 const MAX_CONNECTIONS: usize = 16_384;

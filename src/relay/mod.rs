@@ -115,7 +115,7 @@ impl Relay {
                     ended = accepting.join_next() => Stop::Failure(anyhow!("the listener ended: {ended:?}")),
                 }
             };
-            Keeper::new(&firewall, &routes, &fault, rules).run_until(stop).await
+            Keeper::new(&firewall, &routes, &fault, owner.as_deref(), rules).run_until(stop).await
         }
         .await;
 

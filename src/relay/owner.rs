@@ -4,6 +4,8 @@
 //! A watch that is already open goes on without them.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -25,21 +27,32 @@ pub(super) struct Owner {
     name: String,
     /// `None` until the first listing.
     exists: watch::Sender<Option<bool>>,
+    is_rolling: AtomicBool,
 }
 
 impl Owner {
     pub(super) fn new(cluster: &Cluster, name: String) -> Arc<Self> {
-        Arc::new(Self { api: cluster.own(), name, exists: watch::Sender::new(None) })
+        Arc::new(Self { api: cluster.own(), name, exists: watch::Sender::new(None), is_rolling: false.into() })
     }
 
     pub(super) async fn follow(self: Arc<Self>) {
         let apply = |update: Update<DaemonSet>| {
+            if let Update::Changed(_, Some(DaemonSet { metadata, status: Some(status), .. })) = &update {
+                let is_updated = status.observed_generation == metadata.generation
+                    && status.updated_number_scheduled == Some(status.desired_number_scheduled);
+                self.is_rolling.store(!is_updated, Relaxed);
+            }
             self.exists.send_modify(|exists| match update {
                 Update::Changed(_, it) => *exists = Some(it.is_some_and(|it| it.metadata.deletion_timestamp.is_none())),
                 Update::Listed => *exists = exists.or(Some(false)),
             });
         };
         follow(self.api.clone(), only(&self.name).timeout(WATCH_SECONDS), apply).await;
+    }
+
+    /// Says whether an old and a new relay may be running side by side.
+    pub(super) fn is_rolling(&self) -> bool {
+        self.is_rolling.load(Relaxed)
     }
 
     pub(super) fn is_deleted(&self) -> bool {

@@ -10,10 +10,10 @@ use ipnet::IpNet;
 use super::capture::targets::Policy;
 use super::firewall::Backend;
 use super::steering_watch::SteeringPolicy;
-use crate::config::{       RELAY_PORT, TUNNEL_PORT};
+use crate::config::DRAIN;
+use crate::config::{RELAY_PORT, TUNNEL_PORT};
 use crate::kube::StreamPorts;
 use crate::reach::ReachPolicy;
-use crate::config::DRAIN;
 
 const SHORTEST_LEASE: Duration = Duration::from_secs(10);
 const LONGEST_LEASE: Duration = Duration::from_hours(24);

@@ -142,7 +142,11 @@ impl Registry {
             }
         };
         let decided = tokio::time::timeout(self.waiting.handshake_wait, receiving).await.ok().flatten();
-        decided.unwrap_or(if self.waiting.phase() == Phase::Serving { Reception::Serve(None) } else { Reception::PassOn })
+        decided.unwrap_or(if self.waiting.phase() == Phase::Serving {
+            Reception::Serve(None)
+        } else {
+            Reception::PassOn
+        })
     }
 
     /// Waits only while the gateway serves, or is in the phase `also_in`.
@@ -163,9 +167,10 @@ impl Registry {
             if waiting.is_held_elsewhere(node) {
                 return Whereabouts::AtAnotherGateway;
             }
-            let may_come = [Phase::Serving, also_in].contains(&waiting.phase())
-                && waiting.directory.node(node.as_str()).is_some();
-            if !may_come || !self.has_place(node, &mut place) || timeout_at(Instant::now() + left, rung).await.is_err() {
+            let may_come =
+                [Phase::Serving, also_in].contains(&waiting.phase()) && waiting.directory.node(node.as_str()).is_some();
+            if !may_come || !self.has_place(node, &mut place) || timeout_at(Instant::now() + left, rung).await.is_err()
+            {
                 return Whereabouts::Unknown;
             }
         }

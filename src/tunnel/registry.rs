@@ -9,18 +9,18 @@ use parking_lot::Mutex;
 use tokio::sync::broadcast;
 use tracing::{info, warn};
 
+use super::Rejection;
+use super::redial::Waiting;
 use super::{OpenError, Purpose, Session, Stream};
 use crate::auth::Permit;
+use crate::config::Config;
+use crate::nodes::Directory;
 use crate::nodes::{Changes, Subscription};
 use crate::telemetry::{Metrics, rounded, timestamp};
 use crate::wire::NodeName;
 use crate::wire::opening::Intermediary;
 use crate::wire::tunnel::EdgeRequest;
 use std::net::IpAddr;
-use super::redial::Waiting;
-use crate::config::Config;
-use super::Rejection;
-use crate::nodes::Directory;
 
 /// A refused edge redials every 2 s; it is reported this often.
 const REFUSAL_REPEAT: Duration = Duration::from_mins(1);
@@ -184,7 +184,13 @@ impl Registry {
         self.announce(&session.node, TunnelChange::Lost(reason));
     }
 
-    pub(super) fn record_refusal(&self, node: &NodeName, peer: IpAddr, reason: &str, change: fn(Arc<str>) -> TunnelChange) {
+    pub(super) fn record_refusal(
+        &self,
+        node: &NodeName,
+        peer: IpAddr,
+        reason: &str,
+        change: fn(Arc<str>) -> TunnelChange,
+    ) {
         self.record_fault(node, &format!("a tunnel from {peer} was refused: {reason}"), change);
     }
 

@@ -16,6 +16,7 @@ use tokio_rustls::server::TlsStream;
 use tokio_util::task::TaskTracker;
 use tracing::warn;
 
+use super::TunnelChange;
 use super::admission::{Rejection, TunnelTls, admit};
 use super::link::Link;
 use super::session::SHUTTING_DOWN;
@@ -28,7 +29,6 @@ use crate::telemetry::{Throttle, warn_throttled};
 use crate::wire::opening::{FIRST_BYTES, Intermediary};
 use crate::wire::tunnel::{CONNECT_PATH, NAME_HEADER, PROBE_NAME};
 use crate::wire::{NodeName, websocket};
-use super::TunnelChange;
 
 const MAX_HEAD: usize = 8 << 10;
 /// An edge that is joining can dial before its Node reaches the directory.
@@ -245,7 +245,9 @@ impl TunnelServer {
             Rejection::OfEdge(reason) if self.directory.node(node.as_str()).is_some() => {
                 self.registry.record_refusal(node, peer.ip(), reason, TunnelChange::Refused);
             }
-            Rejection::Duplicate(reason) => self.registry.record_refusal(node, peer.ip(), reason, TunnelChange::Contested),
+            Rejection::Duplicate(reason) => {
+                self.registry.record_refusal(node, peer.ip(), reason, TunnelChange::Contested)
+            }
             Rejection::OfEdge(reason) if self.warnings.allow() => {
                 warn!(%node, "a tunnel from {} was refused: {reason}", peer.ip());
             }

@@ -17,10 +17,10 @@ use super::quota::{Share, StreamPlace, StreamQuota};
 use super::{Absence, Flow, SpoolSpace, Stream};
 use crate::auth::Permit;
 use crate::config::{Limits, Size};
+use crate::nodes::Directory;
 use crate::telemetry::Metrics;
 use crate::wire::NodeName;
 use crate::wire::tunnel::EdgeRequest;
-use crate::nodes::Directory;
 use std::collections::BTreeMap;
 
 pub(crate) const SHUTTING_DOWN: &str = "the gateway is shutting down";
@@ -154,8 +154,8 @@ impl Session {
             }
             let place = Arc::new(self.quota.take(share.clone()));
             if purpose.span == Span::Finite {
- state.finite_streams.insert(state.mux.next_id(), Instant::now());
-}
+                state.finite_streams.insert(state.mux.next_id(), Instant::now());
+            }
             Ok((state.mux.open(payload, (inbox.clone(), share), place.clone()), place))
         })?;
         Ok(Stream::new(permit.clone(), self.clone(), id, inbox, purpose.clone(), place))
@@ -185,9 +185,9 @@ impl Session {
         let streams = &mut self.state.lock().finite_streams;
         streams.remove(&id);
         if streams.is_empty() {
- // An empty map keeps its root, and most tunnels are idle.
- *streams = BTreeMap::new();
-}
+            // An empty map keeps its root, and most tunnels are idle.
+            *streams = BTreeMap::new();
+        }
     }
 
     pub(super) fn send(&self, id: u64, data: Bytes) {

@@ -23,7 +23,8 @@ pub(crate) fn edge_node(node: &Node) -> Option<nodes::Node> {
     // An external address may be that of the site's router.
     edge.own_ip = addresses_of(node).find(|it| it.type_ == "InternalIP").and_then(|it| it.address.parse().ok());
     edge.holder = node.annotations().get(HOLDER_ANNOTATION).and_then(|text| Holder::parse(text));
-    let version = node.status.as_ref().and_then(|it| it.node_info.as_ref()?.kubelet_version.split_once("-kubeedge-v1."));
+    let version =
+        node.status.as_ref().and_then(|it| it.node_info.as_ref()?.kubelet_version.split_once("-kubeedge-v1."));
     edge.release = version.and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
     Some(edge)
 }

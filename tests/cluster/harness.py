@@ -158,5 +158,6 @@ def steady_load(environment: str = "") -> Iterator[list[str]]:
     lines = (LAB / "cp/load.log").read_text().splitlines()
     failures += [line for line in lines if line.startswith("failed")]
     times = [int(line.split()[-1]) for line in lines if line.startswith("ok ")]
-    print(f"{len(times)} requests worked, the slowest in {max(times)} ms", *failures, sep="\n")
+    print(f"{len(times)} requests worked, the slowest in {max(times)} ms, and {len(failures)} failed")
+    print(*failures[:20], sep="\n")
     assert "PASS" in lines

@@ -1,6 +1,6 @@
 //! Stopping, restarting and running short.
 
-use edgegate::internals::{Protocol, Notice, ProxyHeader, Received, RelayId};
+use edgegate::internals::{Notice, Protocol, ProxyHeader, Received, RelayId};
 use futures::future::join_all;
 use rustix::process::Signal;
 use serde_json::json;

@@ -107,7 +107,8 @@ async fn a_followed_log_has_each_line_once_over_twenty_drops() {
     let (_api, fleet, _cable) = behind_a_cable(Line::BreaksAfter(40_000), patient()).await;
     let connection = Http2::connect(&fleet.caller(), "edge-a").await.unwrap();
     let expected = numbers(2001..=22_000);
-    let path = format!("/containerLogs/default/seq-22000/main?follow=true&tailLines=20000&limitBytes={}", expected.len());
+    let path =
+        format!("/containerLogs/default/seq-22000/main?follow=true&tailLines=20000&limitBytes={}", expected.len());
     let (text, ending) = read_to_end(connection.send(&path, &[]).await.unwrap().into_body()).await;
     assert!(text == expected && ending.is_ok(), "{ending:?} after {:?}", text.lines().last());
     assert!(fleet.requests_at_edge() > 20);

@@ -13,7 +13,11 @@ chart() {
 }
 settled() {
   rolled_out deployment/edgegate && rolled_out daemonset/edgegate-host-relay &&
-    await 60 has_no_pod 'edgegate.*Terminating'
+    await 60 pods_stopping 0
+}
+# pods_stopping COUNT: that many of edgegate's pods are being deleted
+pods_stopping() {
+  cloud get pods -l app.kubernetes.io/name=edgegate -o json | jq -e "[.items[].metadata.deletionTimestamp // empty] | length == $1"
 }
 uninstall() { h uninstall edgegate && gone; }
 gone() { await 60 has_no_pod 'edgegate-(host-relay|[a-z0-9]+)-'; }

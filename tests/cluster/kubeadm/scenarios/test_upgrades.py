@@ -15,7 +15,7 @@ def follow_every_pod():
 
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_an_upgrade_and_a_rollback_fail_no_request_and_log_no_warning(replicas):
-    sh(f"chart upgrade --set replicas={replicas}; await 60 reachable; rm -f $LAB/cp/pod-*.log")
+    sh(f"chart upgrade --set replicas={replicas}; await 60 reachable; has_control_link; rm -f $LAB/cp/pod-*.log")
     with unchanged("cloudcore_state; tunnels_at_cloud_stream"), steady_load() as failures:
         for step in (f"chart upgrade --set replicas={replicas},image.tag=2", "h rollback edgegate; settled"):
             pods = set(sh(PODS).split())
@@ -43,12 +43,13 @@ def test_a_long_drain_keeps_an_open_shell_and_its_node(undo):
     prints("^5405$", "cloud get deployment edgegate -o 'jsonpath={.spec.template.spec.terminationGracePeriodSeconds}'")
     prints("^1$", "metric streams", wait=10)
     with steady_load() as failures:
-        sh("""h upgrade edgegate $CHART --reuse-values --set image.tag=2
-          rolled_out deployment/edgegate; rolled_out daemonset/edgegate-host-relay""")
+        sh("h upgrade edgegate $CHART --reuse-values --set image.tag=2; rolled_out deployment/edgegate")
+        # The old gateway stays, and so does the old relay on the API server's host.
+        sh("await 60 pods_stopping 2")
         # With real edgecore this outlasts the default drain and Kubernetes' default grace period.
-        sh(f"sleep {35 if os.environ.get('KUBEEDGE_BIN') else 4}; touch $LAB/upgraded")
+        sh(f"sleep {35 if os.environ.get('KUBEEDGE_BIN') else 3}; pods_stopping 2; touch $LAB/upgraded")
         logged("cp/shell", "survived")
-        sh("settled")
+        sh("await 60 pods_stopping 0")
     assert failures == []
 
 
