@@ -69,15 +69,16 @@ pub(super) struct LogCursor {
 impl LogCursor {
     /// Takes bytes from edged, and adds those that are due to the caller to `output`.
     pub(super) fn take(&mut self, mut bytes: &[u8], output: &mut BytesMut) -> Result<(), PlaceLost> {
-        while let Some(&first) = bytes.first() {
+        while let [first, rest @ ..] = bytes {
             if self.line != Line::Starting {
                 let end = bytes.iter().position(|byte| *byte == b'\n').map_or(bytes.len(), |end| end + 1);
-                self.take_text(&bytes[..end], output)?;
-                bytes = &bytes[end..];
+                let (text, rest) = bytes.split_at(end);
+                self.take_text(text, output)?;
+                bytes = rest;
                 continue;
             }
-            bytes = &bytes[1..];
-            self.stamp.push(first);
+            bytes = rest;
+            self.stamp.push(*first);
             if let Some(time) = self.stamp.strip_suffix(b" ").and_then(|it| str::from_utf8(it).ok()?.parse().ok()) {
                 self.line = Line::Stamped(time);
             } else if matches!(first, b' ' | b'\n') || self.stamp.len() >= LONGEST_STAMP {

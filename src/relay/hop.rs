@@ -66,11 +66,10 @@ pub(super) async fn find_taker(
     loop {
         let address = gateway.peer_addr().ok();
         match first_answer(caller, &mut gateway, &mut sent).await? {
-            Answer::Taken => return Ok(gateway),
             Answer::PassedOn => {}
             // A gateway that exits resets the connections that it has not accepted yet.
             Answer::Closed if std::mem::take(&mut may_vanish) => {}
-            Answer::Closed => return Ok(gateway),
+            Answer::Taken | Answer::Closed => return Ok(gateway),
         }
         gateway = loop {
             ensure!(Instant::now() < deadline, "no gateway has taken the node's tunnel over within {PASSING:?}");
@@ -106,7 +105,7 @@ async fn first_answer(caller: &mut TcpStream, gateway: &mut TcpStream, sent: &mu
                 break;
             },
         }
-        if gateway.write_all(&sent[before..]).await.is_err() {
+        if gateway.write_all(sent.split_at(before).1).await.is_err() {
             return Ok(Answer::Closed);
         }
     }

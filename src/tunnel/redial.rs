@@ -82,6 +82,7 @@ impl Waiting {
         *self.phase.lock()
     }
 
+    #[expect(clippy::indexing_slicing, reason = "a byte is less than BELLS")]
     fn bell(&self, node: &NodeName) -> &Notify {
         &self.bells[usize::from(self.hasher.hash_one(node).to_le_bytes()[0])]
     }
@@ -114,12 +115,12 @@ impl Registry {
         self.look_for(node, patience, Phase::Serving).await;
     }
 
-    /// Waits like `await_redial`, and also while the tunnel may be dead. This is for what must not be sent twice.
+    /// Waits like `await_redial`, and then for a sign that the tunnel is alive. This is for what must not be sent twice.
     pub(crate) async fn await_sound_tunnel(&self, node: &NodeName) {
         let patience = self.waiting.redial_wait;
         let doubting_until = Instant::now() + patience;
         while let Whereabouts::Here(session) = self.look_for(node, patience, Phase::Serving).await
-            && session.is_in_doubt()
+            && session.should_be_checked()
             && Instant::now() < doubting_until
             && !session.answers().await
         {}

@@ -27,6 +27,8 @@ pub(crate) const SHUTTING_DOWN: &str = "the gateway is shutting down";
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// Several round trips on a satellite link.
 const PROBE_WAIT: Duration = Duration::from_secs(3);
+/// Nobody notices this much more on an exec.
+const QUICK_ROUND_TRIP: Duration = Duration::from_millis(100);
 /// What an edge may take for an answer, besides the round trip.
 const OVERDUE: Duration = Duration::from_millis(50);
 
@@ -241,11 +243,13 @@ impl Session {
         self.state.lock().ended.is_some()
     }
 
-    /// Says whether an answer is overdue, as it is when the link has broken without a word.
-    pub(super) fn is_in_doubt(&self) -> bool {
+    /// Says whether to ping before sending something that cannot be repeated. A link can break without a word, so
+    /// that is done whenever it is quick, and otherwise when an answer is overdue.
+    pub(super) fn should_be_checked(&self) -> bool {
         let state = self.state.lock();
         let usual = state.round_trip.unwrap_or_default() * 2 + OVERDUE;
-        state.awaiting_since.is_some_and(|since| since.elapsed() > usual)
+        state.round_trip.is_some_and(|round_trip| round_trip <= QUICK_ROUND_TRIP)
+            || state.awaiting_since.is_some_and(|since| since.elapsed() > usual)
     }
 
     /// Announces a request, so that a drain keeps the tunnel for it.

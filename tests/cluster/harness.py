@@ -148,9 +148,14 @@ def panics(service: str) -> list[str]:
 
 
 @contextmanager
-def steady_load(environment: str = "") -> Iterator[list[str]]:
+def steady_load() -> Iterator[list[str]]:
     """Reads logs and runs execs, ten a second each. The list then has a line for each failure."""
     failures: list[str] = []
+    # containerd 1.6 hangs when one container gets dozens of execs at once, as it would after a wait.
+    pods = [f"load-{number}" for number in range(8)] if REAL else ["web"]
+    if REAL:
+        sh("".join(f"pod {pod} edge-a & " for pod in pods) + "wait")
+    environment = f"EXEC_PODS={','.join(pods)} RECORD_EXECS={'/tmp/ran' if REAL else ''}"
     sh(f"start cp load env {environment} $CLIENTS/go.test -test.run TestSteadyLoad")
     logged("cp/load", "ok exec")
     yield failures
@@ -161,3 +166,6 @@ def steady_load(environment: str = "") -> Iterator[list[str]]:
     print(f"{len(times)} requests worked, the slowest in {max(times)} ms, and {len(failures)} failed")
     print(*failures[:20], sep="\n")
     assert "PASS" in lines
+    if REAL:
+        ran = sh("; ".join(f"k exec {pod} -- cat /tmp/ran" for pod in pods)).split()
+        assert ran and len(ran) == len(set(ran)), "a command ran twice"

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
-use crate::fixture::{A, B, Fleet, LOGS, WatchedEdge, assert_contains, edge_node, join_cluster};
+use crate::fixture::{B, Fleet, LOGS, WatchedEdge, assert_contains, edge_node, join_cluster};
 use crate::support::api_server::ApiServer;
 use crate::support::cable::{Cable, Line};
 use crate::support::http2::{Http2, read_to_end};
@@ -86,20 +86,38 @@ async fn a_read_that_is_cut_before_its_caller_has_any_of_it_is_sent_again() {
 }
 
 #[tokio::test]
-async fn an_exec_is_never_sent_twice_and_waits_while_the_tunnel_is_in_doubt() {
+async fn an_exec_is_not_sent_into_a_tunnel_that_has_broken_unnoticed() {
     let (_api, fleet, cable) = behind_a_cable(Line::Up, patient()).await;
     fleet.assert_exec_works().await;
     cable.set(Line::Silent);
     eventually("the edge to notice", async || (!fleet.edge.0.observed.connected.load(Relaxed)).then_some(())).await;
-    let sent = async { fleet.caller().connect(A).await.unwrap().exec(Protocol::Spdy, "web", &["id"]).await };
-    let later = async {
-        fleet.metric_becomes("streams ", |open| open == 1).await;
+    // The read makes an answer overdue, in case this machine is too slow for the round trip to count as quick.
+    let exec = async {
         sleep(Duration::from_secs(1)).await;
         tokio::join!(fleet.assert_exec_works(), up_soon(&cable));
     };
-    let (sent, ()) = tokio::join!(sent, later);
-    assert_contains(&sent.err().unwrap().to_string(), &["the edge connected again"]);
-    assert_eq!(fleet.requests_at_edge(), 2);
+    assert_eq!(tokio::join!(fleet.get(LOGS), exec).0.text, "hello from edge-a\n");
+    assert_eq!(fleet.requests_at_edge(), 3);
+}
+
+#[tokio::test]
+async fn an_exec_is_never_sent_twice() {
+    let (_api, fleet, cable) = behind_a_cable(Line::Up, patient()).await;
+    // This edge takes requests, and its edged never answers.
+    let mut dialler = fleet.setup.dialler(cable.address, "edge-b").unwrap();
+    dialler.edged_port = 1;
+    let edge = dialler.start(kubelet::serve);
+    edge.connected().await.unwrap();
+    let requests = || edge.observed.requests.load(Relaxed);
+    let exec = async { fleet.caller().connect(B).await.unwrap().exec(Protocol::Spdy, "web", &["id"]).await };
+    let dropping = async {
+        eventually("the exec to arrive", async || (requests() == 1).then_some(())).await;
+        cable.set(Line::Down);
+        up_soon(&cable).await;
+    };
+    assert_contains(&tokio::join!(exec, dropping).0.err().unwrap().to_string(), &["the tunnel to the node ended"]);
+    edge.connected().await.unwrap();
+    assert_eq!(requests(), 1);
 }
 
 #[tokio::test]

@@ -12,6 +12,10 @@ use crate::fixture::{A, setup};
 use crate::support::kubelet::commands::sequence;
 use crate::support::{Gateway, json_lines};
 
+/// The gateway's pings depend on timing, so each gets an answer that edgecore once gave.
+const PING: &[u8] = b"\x89\0";
+const PONG: &[u8] = b"\x8a\x80\x24\x3d\xe9\x94";
+
 /// What the caller of each recorded request must receive, in this order.
 fn expected(request: &[u8]) -> Vec<String> {
     match request {
@@ -33,9 +37,13 @@ async fn replay(recording: &str) {
         match sender.as_str() {
             "edge" => tunnel.write_all(&bytes).await.unwrap(),
             // The gateway may only send what the real edge was seen to understand.
+            "gateway" if bytes == PING => {}
             "gateway" => {
                 let mut sent = vec![0; bytes.len()];
-                tunnel.read_exact(&mut sent).await.unwrap();
+                while tunnel.read_exact(&mut sent[..2]).await.is_ok() && sent.starts_with(PING) {
+                    tunnel.write_all(PONG).await.unwrap();
+                }
+                tunnel.read_exact(&mut sent[2..]).await.unwrap();
                 assert_eq!(sent.escape_ascii().to_string(), bytes.escape_ascii().to_string());
             }
             "connect" => caller = Some(gateway.caller().handshake(A).await.unwrap()),

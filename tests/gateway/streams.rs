@@ -15,7 +15,10 @@ async fn logs_arrive_with_their_options_and_edgeds_own_status() {
     let fleet = Fleet::new().await;
     assert!(fleet.get("/containerLogs/default/seq-50000/main").await.text == sequence(1..=50_000));
     let query = "tailLines=2&timestamps=true&previous=true&sinceTime=2026-01-01T00%3A00%3A00Z";
-    assert_eq!(fleet.get(&format!("/containerLogs/default/seq-9/main?{query}")).await.text, "8\n9\n");
+    assert_eq!(
+        fleet.get(&format!("/containerLogs/default/seq-9/main?{query}")).await.text,
+        "2027-01-15T08:00:00.400000000Z 8\n2027-01-15T08:00:00.400000000Z 9\n"
+    );
     assert_eq!(fleet.edge.0.observed.last_request.lock()["url"]["RawQuery"], query);
     let page = fleet.get("/containerLogs/default/missing/main").await;
     assert_eq!((page.status.as_u16(), page.text.as_str()), (404, "pod \"missing\" does not exist"));

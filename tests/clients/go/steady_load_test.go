@@ -19,7 +19,7 @@ import (
 )
 
 // TestSteadyLoad sends ten log reads, ten execs and one scrape a second until SIGTERM, and prints a line for each.
-// With RECORD_EXECS set, each command also adds its number to that file in the pod.
+// The execs take turns among EXEC_PODS. With RECORD_EXECS set, each adds its number to that file in its pod.
 func TestSteadyLoad(t *testing.T) {
 	config, _ := admin()
 	config.QPS = -1
@@ -41,6 +41,7 @@ func TestSteadyLoad(t *testing.T) {
 			}
 		}()
 	}
+	pods := strings.Split(os.Getenv("EXEC_PODS"), ",")
 	ticks := time.Tick(100 * time.Millisecond)
 	for number := 0; stopped.Err() == nil; number++ {
 		<-ticks
@@ -54,7 +55,7 @@ func TestSteadyLoad(t *testing.T) {
 				command = []string{"sh", "-c", fmt.Sprintf("echo %d | tee -a %s", number, file)}
 			}
 			query := url.Values{"command": command, "stdout": {"1"}}
-			target := config.Host + "/api/v1/namespaces/default/pods/web/exec?" + query.Encode()
+			target := config.Host + "/api/v1/namespaces/default/pods/" + pods[number%len(pods)] + "/exec?" + query.Encode()
 			var stdout bytes.Buffer
 			executor := must(remotecommand.NewWebSocketExecutor(config, "GET", target))
 			err := executor.StreamWithContext(ctx, remotecommand.StreamOptions{Stdout: &stdout})

@@ -73,7 +73,10 @@ def test_unread_stdin_holds_little_kernel_memory(protocol, background):
     prints("^0\n0\n0$", f"{unread}; metric streams; metric spool_bytes", wait=30)
 
 
-def test_exec_beside_a_download_at_1_mbit(background, undo):
+@pytest.mark.parametrize("unsent", [4294967295, 16384], ids=["default", "tuned"])
+def test_exec_beside_a_download_at_1_mbit(background, unsent, undo):
+    undo("on edge-a sysctl -w net.ipv4.tcp_notsent_lowat=4294967295")
+    sh(f"on edge-a sysctl -w net.ipv4.tcp_notsent_lowat={unsent}")
     # A send buffer never shrinks, so the link must be slow from the start.
     slow_link(undo, "1mbit", "400ms")
     sh("start_edge edge-a; await 90 reachable")
