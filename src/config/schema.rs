@@ -201,7 +201,7 @@ pub struct Listen {
 
 /// The gateway's own log.
 #[derive(Clone, Copy, Debug, Default, Deserialize, clap::Args)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Log {
     /// How log lines are written
     #[arg(long = "log-format", value_enum, ignore_case = true, default_value_t)]

@@ -10,6 +10,7 @@ use http::StatusCode;
 use http::header::DATE;
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::log_cursor::{LONGEST_STAMP, LogCursor, PlaceLost};
 use crate::auth::{Permit, Revocation};
@@ -73,10 +74,9 @@ pub(super) struct Follower {
     body: Option<EdgeBody>,
     cursor: LogCursor,
     bytes_left: usize,
-    /// The edge's time in its last answer, and when that arrived.
-    clock: Option<(SystemTime, Instant)>,
+    clock: EdgeClock,
     /// It lasts across streams, so that a tunnel that keeps dropping puts off no check of the right.
-    revoked: BoxFuture<'static, Revocation>,
+    revoked: AbortOnDropHandle<Revocation>,
 }
 
 impl Follower {
@@ -90,8 +90,8 @@ impl Follower {
             body: Some(body),
             cursor,
             bytes_left: following.limit.unwrap_or(usize::MAX),
-            clock: date_of(head).map(|date| (date, Instant::now())),
-            revoked: Box::pin(async move { permit.revoked().await }),
+            clock: EdgeClock { last: date_of(head), setback: Duration::ZERO },
+            revoked: AbortOnDropHandle::new(tokio::spawn(async move { permit.revoked().await })),
         }
     }
 
@@ -124,7 +124,7 @@ impl Follower {
         let since = self.cursor.rewind().context("it had no line yet to go on from")?;
         tokio::select! {
             biased;
-            revocation = &mut self.revoked => Err(revocation.into()),
+            revocation = &mut self.revoked => Err(revocation?.into()),
             body = self.again.ask_until_answered(since, &mut self.clock) => body.map(|body| self.body = Some(body)),
         }
     }
@@ -137,25 +137,16 @@ impl Source for Follower {
 }
 
 impl Again {
-    async fn ask_until_answered(
-        &self,
-        mut since: Timestamp,
-        clock: &mut Option<(SystemTime, Instant)>,
-    ) -> anyhow::Result<EdgeBody> {
+    async fn ask_until_answered(&self, since: Timestamp, clock: &mut EdgeClock) -> anyhow::Result<EdgeBody> {
         let deadline = Instant::now() + self.patience;
         loop {
             self.tunnels.await_redial(self.permit.node(), self.patience).await;
-            let expected = clock.map(|(date, seen)| date + seen.elapsed());
-            let problem = match timeout(SEARCH_SILENCE, self.ask(since)).await {
-                Ok(Ok((head, body))) => {
-                    *clock = date_of(&head).map(|date| (date, Instant::now()));
-                    let setback =
-                        expected.zip(*clock).and_then(|(expected, (date, _))| expected.duration_since(date).ok());
-                    let Some(setback) = setback.filter(|setback| *setback > CLOCK_NOISE) else { return Ok(body) };
-                    // The lines since then have earlier times, and edged would leave them out.
-                    since = since.checked_sub(setback)?;
+            let asked = Instant::now();
+            let problem = match timeout(SEARCH_SILENCE, self.ask(since.checked_sub(clock.setback)?)).await {
+                Ok(Ok((head, _))) if clock.has_gone_back(asked, date_of(&head)) => {
                     anyhow!("the node's clock keeps going back")
                 }
+                Ok(Ok((_, body))) => return Ok(body),
                 Ok(Err(problem)) if matches!(problem.downcast_ref(), Some(NodeFault::Offline(..))) => {
                     bail!(
                         "the node is not back at this gateway, which waits for {:?} at most (limits.logResume)",
@@ -183,6 +174,47 @@ impl Again {
     }
 }
 
-fn date_of(head: &Head) -> Option<SystemTime> {
-    httpdate::parse_http_date(head.headers.get(DATE)?.to_str().ok()?).ok()
+/// A time by the edge's clock, and when it arrived.
+type Reading = (SystemTime, Instant);
+
+/// Lines that are written after the edge's clock has gone back have earlier times, and edged would leave them out.
+struct EdgeClock {
+    last: Option<Reading>,
+    /// How far it has gone back since the log began.
+    setback: Duration,
+}
+
+impl EdgeClock {
+    fn has_gone_back(&mut self, asked: Instant, reading: Option<Reading>) -> bool {
+        let expected = std::mem::replace(&mut self.last, reading).map(|(date, seen)| date + (asked - seen));
+        let behind = expected.zip(reading).and_then(|(expected, (date, _))| expected.duration_since(date).ok());
+        behind.filter(|behind| *behind > CLOCK_NOISE).inspect(|behind| self.setback += *behind).is_some()
+    }
+}
+
+fn date_of(head: &Head) -> Option<Reading> {
+    Some((httpdate::parse_http_date(head.headers.get(DATE)?.to_str().ok()?).ok()?, Instant::now()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_back_of_the_edges_clock_is_seen_once_and_remembered() {
+        let start = Instant::now();
+        let at = |ours, edges| (SystemTime::UNIX_EPOCH + Duration::from_secs(edges), start + Duration::from_secs(ours));
+        let mut clock = EdgeClock { last: Some(at(0, 9000)), setback: Duration::ZERO };
+        for (reading, has_gone_back, setback) in [
+            (at(10, 9009), false, 0),
+            (at(20, 9500), false, 0),
+            (at(30, 5910), true, 3600),
+            (at(40, 5920), false, 3600),
+        ] {
+            assert_eq!(
+                (clock.has_gone_back(reading.1, Some(reading)), clock.setback.as_secs()),
+                (has_gone_back, setback)
+            );
+        }
+    }
 }

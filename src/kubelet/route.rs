@@ -11,7 +11,7 @@ use crate::https::Cause;
 use crate::telemetry::Asked;
 
 /// Paths without parameters: the path that edged serves, its metric label, and its subresources.
-const FIXED: [(&str, &str, &[&str]); 13] = [
+const FIXED: &[(&str, &str, &[&str])] = &[
     ("/metrics", "metrics", &["metrics"]),
     ("/metrics/cadvisor", "metrics", &["metrics"]),
     ("/metrics/probes", "metrics", &["metrics"]),
@@ -215,7 +215,7 @@ fn fixed(path: &str) -> Option<Route> {
     fn bare(path: &str) -> &str {
         path.strip_suffix('/').unwrap_or(path)
     }
-    let (path, label, subresources) = FIXED.into_iter().find(|(known, ..)| bare(known) == bare(path))?;
+    let (path, label, subresources) = FIXED.iter().copied().find(|(known, ..)| bare(known) == bare(path))?;
     Some(Route::Fixed { path, label, subresources })
 }
 

@@ -64,6 +64,19 @@ impl Listener {
         self.address
     }
 
+    /// Closes the port, and returns the connections that were waiting to be accepted. The kernel would reset them.
+    pub(crate) fn close(self) -> Vec<(TcpStream, SocketAddr)> {
+        let Ok(socket) = self.socket.into_std() else { return Vec::new() };
+        let waiting: Vec<_> =
+            std::iter::from_fn(|| socket.accept().ok()).take(BACKLOG.unsigned_abs() as usize).collect();
+        drop(socket);
+        let adopt = |(stream, peer): (std::net::TcpStream, _)| {
+            stream.set_nonblocking(true).and(stream.set_nodelay(true)).ok()?;
+            Some((TcpStream::from_std(stream).ok()?, canonical(peer)))
+        };
+        waiting.into_iter().filter_map(adopt).collect()
+    }
+
     /// Waits out errors, such as a lack of descriptors, rather than spin on them.
     pub(crate) async fn accept(&self) -> (TcpStream, SocketAddr) {
         loop {
@@ -164,4 +177,17 @@ pub fn raise_descriptor_limit() -> u64 {
     let hard = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard }).ok();
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn closing_a_port_returns_the_connections_that_wait_on_it() {
+        let listener = Listener::bind("127.0.0.1:0".parse().unwrap(), "", "").unwrap();
+        let waiting = TcpStream::connect(listener.address()).await.unwrap();
+        let peers: Vec<_> = listener.close().into_iter().map(|(_, peer)| peer).collect();
+        assert_eq!(peers, [waiting.local_addr().unwrap()]);
+    }
 }

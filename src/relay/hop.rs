@@ -26,6 +26,7 @@ const MAX_ATTEMPTS: usize = 3;
 /// How long gateways may pass a connection on, which is just inside those 10 s too.
 const PASSING: Duration = Duration::from_secs(9);
 /// Time for our own watch to show what made a gateway pass it on.
+const WATCH_LAG: Duration = Duration::from_secs(1);
 const NEXT_TRY: Duration = Duration::from_millis(100);
 /// Room for a PROXY header and a ClientHello.
 const MAX_HELLO: usize = 32 << 10;
@@ -71,9 +72,13 @@ pub(super) async fn find_taker(
             Answer::Closed if std::mem::take(&mut may_vanish) => {}
             Answer::Taken | Answer::Closed => return Ok(gateway),
         }
+        let lag_until = Instant::now() + WATCH_LAG;
         gateway = loop {
             ensure!(Instant::now() < deadline, "no gateway has taken the node's tunnel over within {PASSING:?}");
             sleep(NEXT_TRY).await;
+            if Instant::now() < lag_until && gateways().first() == address.as_ref() {
+                continue;
+            }
             let mut others = gateways();
             others.sort_by_key(|other| Some(*other) == address);
             if let Ok(next) = connect(&others, &sent).await {

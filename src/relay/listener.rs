@@ -7,7 +7,6 @@ use anyhow::anyhow;
 use futures::future::join_all;
 use tokio::net::TcpStream;
 use tokio_util::task::TaskTracker;
-use tracing::warn;
 
 use super::capture::steering::Entrance;
 use super::hop;
@@ -17,9 +16,11 @@ use crate::config::EDGED_PORT;
 use crate::kube::Credentials;
 use crate::net::{Listener, Places, original_destination};
 use crate::reach::carry_to_gateway;
+use crate::telemetry::warn_throttled;
 use crate::wire::NodeName;
 use crate::wire::proxy::Notice;
 use crate::wire::proxy::ProxyHeader;
+use tokio_util::sync::CancellationToken;
 
 /// For each kind of connection. The gateway ends idle and unauthorized ones, which frees their places here.
 const MAX_CONNECTIONS: usize = 16_384;
@@ -53,20 +54,27 @@ impl Forwarder {
         join_all(self.routes.facts().gateways_for(&[], 0).into_iter().map(tell)).await;
     }
 
-    pub(super) async fn accept_from(self: Arc<Self>, listener: Listener, connections: TaskTracker) {
-        loop {
-            let (caller, peer) = listener.accept().await;
+    /// Serves the connections to `listener`, up to the last one that arrives before `closing`.
+    pub(super) async fn accept_from(
+        self: Arc<Self>,
+        listener: Listener,
+        connections: TaskTracker,
+        closing: CancellationToken,
+    ) {
+        let serve = |(caller, peer): (TcpStream, SocketAddr)| {
             // Close connections that were dialled directly and not redirected.
-            let Some(destination) = original_destination(&caller) else { continue };
+            let Some(destination) = original_destination(&caller) else { return };
             let forwarder = self.clone();
             connections.spawn(async move {
-                if let Err(error) = forwarder.forward(caller, peer, destination).await
-                    && forwarder.routes.warnings.allow()
-                {
-                    warn!(%peer, %destination, "{error:#}");
+                if let Err(error) = forwarder.forward(caller, peer, destination).await {
+                    warn_throttled!(forwarder.routes.warnings, %peer, %destination, "{error:#}");
                 }
             });
+        };
+        while let Some(accepted) = closing.run_until_cancelled(listener.accept()).await {
+            serve(accepted);
         }
+        listener.close().into_iter().for_each(serve);
     }
 
     async fn forward(&self, mut caller: TcpStream, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<()> {

@@ -43,6 +43,7 @@ use crate::reach::{ReachAddresses, ReachPolicy};
 use crate::telemetry::Throttle;
 use crate::watches::{FeedObserver, TunnelPorts, feed_all_pods, feed_directory};
 use crate::wire::proxy::Notice;
+use tokio_util::sync::CancellationToken;
 
 const PORT_RETRY: Duration = Duration::from_millis(100);
 const OTHER_RELAY: &str = "Stop the other relay";
@@ -84,7 +85,8 @@ impl Relay {
         let introduction = Introduction::new(self.token_file.clone()).await?;
         watches.spawn(introduction.clone().follow_token());
         let forwarder = Forwarder::new(routes.clone(), introduction, credentials, descriptors);
-        let accept = |listener| forwarder.clone().accept_from(listener, connections.clone());
+        let closing = CancellationToken::new();
+        let accept = |listener, closing| forwarder.clone().accept_from(listener, connections.clone(), closing);
         let stop = async {
             let mut stop = pin!(async {
                 tokio::select! {
@@ -108,7 +110,7 @@ impl Relay {
                 lease: self.lease,
                 ..Ruleset::default()
             };
-            accepting.spawn(accept(listener));
+            accepting.spawn(accept(listener, closing.clone()));
             let stop = async {
                 tokio::select! {
                     why = stop => why,
@@ -132,9 +134,10 @@ impl Relay {
         // Once our listener is closed, the port is still taken only if a newer relay has it.
         let mut has_successor = false;
         if self.hand_over {
-            accepting.shutdown().await;
+            closing.cancel();
+            accepting.join_next().await;
             match Listener::bind(address, "--port", OTHER_RELAY) {
-                Ok(listener) => drop(accepting.spawn(accept(listener))),
+                Ok(listener) => drop(accepting.spawn(accept(listener, CancellationToken::new()))),
                 Err(_) => has_successor = true,
             }
         }

@@ -118,12 +118,13 @@ impl Registry {
     /// Waits like `await_redial`, and then for a sign that the tunnel is alive. This is for what must not be sent twice.
     pub(crate) async fn await_sound_tunnel(&self, node: &NodeName) {
         let patience = self.waiting.redial_wait;
-        let doubting_until = Instant::now() + patience;
-        while let Whereabouts::Here(session) = self.look_for(node, patience, Phase::Serving).await
-            && session.should_be_checked()
-            && Instant::now() < doubting_until
-            && !session.answers().await
-        {}
+        let checking = async {
+            while let Whereabouts::Here(session) = self.look_for(node, patience, Phase::Serving).await
+                && session.should_be_checked()
+                && !session.answers().await
+            {}
+        };
+        tokio::time::timeout(patience, checking).await.ok();
     }
 
     /// Holds a relay's connection until it is clear which gateway has the node's tunnel.

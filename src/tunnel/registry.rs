@@ -154,7 +154,7 @@ impl Registry {
     pub(super) async fn install(&self, new: &Arc<Session>) -> Result<(), Rejection> {
         let old = self.session(&new.node).ok();
         if let Some(old) = &old {
-            contest(old, new).await?;
+            self.contest(old, new).await?;
         }
         let mut entry = self.entries.entry(new.node.clone()).or_default();
         if let Some(rival) = entry.session.as_ref().filter(|now| !old.as_ref().is_some_and(|old| Arc::ptr_eq(old, now)))
@@ -242,20 +242,24 @@ impl Registry {
     }
 }
 
-/// cloudcore will sign one edge a certificate in another's name, and clones share a key and often an address.
-/// So a session that answers stays.
-async fn contest(old: &Session, new: &Session) -> Result<(), Rejection> {
-    let looks_the_same = old.credential == new.credential && old.peer.ip() == new.peer.ip();
-    // A tunnel that is not being read cannot answer, and must not keep its own edge out.
-    let cannot_be_asked = old.state.lock().pushing_back;
-    match (old.credential.shared, new.credential.shared) {
-        (false, true) => Err(Rejection::OfEdge(format!(
-            "it has a shared identity, and {} holds the tunnel with this node's own",
-            old.peer
-        ))),
-        _ if looks_the_same && cannot_be_asked => Ok(()),
-        _ if old.answers().await => Err(duplicate(old)),
-        _ => Ok(()),
+impl Registry {
+    /// cloudcore will sign one edge a certificate in another's name, and clones share a key and often an address.
+    /// So a session that answers stays.
+    async fn contest(&self, old: &Session, new: &Session) -> Result<(), Rejection> {
+        let looks_the_same = old.credential == new.credential && old.peer.ip() == new.peer.ip();
+        // A tunnel that is not being read cannot answer, and must not keep its own edge out. A clone has
+        // been dialling all along, and so was refused before.
+        let is_pushing_back = old.state.lock().pushing_back;
+        let cannot_be_asked = is_pushing_back && self.recent_refusal(&new.node).is_none();
+        match (old.credential.shared, new.credential.shared) {
+            (false, true) => Err(Rejection::OfEdge(format!(
+                "it has a shared identity, and {} holds the tunnel with this node's own",
+                old.peer
+            ))),
+            _ if looks_the_same && cannot_be_asked => Ok(()),
+            _ if old.answers().await => Err(duplicate(old)),
+            _ => Ok(()),
+        }
     }
 }
 
