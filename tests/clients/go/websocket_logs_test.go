@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"fmt"
 	"math"
+	"os"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -23,14 +25,15 @@ func sequence(last int) []byte {
 
 // TestWebSocketLogs reads logs as web consoles do. A lost tail gives no error, so it compares bytes.
 func TestWebSocketLogs(t *testing.T) {
-	const reads, longLog = 1000, 165669
+	const longLog = 165669
+	reads := must(strconv.Atoi(os.Getenv("READS")))
 	config, _ := admin()
 	dialer := websocket.Dialer{TLSClientConfig: must(rest.TLSConfigFor(config)), Subprotocols: []string{"binary.k8s.io"}}
 	pods := strings.Replace(config.Host, "https", "wss", 1) + "/api/v1/namespaces/default/pods/"
 	long, whole := sequence(longLog), 0
 	for read := range reads {
 		// The sizes rise by equal factors from 1 byte to 1 MiB.
-		size := int(math.Exp2(20 * float64(read) / (reads - 1)))
+		size := int(math.Exp2(20 * float64(read) / float64(reads-1)))
 		path, wanted := fmt.Sprintf("seq-%d/log?limitBytes=%d", longLog, size), long[:size]
 		// Some logs end by themselves, and not at a limit.
 		if read%100 == 1 {

@@ -10,7 +10,15 @@ def as_account(name, path, flags=""):
 
 
 def test_the_node_proxy_serves_each_route():
-    for path in ["healthz", "pods", "stats/summary", "metrics", "metrics/cadvisor", "metrics/resource", "metrics/probes"]:
+    for path in [
+        "healthz",
+        "pods",
+        "stats/summary",
+        "metrics",
+        "metrics/cadvisor",
+        "metrics/resource",
+        "metrics/probes",
+    ]:
         sh(f"k get --raw /api/v1/nodes/edge-a/proxy/{path}")
     sh(f"kubelet cp {NODE}/metrics/cadvisor -H 'Accept-Encoding: gzip' -o $LAB/scrape.gz")
     prints("\ncontainer_", "gunzip -c $LAB/scrape.gz")

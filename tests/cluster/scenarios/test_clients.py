@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import prints, real, sh, works
+from harness import REAL, prints, real, sh, works
 
 CLIENTS = {
     "Python": "on cp timeout 20 $CLIENTS/python/bin/python $REPO/tests/clients/python/client.py",
@@ -35,5 +35,5 @@ def test_logs_over_websocket_are_whole(version):
     if version == "1.1":
         sh("DISABLE_HTTP2=true apiserver")
     prints("165669", "k logs seq-165669 --tail 1", wait=30)
-    sh("go_test TestWebSocketLogs")
+    sh(f"READS={1000 if REAL else 150} go_test TestWebSocketLogs")
     works(f"""grep containerLogs $LAB/cloud/gateway.log | tail -n 1 | grep '"protocol":"HTTP/{version}"'""", 2)

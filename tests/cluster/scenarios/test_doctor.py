@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from harness import LAB, REAL, fails_with, logged, prints, sh, works
+from harness import LAB, REAL, fails_with, logged, prints, real, sh, works
 
 
 def names(cause, pattern="", node="edge-a", host="cp"):
@@ -64,7 +64,7 @@ def test_cloud_stream_in_the_gateways_place(addresses, cause):
             "clock-skew",
             'LD_PRELOAD=$(faketime -f +1h printenv LD_PRELOAD) FAKETIME=+1h DONT_FAKE_MONOTONIC=1 gateway cloud "$(ca_issuer)"',
         ),
-        ("pending-csr", "forget_certificates; gateway cloud 'issuer: {approve: external}'"),
+        pytest.param("pending-csr", "forget_certificates; gateway cloud 'issuer: {approve: external}'", marks=real),
     ],
     ids=lambda value: "" if " " in value else value,
 )

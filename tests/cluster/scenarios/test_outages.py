@@ -4,6 +4,7 @@ import re
 import time
 
 import pytest
+
 from harness import LAB, REAL, fails_with, logged, prints, real, sh, steady_load, works
 
 # The gateway is told of the break, or, as when a NAT forgets the connection, it is not.
@@ -60,7 +61,9 @@ def test_100_000_lines_over_20_drops_arrive_once_and_in_order():
 @real
 @pytest.mark.parametrize("flags", ["", "--timestamps", "--tail 3", "--since 1h --limit-bytes 900000"])
 def test_long_lines_and_stderr_come_as_in_an_unbroken_log(flags):
-    follow("for i in $(seq 60); do seq -s , 9000; echo same; echo same >&2; echo same; usleep 150000; done; sleep 2", flags)
+    follow(
+        "for i in $(seq 60); do seq -s , 9000; echo same; echo same >&2; echo same; usleep 150000; done; sleep 2", flags
+    )
     for kind in BREAKS:
         outage(kind, 0.5)
         time.sleep(2.5)

@@ -3,7 +3,8 @@
 import os
 
 import pytest
-from harness import LAB, logged, prints, sh, steady_load, unchanged
+
+from harness import LAB, logged, prints, real, sh, steady_load, unchanged
 
 PODS = "cloud get pods -l app.kubernetes.io/name=edgegate -o name | grep -v doctor"
 
@@ -13,7 +14,7 @@ def follow_every_pod():
         sh(f"start cp {pod.replace('/', '-')} kubectl -n kubeedge logs -f {pod} --since 1s")
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=real)])
 def test_an_upgrade_and_a_rollback_fail_no_request_and_log_no_warning(replicas):
     sh(f"chart upgrade --set replicas={replicas}; await 60 reachable; has_control_link; rm -f $LAB/cp/pod-*.log")
     with unchanged("cloudcore_state; tunnels_at_cloud_stream"), steady_load() as failures:
@@ -55,7 +56,9 @@ def test_a_long_drain_keeps_an_open_shell_and_its_node(undo):
 
 @pytest.mark.skipif(os.environ.get("HUB", "cloud") != "cloud", reason="needs cloudcore on the worker")
 def test_a_drain_of_the_gateways_node_fails_no_request(installed, undo):
-    undo("k uncordon cloud; rolled_out deployment/cloudcore; cloud rollout restart deployment/edgegate; settled; has_control_link")
+    undo(
+        "k uncordon cloud; rolled_out deployment/cloudcore; cloud rollout restart deployment/edgegate; settled; has_control_link"
+    )
     prints("^cloud ", "process_of app.kubernetes.io/component=gateway")
     with steady_load() as failures:
         sh("PATIENCE=90 k drain cloud --ignore-daemonsets --delete-emptydir-data --force; settled")
