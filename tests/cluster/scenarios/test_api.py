@@ -1,5 +1,7 @@
 """The rest of the kubelet API, and bearer tokens that the real API server reviews."""
 
+import pytest
+
 from harness import LAB, logged, prints, real, sh, works
 
 NODE = "https://192.168.1.100:10351"
@@ -68,6 +70,7 @@ def test_of_a_thousand_scrapes_those_not_cancelled_are_whole():
     prints("^0$", "metric streams", wait=10)
 
 
+@pytest.mark.extra
 def test_prometheus_scrapes_an_edge_and_the_gateway(undo):
     (LAB / "prometheus.yaml").write_text(f"""
 global: {{scrape_interval: 1s}}

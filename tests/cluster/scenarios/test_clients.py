@@ -28,7 +28,7 @@ def test_port_forward(language):
     prints("page from edge-a", f"{CLIENTS[language]} port-forward")
 
 
-@pytest.mark.parametrize("version", ["2", "1.1"])
+@pytest.mark.parametrize("version", ["2", pytest.param("1.1", marks=pytest.mark.extra)])
 def test_logs_over_websocket_are_whole(version):
     for last in (1, 165669):
         sh(f"""POD_EDIT='.spec.containers[0].command = ["sh", "-c", "seq {last}; cat"]' pod seq-{last} edge-a""")

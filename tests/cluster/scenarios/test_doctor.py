@@ -101,6 +101,7 @@ def test_an_api_server_that_dials_from_an_unlisted_address(undo):
     works("reachable", 40)
 
 
+@pytest.mark.extra
 def test_an_edge_that_has_no_tunnel():
     sh("k delete events --all; DAYS=0 edge_certificate expired /O=system:nodes/CN=system:node:edge-a")
     sh("gateway cloud; await 30 reachable; EDGE_STREAM=false start_edge edge-a")
@@ -115,11 +116,13 @@ def test_an_edge_that_has_no_tunnel():
     names("expired-identity")
 
 
+@pytest.mark.extra
 def test_a_hostname_that_is_not_resolved_and_verification_that_is_off():
     sh("ADDRESS_TYPES=Hostname,InternalIP apiserver --kubelet-certificate-authority=")
     names("hostname-unresolved", "warning +verification")
 
 
+@pytest.mark.extra
 def test_an_egress_proxy():
     # k3s's proxy answers so for a node that has no k3s agent.
     (LAB / "502").write_bytes(b"HTTP/1.1 502 Bad Gateway\r\nContent-Length: 0\r\n\r\n")
@@ -135,6 +138,7 @@ egressSelections:
     names("egress-proxy")
 
 
+@pytest.mark.extra
 def test_the_api_servers_https_proxy():
     (LAB / "403").write_bytes(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
     sh("""start cp proxy socat TCP-LISTEN:3128,bind=127.0.0.1,fork,reuseaddr "SYSTEM:head -n 1 >/dev/null; cat $LAB/403; sleep 1"

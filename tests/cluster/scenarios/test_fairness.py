@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from harness import fails_with, lacks, logged, prints, sh, works
 
 
@@ -16,6 +18,7 @@ def test_probes_callers_and_edges_get_in_during_a_flood_of_idle_connections():
     sh("running cp flood")
 
 
+@pytest.mark.extra
 def test_a_strangers_words_reach_only_the_gateways_log():
     sh("""k delete events --all; ca stranger-ca; gateway cloud
       leaf stranger stranger-ca '/CN=WORDS OF A STRANGER' clientAuth

@@ -51,7 +51,7 @@ def test_what_is_missing_is_named():
     fails_with("nft. is not installed.*iptables. is not installed", f"on cp env PATH=$BUILD {relay}")
 
 
-@pytest.mark.parametrize("backend", ["nftables", "iptables", "iptables-legacy"])
+@pytest.mark.parametrize("backend", ["nftables", pytest.param("iptables", marks=pytest.mark.extra), "iptables-legacy"])
 def test_the_rules(backend, undo):
     undo("ip -n egt-cp link del pod0")
     # A pod on the API server's host, behind an interface with no address of its own.
@@ -125,6 +125,7 @@ def test_a_drain_moves_a_node_to_another_replica(replica):
     logged("cp/follower", "cut short.*shutting down")
 
 
+@pytest.mark.extra
 def test_a_replica_that_dies_or_is_cut_off_gives_way(replica):
     send_tunnel_to("cloud2")
     sh("stop cloud gateway KILL")
@@ -140,6 +141,7 @@ def test_a_replica_that_dies_or_is_cut_off_gives_way(replica):
     prints("^10.77.0.3$", holder_of("edge-a"))
 
 
+@pytest.mark.extra
 def test_a_replaced_cloudcore_needs_no_edits(replica):
     sh("""stop cloud2 gateway; stop cloud2 cloudcore KILL; edit_record 'del(.ipTunnelPort["10.77.0.4"])'""")
     for old, new in (("cloud", "cloud2"), ("cloud2", "cloud"), ("cloud", "cloud")):
@@ -152,6 +154,7 @@ def test_a_replaced_cloudcore_needs_no_edits(replica):
         prints(f"elements = . 192.168.1.100 . {port} }}", "on cp nft list set inet edgegate edges4", wait=10)
 
 
+@pytest.mark.extra
 def test_an_address_in_a_forged_annotation_is_never_dialled(relay_alone):
     sh("""host bystander 50; start bystander trap busybox nc -l -p 10003 -e touch $LAB/bystander/dialled
       bare_edge liar 192.168.6.7""")

@@ -9,7 +9,9 @@ from harness import LAB, answers_everywhere, fails_with, lacks, logged, prints, 
 LEASE = 10
 PEER = """on gateway curl -fsS http://127.0.0.1:10005/nodes | jq -r '.nodes[] | select(.name == "edge-a") | .tunnel.peer'"""
 RULES = "on cloud sh -c 'nft list tables; iptables-save; ip6tables-save; iptables-legacy-save; ip6tables-legacy-save; ipset list -name'"
-each_backend = pytest.mark.parametrize("backend", ["nftables", "iptables", "iptables-legacy"])
+each_backend = pytest.mark.parametrize(
+    "backend", ["nftables", "iptables", pytest.param("iptables-legacy", marks=pytest.mark.extra)]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +72,7 @@ def test_each_of_cloud_streams_addresses_leads_to_a_gateway_or_nowhere(backend):
 
 
 # The two kinds of iptables keep their lease in the same ipset.
-@pytest.mark.parametrize("backend", ["nftables", "iptables"])
+@pytest.mark.parametrize("backend", ["nftables", pytest.param("iptables", marks=pytest.mark.extra)])
 def test_the_rules_outlast_the_relay_while_a_gateway_holds_a_tunnel(backend):
     sh(f"steer --backend {backend}; stop cloud relay")
     answers("gateway", "10.77.0.3:10004")

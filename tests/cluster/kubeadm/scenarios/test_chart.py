@@ -111,6 +111,7 @@ def test_with_no_gateway_nobody_answers_and_no_edges_pod_is_dialled(installed, u
     prints("\n *1 +[0-9]+ REJECT", "! on cp curl -s http://10.79.0.9:10003/; on cp iptables -vnL OUTPUT")
 
 
+@pytest.mark.extra
 def test_a_pooled_connection_hides_no_fault_from_doctor(installed, undo):
     health = "k get --raw /api/v1/nodes/edge-a/proxy/healthz"
     rule = "INPUT -p tcp --dport 10007 --syn -j REJECT --reject-with tcp-reset"

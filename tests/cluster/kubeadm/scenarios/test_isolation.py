@@ -15,7 +15,7 @@ def test_a_service_on_an_edges_address_takes_nothing(installed):
     sh("exec_works")
 
 
-@pytest.mark.parametrize("address", ["192.168.2.100", "192.168.1.100"])
+@pytest.mark.parametrize("address", [pytest.param("192.168.2.100", marks=pytest.mark.extra), "192.168.1.100"])
 def test_one_nodes_proxy_gives_no_port_forward_to_another(installed, address):
     sh(f"only_edge_a get,create; edge edge-b 12 {address}; pod web-b edge-b")
     works("reachable web-b", 60)

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from harness import LAB, fails_with, lacks, prints, sh
 
 OPTIONS = """--set approver.enabled=true \
@@ -57,6 +59,7 @@ def test_the_separate_approver_monitoring_and_another_port():
     )
 
 
+@pytest.mark.extra
 def test_a_change_of_the_rule_program(installed, logs_stay_up):
     for backend in ("iptables", "iptables-legacy", "nftables"):
         logs_stay_up(5, f"chart upgrade --set relay.backend={backend}")

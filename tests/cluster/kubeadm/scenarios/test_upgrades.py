@@ -55,6 +55,7 @@ def test_a_long_drain_keeps_an_open_shell_and_its_node(undo):
 
 
 @pytest.mark.skipif(os.environ.get("HUB", "cloud") != "cloud", reason="needs cloudcore on the worker")
+@pytest.mark.extra
 def test_a_drain_of_the_gateways_node_fails_no_request(installed, undo):
     undo(
         "k uncordon cloud; rolled_out deployment/cloudcore; cloud rollout restart deployment/edgegate; settled; has_control_link"
