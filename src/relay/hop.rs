@@ -76,10 +76,10 @@ pub(super) async fn find_taker(
         gateway = loop {
             ensure!(Instant::now() < deadline, "no gateway has taken the node's tunnel over within {PASSING:?}");
             sleep(NEXT_TRY).await;
-            if Instant::now() < lag_until && gateways().first() == address.as_ref() {
+            let mut others = gateways();
+            if Instant::now() < lag_until && others.first() == address.as_ref() {
                 continue;
             }
-            let mut others = gateways();
             others.sort_by_key(|other| Some(*other) == address);
             if let Ok(next) = connect(&others, &sent).await {
                 break next;
