@@ -23,7 +23,7 @@ pub(crate) use backlog::Backlog;
 pub(crate) use inbox::{Cut, Flow};
 pub(crate) use quota::{RequestKind, Share};
 pub(crate) use redial::{Phase, Reception};
-pub(crate) use registry::{Absence, Registry, TunnelChange, TunnelEvent};
+pub(crate) use registry::{Absence, CLONE_FIX, Registry, TunnelChange, TunnelEvent};
 pub(crate) use server::TunnelServer;
 pub(crate) use session::{Context, OpenError, Purpose, SHUTTING_DOWN, Session, Span, Visit};
 pub(crate) use spool::SpoolSpace;

@@ -25,8 +25,10 @@ use std::net::IpAddr;
 /// A refused edge redials every 2 s; it is reported this often.
 const REFUSAL_REPEAT: Duration = Duration::from_mins(1);
 const EVENT_BACKLOG: usize = 1024;
-const TWO_MACHINES: &str = "Two machines seem to claim this node, as clones of one disk do. Give one of them another \
-    hostnameOverride, delete its /etc/kubeedge/certs, and join it again";
+const TWO_MACHINES: &str = "Two machines seem to claim this node, as clones of one disk do";
+/// What an operator does about two machines that claim one node.
+pub(crate) const CLONE_FIX: &str =
+    "Give one of them another hostnameOverride, delete its /etc/kubeedge/certs, and join it again";
 
 /// What is known of a node that has no tunnel here.
 #[derive(Clone, Debug, Default)]
@@ -196,7 +198,7 @@ impl Registry {
 
     /// Reports that another gateway has a tunnel for the node too, while the one here answers.
     pub(crate) fn record_rival(&self, node: &NodeName, gateway: IpAddr) {
-        let reason = format!("the gateway at {gateway} has a tunnel for this node too. {TWO_MACHINES}");
+        let reason = format!("the gateway at {gateway} has a tunnel for this node too. {TWO_MACHINES}. {CLONE_FIX}");
         self.record_fault(node, &reason, TunnelChange::Contested);
     }
 
@@ -264,5 +266,8 @@ impl Registry {
 }
 
 fn duplicate(holder: &Session) -> Rejection {
-    Rejection::Duplicate(format!("{} holds this node's tunnel and still answers. {TWO_MACHINES}", holder.peer))
+    Rejection::Duplicate(format!(
+        "{} holds this node's tunnel and still answers. {TWO_MACHINES}. {CLONE_FIX}",
+        holder.peer
+    ))
 }

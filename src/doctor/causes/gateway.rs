@@ -5,6 +5,7 @@ use crate::doctor::facts::{ClusterFacts, NodeFacts};
 use crate::doctor::probe::Probe;
 use crate::doctor::report::Finding;
 use crate::doctor::symptom::Symptom;
+use crate::tunnel::CLONE_FIX;
 
 /// The words by which the gateway's answer tells why an edge was refused, and the cause for each.
 const REFUSALS: [(&str, &str); 5] = [
@@ -88,8 +89,7 @@ pub(super) fn no_tunnel(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> 
 }
 
 pub(super) fn two_machines(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
-    let fix = "Give one of them another hostnameOverride, delete its /etc/kubeedge/certs, and join it again. This finding \
-               ends within seven minutes after that.";
+    let fix = format!("{CLONE_FIX}. This finding ends within seven minutes after that.");
     let seen = facts.second_machine.as_ref()?.split(". ").next()?;
     Some(Finding::broken("two-machines", format!("two machines claim this node: {seen}"), fix))
 }
