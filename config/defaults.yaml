@@ -27,6 +27,7 @@ issuer:
 certificates:
   # fleet: true                 # false with cluster.steered
   addressRanges: []
+  secrets: 0                    # the chart sets it from state.secrets
 
 clients:
   reviewEachNode: true

@@ -45,8 +45,8 @@ pub mod internals {
     pub use crate::net::raise_descriptor_limit;
     pub use crate::nodes::{Directory, NamePolicy, Node};
     pub use crate::pki::{
-        Authority, CertificateCache, HTTP_1, Live, Serving, Spec, Subject, Summary, certified_key, choose, provider,
-        server_config,
+        Authority, CertificateCache, HTTP_1, Live, Serving, Spec, Store, Subject, Summary, certified_key, choose,
+        provider, server_config,
     };
     pub use crate::sim::edge::Edge;
     pub use crate::sim::exec::{Exec, Outcome, Received, data_frame};

@@ -29,7 +29,7 @@ ratio() { awk -v a="$1" -v b="$2" 'BEGIN { printf "%.2f", a / b }'; }
 many_nodes() {
   seq "$1" "$2" | jq -r --arg api "$API" '{apiVersion: "v1", kind: "Node",
     metadata: {name: "edge-\(.)", labels: {"node-role.kubernetes.io/edge": "", bench: "true"}},
-    status: {addresses: [{type: "InternalIP", address: "172.20.\(. / 250 | floor).\(. % 250 + 1)"}], daemonEndpoints: {kubeletEndpoint: {Port: 10351}}}}
+    status: {nodeInfo: {kubeletVersion: "v1.32.6-kubeedge-v1.23.1"}, addresses: [{type: "InternalIP", address: "172.20.\(. / 250 | floor).\(. % 250 + 1)"}], daemonEndpoints: {kubeletEndpoint: {Port: 10351}}}}
     | "url = \($api)/api/v1/nodes\njson = \(tojson | tojson)"' | api_requests
 }
 

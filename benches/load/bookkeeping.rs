@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use edgegate::internals::{Authority, CertificateCache, Directory, Live, NamePolicy, Node, TestCa, choose};
+use edgegate::internals::{Authority, CertificateCache, Directory, Live, NamePolicy, Node, Store, TestCa, choose};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -27,10 +27,15 @@ pub(crate) async fn run(nodes: u32) -> anyhow::Result<Value> {
     let process = Process(std::process::id());
     let directory = Arc::new(Directory::new(NamePolicy::default()));
     let issuer = Authority::issuer(Live::new(Some(TestCa::new("ca")?.authority()?)), Duration::from_hours(24));
-    let certificates = CertificateCache::new(directory.clone(), issuer, None, None, Arc::default())?;
+    let certificates = CertificateCache::new(directory.clone(), issuer, Store::Nowhere, None, Arc::default())?;
     tokio::spawn(certificates.clone().maintain());
     let look_up = async |index| {
-        certificates.get(&choose(None, Some((address(index), 10350).into()), &directory, None).subject).await
+        certificates
+            .get(
+                &choose(None, Some((address(index), 10350).into()), &directory, None).subject,
+                Ipv4Addr::LOCALHOST.into(),
+            )
+            .await
     };
     let mut memory = vec![process.memory_kib()];
     (0..nodes).for_each(|index| directory.upsert(node(index, address(index))));

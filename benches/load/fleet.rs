@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use crate::measure::{Latencies, Process, progress, round};
+use crate::rolling;
 use crate::step::keep_step;
 use crate::support::Gateway;
 
@@ -31,7 +32,7 @@ pub(crate) struct Fleet {
     pub streams: usize,
     #[arg(long, default_value_t = 10)]
     pub seconds: u64,
-    /// Divides the tunnels and streams among this many gateways, each of which knows every node
+    /// Divides the tunnels and streams among this many gateways, each of which knows every node. They restart in turn
     #[arg(long, default_value_t = 1)]
     pub replicas: usize,
     /// Which of the replicas this process drives
@@ -84,7 +85,9 @@ impl Fleet {
     pub(crate) async fn run(self) -> anyhow::Result<Value> {
         let tunnels = self.own(self.nodes).len();
         ensure!(tunnels >= 10, "give at least 10 nodes for each replica");
-        let setup = setup(self.nodes)?;
+        let mut setup = setup(self.nodes)?;
+        // The tests shorten this default.
+        setup.settings["limits"]["redialWait"] = "8s".into();
         let began = Instant::now();
         let gateway = Gateway::start(setup).await;
         let start_up = began.elapsed();
@@ -114,7 +117,14 @@ impl Fleet {
         let peak = process.peak_memory_kib();
         ensure!(lost == 0, "{lost} tunnels were lost");
         self.keep_step().await?;
-        let (storm, _still_connected) = restart(gateway, edges, &diallers).await?;
+        let (restart, _still_connected) = match self.share {
+            None => restart(gateway, edges, &diallers).await?,
+            Some(share) => {
+                let (report, gateway) =
+                    rolling::run(gateway, &edges, self.own(self.nodes), (share, self.replicas)).await?;
+                (report, (gateway, edges))
+            }
+        };
         self.keep_step().await?;
         Ok(json!({
             "nodes": self.nodes,
@@ -126,7 +136,7 @@ impl Fleet {
             "idleCpuPercent": idle_cpu,
             "cpuPerRequestMicros": request_cpu.as_micros(),
             "liveStreams": live,
-            "reconnectStorm": storm,
+            "restart": restart,
             "peakMemoryMiB": peak / 1024,
             "memoryCurve": memory_curve,
         }))

@@ -13,6 +13,7 @@ mod lab;
 mod measure;
 mod plot;
 mod replicas;
+mod rolling;
 mod scrape;
 mod soak;
 mod step;

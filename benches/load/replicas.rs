@@ -54,11 +54,11 @@ fn summary(replicas: &[Value]) -> Value {
             "streams": sum("/liveStreams/streams"),
             "echoErrors": sum("/liveStreams/echo/errors"),
             "worstEchoP99Ms": worst("/liveStreams/echo/p99Ms"),
-            "edgesBack": sum("/reconnectStorm/edgesBack"),
-            "restartSeconds": worst("/reconnectStorm/seconds"),
-            "execsMeanwhile": sum("/reconnectStorm/execMeanwhile/count"),
-            "execErrors": sum("/reconnectStorm/execMeanwhile/errors"),
-            "worstExecP99Ms": worst("/reconnectStorm/execMeanwhile/p99Ms"),
+            "edgesBack": sum("/restart/edgesBack"),
+            "rollingRestartSeconds": sum("/restart/seconds"),
+            "slowestReplicaSeconds": worst("/restart/seconds"),
+            "requestsThatWorked": sum("/restart/requests/count"),
+            "requestsThatFailed": sum("/restart/requests/errors"),
         },
     })
 }

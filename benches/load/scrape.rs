@@ -25,12 +25,15 @@ pub(crate) struct Scrape {
     /// How many nodes' connections stay open. The rest are dialled for each scrape, to save descriptors
     kept: u32,
     rounds: u32,
+    /// The address to dial from
+    source: Option<Ipv4Addr>,
 }
 
 impl Scrape {
     /// Prints a line for each round.
     pub(crate) async fn run(self) -> anyhow::Result<()> {
-        let any = Caller::new((Ipv4Addr::LOCALHOST, 0).into(), &std::fs::read_to_string(self.ca)?, None)?;
+        let mut any = Caller::new((Ipv4Addr::LOCALHOST, 0).into(), &std::fs::read_to_string(self.ca)?, None)?;
+        any.source = self.source;
         let bearer: Arc<str> = format!("Bearer {}", std::fs::read_to_string(self.token)?.trim()).into();
         let began = Instant::now();
         let (results, mut finished) = mpsc::channel(1024);

@@ -31,12 +31,14 @@ service:
 # Labels that pick out cloudcore's pods. Default: {kubeedge: cloudcore}.
 cloudcoreLabels: {}
 
-# Where the gateway keeps certificates and their keys, so that a rollout has none signed again.
+# Where the gateways keep certificates and their keys, so that a new pod has none signed again.
 state:
-  # A folder on the node. An uninstall removes the keys from it.
-  hostPath: /var/lib/edgegate/chart
-  # A PersistentVolumeClaim to use instead.
+  # The number of Secrets that all replicas share. Each holds about 1,000 certificates. You can raise it at any time.
+  secrets: 16
+  # A PersistentVolumeClaim to use in place of the Secrets.
   existingClaim: ""
+  # A state folder on the gateway's node, whose certificates are copied into the Secrets. It is only read.
+  hostPath: ""
 
 # The gateway's. docs/performance.md has figures for sizing.
 resources:
@@ -47,7 +49,7 @@ resources:
 tolerations: []
 # For the gateway, the approver and doctor. They never run on an edge node.
 nodeSelector: {}
-# For the gateway's pods. Leave it below cloudcore's, which must never be preempted for it.
+# For the gateway and the approver. Leave it below cloudcore's, which must never be preempted for it.
 priorityClassName: ""
 # For the gateway's pods.
 podAnnotations: {}
@@ -93,9 +95,10 @@ relay:
     # Room for as many connections as it accepts.
     limits: {memory: 1536Mi}
 
-# Approves the gateway's certificate requests under another account, so that the gateway cannot.
+# Approves the gateway's certificate requests under another account, so that a stolen gateway token cannot get
+# a certificate for the API server or a cloud node.
 approver:
-  enabled: false
+  enabled: true
   resources:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 256Mi}

@@ -8,7 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use http::{Method, Request, Response, StatusCode};
 use rustls::sign::CertifiedKey;
-pub(crate) use status::{NodeStatus, Status};
+use serde_json::json;
+pub(crate) use status::{NodeStatus, Signing, Status};
 
 use self::plain::PlainServer;
 use crate::auth::Access;
@@ -17,7 +18,7 @@ use crate::https::{
 };
 use crate::net::Listener;
 use crate::nodes::Directory;
-use crate::pki::{CallerTrust, CertificateCache};
+use crate::pki::{CallerTrust, CertificateCache, Progress};
 use crate::publish::NO_PORT;
 use crate::telemetry::{Asked, Ending, Metrics};
 use crate::tunnel::{Registry, SHUTTING_DOWN};
@@ -73,7 +74,7 @@ impl Page {
 }
 
 impl Admin {
-    /// Serves `/healthz` and `/readyz`, to anyone.
+    /// Serves `/healthz`, `/readyz` and `/signing`, to anyone.
     pub(crate) async fn serve_health(self: Arc<Self>, listener: Listener) {
         let server = PlainServer::new(self.deadline, move |request| match request.uri().path() {
             "/healthz" => reply(StatusCode::OK, TEXT, "ok\n".into()),
@@ -81,6 +82,10 @@ impl Admin {
                 None => reply(StatusCode::OK, TEXT, "ok\n".into()),
                 Some(reason) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reason}\n")),
             },
+            "/signing" => {
+                let Progress { waiting, store_fault, .. } = self.certificates.progress();
+                reply(StatusCode::OK, "application/json", json!(Signing { waiting, store_fault }).to_string())
+            }
             _ => Refusal::from(Denial::NoSuchRoute).into_response(Form::Text),
         });
         loop {
@@ -117,6 +122,7 @@ impl Admin {
             listening.is_leaving.then_some(SHUTTING_DOWN),
             listening.obstacle.as_deref(),
             (!self.directory.is_complete()).then_some("the node directory has not loaded"),
+            (!self.certificates.is_loaded()).then_some("the stored certificates have not loaded"),
             lacks_client_ca
                 .then_some("the client CA has not loaded. If the cluster publishes none, set clients.caFile"),
             lacks_tunnel_ca.then_some("the tunnel CA has not loaded. Start cloudcore, or set tunnel.caFile"),
@@ -137,6 +143,9 @@ impl Admin {
                     .earliest_expiry()
                     .and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
                 metrics.certificate_expiry.set(expiry.map_or(0, |since| since.as_secs().cast_signed()));
+                let Progress { signed, waiting, .. } = self.certificates.progress();
+                metrics.certificates_signed.set(signed.try_into().unwrap_or(i64::MAX));
+                metrics.certificates_waiting.set(waiting.try_into().unwrap_or(i64::MAX));
                 metrics.nodes.set(self.directory.count().try_into().unwrap_or(i64::MAX));
                 let listening = (self.listening)();
                 metrics.cloud_stream_on.set(listening.is_left_to_cloudcore.into());

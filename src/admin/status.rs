@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Admin;
 use crate::nodes::Listing;
-use crate::pki::Subject;
+use crate::pki::{Progress, Subject};
 use crate::telemetry::timestamp;
 use crate::tunnel::Absence;
 use crate::wire::{Address, NodeName};
@@ -15,6 +15,15 @@ use crate::wire::{Address, NodeName};
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Status {
     pub nodes: Vec<NodeStatus>,
+    pub certificates: Progress,
+}
+
+/// What `doctor` needs to know of the signing. Anyone may read it, so it does not give the fleet's size.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Signing {
+    pub waiting: usize,
+    pub store_fault: Option<String>,
 }
 
 /// One node's names, certificate and tunnel.
@@ -54,7 +63,10 @@ pub(crate) struct LeftOutName {
 impl Admin {
     pub(super) fn status(&self) -> Status {
         let listings = self.directory.names().into_iter().filter_map(|name| self.directory.listing(name.as_str()));
-        Status { nodes: listings.map(|listing| self.node_status(listing)).collect() }
+        Status {
+            nodes: listings.map(|listing| self.node_status(listing)).collect(),
+            certificates: self.certificates.progress(),
+        }
     }
 
     fn node_status(&self, Listing { node, addresses, left_out }: Listing) -> NodeStatus {

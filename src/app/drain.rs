@@ -1,9 +1,9 @@
 //! Stopping in order: wait for the next gateway, hand the tunnels over, and cut what is left with the reason.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Service;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -27,14 +27,17 @@ const LOOK_EVERY: Duration = Duration::from_millis(50);
 pub(super) struct Peers(watch::Sender<Vec<GatewayPod>>);
 
 impl FeedObserver for Peers {
-    fn service(&self, _: &str, _: &Service) {}
-
     fn gateways(&self, pods: &[GatewayPod]) {
         self.0.send_if_modified(|known| std::mem::replace(known, pods.to_vec()) != pods);
     }
 }
 
 impl Peers {
+    /// Returns the addresses of the gateways that take tunnels.
+    pub(super) fn ready(&self) -> Vec<IpAddr> {
+        self.0.borrow().iter().filter(|pod| pod.is_ready).map(|pod| pod.ip).collect()
+    }
+
     /// Waits until another gateway takes tunnels, and says whether one does.
     async fn successor(&self) -> bool {
         let is_successor = |pod: &GatewayPod| pod.is_ready && !is_local_address(pod.ip);

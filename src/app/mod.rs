@@ -2,6 +2,7 @@
 
 mod cloud_stream;
 mod drain;
+mod duty;
 mod edge_tls;
 mod material;
 mod parts;
@@ -32,6 +33,7 @@ use crate::config::{Config, Listen};
 use crate::kube::Cluster;
 use crate::net::{answer_probes, raise_descriptor_limit};
 use crate::nodes::{Directory, NamePolicy};
+use crate::pki::{CertificateCache, SecretStore};
 use crate::publish::{Publisher, report_left_out_addresses, report_tunnel_events};
 use crate::telemetry::{AuditLog, Metrics};
 use crate::tunnel::{Registry, TunnelServer};
@@ -44,6 +46,8 @@ pub(crate) struct App {
     pub addresses: Listen,
     parts: Parts,
     edges: Arc<TunnelServer>,
+    certificates: Arc<CertificateCache>,
+    secrets: Option<Arc<SecretStore>>,
     /// Stopped first, so that edges turn to another replica.
     accepting: JoinSet<()>,
     /// The kubelet port, which stays open for as long as a tunnel does.
@@ -76,7 +80,8 @@ impl App {
         };
         background.spawn(parts.tunnels.clone().follow_directory());
         let publisher = parts.fill_directory(&mut background);
-        let certificates = parts.certificates(&mut background)?;
+        let secrets = parts.secrets();
+        let certificates = parts.certificates(secrets.as_ref(), &mut background)?;
         let edge_tls =
             Arc::new(EdgeTls::new(parts.material.trust.edges.clone(), parts.material.tunnel_certificate.clone())?);
         let callers = parts.callers();
@@ -110,7 +115,7 @@ impl App {
         let status = Arc::new(Admin {
             directory: parts.directory.clone(),
             tunnels: parts.tunnels.clone(),
-            certificates,
+            certificates: certificates.clone(),
             server: callers,
             trust: parts.material.trust.clone(),
             metrics: parts.metrics.clone(),
@@ -132,7 +137,7 @@ impl App {
         }
         let Listen { kubelet, tunnel, admin, health } = &addresses;
         info!(%kubelet, %tunnel, %admin, %health, version = env!("CARGO_PKG_VERSION"), "listening");
-        Ok(Self { addresses, parts, edges, accepting, serving, background })
+        Ok(Self { addresses, parts, edges, certificates, secrets, accepting, serving, background })
     }
 
     /// Serves until `shutdown`, and then drains.
@@ -146,6 +151,8 @@ impl App {
         };
         self.parts.leaving.cancel();
         self.accepting.shutdown().await;
+        // The next gateway gets the newest certificates before it gets their tunnels.
+        OptionFuture::from(self.secrets.as_ref().map(|secrets| secrets.flush(&self.certificates))).await;
         drain::drain(&self.parts, &self.edges, &mut self.serving).await;
         tokio::task::block_in_place(|| self.parts.audit.flush());
         self.background.shutdown().await;

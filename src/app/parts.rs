@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::drain::Peers;
+use super::duty::Duty;
 use super::edge_tls::EdgeTls;
 use super::material::Material;
 use crate::auth::{Gatekeeper, Insiders, Reviewer};
@@ -20,7 +21,9 @@ use crate::kube::Cluster;
 use crate::kubelet::{Edged, Gateway, Locator};
 use crate::net::{HandshakeLimiter, PendingConnections, Places};
 use crate::nodes::{Directory, Node};
-use crate::pki::{self, Authority, CertificateCache, CsrIssuer, Live, OUTSIDER_NAMES, Store, Subject};
+use crate::pki::{
+    self, Authority, CertificateCache, CsrIssuer, Folder, Live, OUTSIDER_NAMES, SecretStore, Store, Subject,
+};
 use crate::pods::{PodTable, Pods};
 use crate::publish::Publisher;
 use crate::reach::Reach;
@@ -72,20 +75,46 @@ impl Parts {
         Some(Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()))
     }
 
-    pub(super) fn certificates(&self, background: &mut JoinSet<()>) -> anyhow::Result<Arc<CertificateCache>> {
+    /// Returns the Secrets for certificates, if the settings call for them.
+    pub(super) fn secrets(&self) -> Option<Arc<SecretStore>> {
+        let count = self.config.certificates.secrets;
+        let cluster = self.cluster.clone().filter(|_| count > 0 && self.material.authority.is_none())?;
+        let duty = Duty {
+            directory: self.directory.clone(),
+            tunnels: self.tunnels.clone(),
+            peers: self.peers.clone(),
+            advertised: self.config.cluster.advertise_address,
+        };
+        let is_ours = move |subject: &Subject| duty.is_ours(subject);
+        Some(SecretStore::new(cluster, count, self.directory.clone(), is_ours, self.metrics.clone()))
+    }
+
+    pub(super) fn certificates(
+        &self,
+        secrets: Option<&Arc<SecretStore>>,
+        background: &mut JoinSet<()>,
+    ) -> anyhow::Result<Arc<CertificateCache>> {
         let Self { config, directory, metrics, .. } = self;
         let fleet_limit = config.has_fleet_certificate().then_some(config.limits.fleet_addresses);
         let cache =
             |issuer, store| CertificateCache::new(directory.clone(), issuer, store, fleet_limit, metrics.clone());
         let cache = match &self.material.authority {
-            Some(authority) => cache(Authority::issuer(authority.clone(), config.issuer.lifetime()), None)?,
+            Some(authority) => cache(Authority::issuer(authority.clone(), config.issuer.lifetime()), Store::Nowhere)?,
             None => {
                 let cluster = self.cluster.as_ref().context("issuer.kind csr needs a cluster")?;
                 let state_dir = config.state_dir();
                 let root_ca = Live::new(None);
                 let issuer =
                     CsrIssuer::new(cluster, config.issuer.clone(), &state_dir, directory.clone(), root_ca.clone());
-                let cache = cache(Arc::new(issuer), Some(Store::open(&state_dir)?))?;
+                let cache = match secrets {
+                    None => cache(Arc::new(issuer), Store::Folder(Folder::open(&state_dir)?))?,
+                    Some(secrets) => {
+                        let cache = cache(Arc::new(issuer), Store::Secrets(secrets.clone()))?;
+                        Folder::import(&state_dir)?.into_iter().for_each(|serving| cache.adopt(serving));
+                        background.spawn(secrets.clone().follow(cache.clone()));
+                        cache
+                    }
+                };
                 background.spawn(pki::follow_root_ca(cluster.clone(), root_ca, metrics.clone()));
                 background.spawn(ask_ahead(cache.clone(), directory.clone(), self.tunnels.clone()));
                 cache

@@ -15,6 +15,7 @@ pub(crate) use insiders::Insiders;
 pub(crate) use permit::{Permit, Revocation};
 pub(crate) use review::Reviewer;
 use serde::Serialize;
+pub(crate) use turns::Turns;
 
 use crate::wire::NodeName;
 

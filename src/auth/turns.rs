@@ -1,4 +1,4 @@
-//! Taking turns at the API server, so that one source or user cannot fill the queue of reviews.
+//! Taking turns at the API server, so that one source or user cannot fill a queue there.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -14,8 +14,8 @@ const FAILURE_COST: Duration = Duration::from_millis(200);
 const FREE_FAILURES: u32 = 20;
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
-/// It remembers only parties that wait or have just failed, so the limits on those bound its size.
-pub(super) struct Turns<Party> {
+/// A queue for each party. It remembers only parties that wait or have just failed, so the limits on those bound its size.
+pub(crate) struct Turns<Party> {
     at_once: usize,
     accounts: Mutex<(HashMap<Party, Arc<Account>>, Instant)>,
 }
@@ -25,17 +25,20 @@ struct Account {
     paid_until: Mutex<Instant>,
 }
 
-pub(super) struct Turn {
+/// One party's turn, which ends when this is dropped.
+pub(crate) struct Turn {
     account: Arc<Account>,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
 impl<Party: Eq + Hash> Turns<Party> {
-    pub(super) fn new(at_once: usize) -> Self {
+    /// Gives each party `at_once` turns at a time.
+    pub(crate) fn new(at_once: usize) -> Self {
         Self { at_once, accounts: Mutex::new((HashMap::new(), Instant::now())) }
     }
 
-    pub(super) async fn wait(&self, party: Party) -> Turn {
+    /// Waits for one of the party's turns.
+    pub(crate) async fn wait(&self, party: Party) -> Turn {
         let account = self.account(party);
         let permit = account.turns.clone().acquire_owned().await.ok();
         let due = account.paid_until.lock().checked_sub(FAILURE_COST * FREE_FAILURES);

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
 use ipnet::IpNet;
 use tokio::sync::watch;
 use tracing::info;
@@ -10,7 +11,7 @@ use tracing::info;
 use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_SERVING_SIGNER, Log};
 use crate::kube::{CLOUDCORE, Cluster};
 use crate::nodes::{Directory, NamePolicy};
-use crate::pki::{ApprovalPolicy, approve_forever};
+use crate::pki::{ApprovalPolicy, CloudNodes, approve_forever};
 use crate::telemetry::init_logging;
 use crate::watches::{TunnelPorts, feed_directory};
 
@@ -39,6 +40,9 @@ pub(super) struct Arguments {
     /// The chart's Service, whose pods are the gateways [default: they are in the tunnelport record]
     #[arg(long, value_name = "NAME")]
     gateway_service: Option<String>,
+    /// A ConfigMap in which the cloud's nodes are remembered across restarts [default: only while this runs]
+    #[arg(long, value_name = "NAME")]
+    cloud_nodes: Option<String>,
     #[command(flatten)]
     log: Log,
 }
@@ -52,9 +56,26 @@ impl Arguments {
         let requester = self.requester.unwrap_or_else(|| cluster.service_account(CLOUDCORE));
         info!("deciding the requests of {requester} to {}", self.signer_name);
         let policy = ApprovalPolicy { requester, signer: self.signer_name, max_lifetime: self.max_lifetime.into() };
+        let approving = async {
+            let cloud_nodes = CloudNodes::new(directory.clone());
+            let maps = cluster.own();
+            let stored = self.cloud_nodes.as_deref();
+            OptionFuture::from(stored.map(|name| cloud_nodes.load(&maps, name))).await;
+            let ports = watch::Sender::new(TunnelPorts::new());
+            tokio::join!(
+                feed_directory(
+                    cluster.clone(),
+                    self.gateway_service,
+                    directory.clone(),
+                    ports,
+                    Some(cloud_nodes.clone())
+                ),
+                OptionFuture::from(stored.map(|name| cloud_nodes.keep_stored(&maps, name))),
+                approve_forever(cluster.clone(), policy, directory),
+            )
+        };
         tokio::select! {
-            () = feed_directory(cluster.clone(), self.gateway_service, directory.clone(), watch::Sender::new(TunnelPorts::new()), None) => {}
-            () = approve_forever(cluster, policy, directory) => {}
+            _ = approving => {}
             () = termination => {}
         }
         Ok(())

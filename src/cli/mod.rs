@@ -8,7 +8,6 @@ mod nodes;
 mod probe;
 mod relay;
 mod serve;
-mod state_folder;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -42,8 +41,6 @@ enum Command {
     Nodes(nodes::Arguments),
     Approve(approve::Arguments),
     Relay(Box<relay::Arguments>),
-    #[command(hide = true)]
-    OwnStateFolder(state_folder::Arguments),
     #[command(hide = true)]
     Probe(probe::Arguments),
     /// Print shell completions
@@ -82,7 +79,6 @@ impl Command {
             Self::Doctor(arguments) => return arguments.run().await,
             Self::Nodes(arguments) => arguments.run().await?,
             Self::Relay(arguments) => Box::pin(arguments.run()).await?,
-            Self::OwnStateFolder(arguments) => arguments.run()?,
             Self::Probe(arguments) => arguments.run().await?,
             Self::Approve(arguments) => Box::pin(arguments.run()).await?,
             Self::Completions { shell } => {

@@ -42,7 +42,15 @@ impl Arguments {
             })?;
         match self.output {
             Output::Json => say(serde_json::to_string_pretty(&status)?),
-            Output::Text => say(table(&status).trim_fmt()),
+            Output::Text => {
+                say(table(&status).trim_fmt());
+                // As kubectl's remarks do, these go to standard error.
+                let progress = &status.certificates;
+                if progress.waiting > 0 {
+                    eprintln!("{progress}. One that a request waits for goes first.");
+                }
+                progress.store_fault.iter().for_each(|fault| eprintln!("Warning: {}", printable(fault)));
+            }
         }
         Ok(())
     }

@@ -16,6 +16,8 @@ pub(crate) use units::{Port, PortRange, Size, address_range};
 
 /// The API server refuses to sign for less.
 const MIN_CSR_LIFETIME: Duration = Duration::from_mins(10);
+/// Each takes a connection to the API server.
+const MAX_SECRETS: usize = 256;
 const MAX_LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
 
 impl Config {
@@ -74,6 +76,7 @@ impl Config {
             ),
         }
         self.issuer.validate()?;
+        ensure!(self.certificates.secrets <= MAX_SECRETS, "certificates.secrets must be at most {MAX_SECRETS}");
         ensure!(
             !self.cluster.steered || self.cluster.gateway_service.is_some(),
             "cluster.steered needs cluster.gatewayService, where relays find the gateways"

@@ -114,7 +114,7 @@ pub enum Approve {
     External,
 }
 
-/// Which names may go into certificates.
+/// Which names may go into certificates, and where those are kept.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Certificates {
@@ -122,6 +122,9 @@ pub struct Certificates {
     pub(super) fleet: Option<bool>,
     #[serde(deserialize_with = "units::ranges")]
     pub address_ranges: Vec<IpNet>,
+    /// How many Secrets hold them. With none, `stateDir` does.
+    #[serde(deserialize_with = "units::count")]
+    pub secrets: usize,
 }
 
 /// How callers are authenticated and authorized.

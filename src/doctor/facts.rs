@@ -18,11 +18,12 @@ use super::api_server::ApiServerProcess;
 use super::attempt::Attempt;
 use super::cloud_stream::OpenCloudStream;
 use super::local::Rules;
-use super::pod_health::{PodHealth, unready_reason};
+use super::pod_health::{PodHealth, signing, unready_reason};
 use super::probe::Probe;
 use super::symptom::Symptom;
 use super::workloads::{GATEWAY, Workloads, is_running};
 use super::{Doctor, rights};
+use crate::admin::Signing;
 use crate::config::{Config, EDGED_PORT};
 use crate::kube::{CLOUDCORE, Cluster, StreamPorts, addresses_of, call, pod_ips};
 use crate::net::is_local_address;
@@ -56,6 +57,9 @@ pub(super) struct ClusterFacts {
     pub cloudcores: Vec<PodHealth>,
     pub gateways: Vec<PodHealth>,
     pub relays: Vec<PodHealth>,
+    pub approvers: Vec<PodHealth>,
+    /// What each gateway says of its certificates.
+    pub signing: Vec<Signing>,
     /// A gateway's pod, and what its `/readyz` says.
     pub unready: Option<(String, String)>,
     /// KubeEdge's `tunnelport` record. With the chart, its gateways take the record's place.
@@ -107,8 +111,11 @@ impl ClusterFacts {
         self.cloudcores = health(&self.workloads.cloudcore_pods, CLOUDCORE).await;
         self.gateways = health(&self.workloads.gateway_pods, GATEWAY).await;
         self.relays = health(&self.workloads.relay_pods, "relay").await;
+        self.approvers = health(&self.workloads.approver_pods, "approver").await;
         let port = self.settings.listen.health.port();
         let running = self.workloads.gateway_pods.iter().filter(|pod| is_running(pod, GATEWAY));
+        self.signing =
+            join_all(running.clone().map(|pod| signing(cluster, pod, port))).await.into_iter().flatten().collect();
         let reasons = running.map(async |pod| Some((pod.name_any(), unready_reason(cluster, pod, port).await?)));
         self.unready = join_all(reasons).await.into_iter().flatten().next();
     }

@@ -1,6 +1,7 @@
 //! What is wrong with one container, from its pod's status and Events, its log and its `/readyz`.
 
 use http::Request;
+use http::request::Builder;
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, Event, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
@@ -8,6 +9,7 @@ use kube::ResourceExt;
 use kube::api::{ListParams, LogParams};
 
 use super::workloads::container_status;
+use crate::admin::Signing;
 use crate::kube::{Cluster, call, node_of};
 use crate::net::read_text;
 use crate::telemetry::printable;
@@ -113,10 +115,19 @@ fn words(parts: &[&Option<String>]) -> String {
     printable(&parts.iter().filter_map(|part| part.as_deref()).collect::<Vec<_>>().join(": "))
 }
 
-/// The gateway's own reason for not being ready. The API server asks, so this works from anywhere.
+/// A request to a gateway's health port. The API server makes it, so this works from anywhere.
+fn health_request(cluster: &Cluster, pod: &Pod, port: u16, page: &str) -> Builder {
+    Request::get(format!("/api/v1/namespaces/{}/pods/{}:{port}/proxy/{page}", cluster.namespace, pod.name_any()))
+}
+
+pub(super) async fn signing(cluster: &Cluster, pod: &Pod, health_port: u16) -> Option<Signing> {
+    call(cluster.client.request(health_request(cluster, pod, health_port, "signing").body(Vec::new()).ok()?)).await.ok()
+}
+
+/// The gateway's own reason for not being ready.
 pub(super) async fn unready_reason(cluster: &Cluster, pod: &Pod, health_port: u16) -> Option<String> {
-    let path = format!("/api/v1/namespaces/{}/pods/{}:{health_port}/proxy/readyz", cluster.namespace, pod.name_any());
-    let response = call(cluster.client.send(Request::get(path).body(kube::client::Body::empty()).ok()?)).await.ok()?;
+    let request = health_request(cluster, pod, health_port, "readyz").body(kube::client::Body::empty()).ok()?;
+    let response = call(cluster.client.send(request)).await.ok()?;
     // The API server's own errors are JSON.
     let is_gateways = response.headers().get("content-type")?.as_bytes().starts_with(b"text/plain");
     let (status, text) = read_text(response).await.ok()?;

@@ -26,7 +26,7 @@ const ALWAYS: [Right; 8] = [
 fn needed(settings: Option<&Config>) -> Vec<Right> {
     const CERTIFICATES: &str = "certificates.k8s.io";
     let defaults = Config::default();
-    let Config { cluster, clients, tunnel, issuer, reach, .. } = settings.unwrap_or(&defaults);
+    let Config { cluster, clients, tunnel, issuer, certificates, reach, .. } = settings.unwrap_or(&defaults);
     let asks = issuer.kind == IssuerKind::Csr;
     let approves = asks && settings.is_some() && issuer.approve == Approve::Internal;
     let conditional = [
@@ -38,6 +38,7 @@ fn needed(settings: Option<&Config>) -> Vec<Right> {
         (reach.pods, ("watch", "", "pods", "/")),
         (asks, ("create", CERTIFICATES, "certificatesigningrequests", "/")),
         (asks, ("get", CERTIFICATES, "certificatesigningrequests", "/")),
+        (asks && certificates.secrets > 0, ("patch", "", "secrets", "~/edgegate-certificates-0")),
         (approves, ("patch", CERTIFICATES, "certificatesigningrequests/approval", "/")),
     ];
     ALWAYS.into_iter().chain(conditional.into_iter().filter_map(|(holds, right)| holds.then_some(right))).collect()

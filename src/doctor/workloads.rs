@@ -1,4 +1,4 @@
-//! The pods and settings of cloudcore, the gateway and the relay.
+//! The pods and settings of cloudcore, the gateway, the relay and the approver.
 
 use std::fmt::Debug;
 
@@ -15,6 +15,7 @@ use crate::watches::role_of;
 
 /// The chart's Deployment and account, and the gateway's container.
 pub(super) const GATEWAY: &str = "edgegate";
+const APPROVER: &str = "edgegate-csr-approver";
 /// The annotation in which the chart gives each gateway's pod its settings file.
 const SETTINGS_ANNOTATION: &str = "edgegate/settings";
 
@@ -32,6 +33,8 @@ pub(super) struct Workloads {
     pub chart: Option<Deployment>,
     pub gateway_pods: Vec<Pod>,
     pub relay_pods: Vec<Pod>,
+    pub approver: Option<Deployment>,
+    pub approver_pods: Vec<Pod>,
     pub iptables_manager_pods: Vec<Pod>,
     pub konnectivity_pods: Vec<Pod>,
     pub cilium_config: Option<ConfigMap>,
@@ -67,6 +70,8 @@ impl Workloads {
             chart: call(cluster.own().get_opt(GATEWAY)).await?,
             gateway_pods: pods(own, &format!("{component}=gateway")).await?,
             relay_pods: pods(own, &format!("{component}=relay")).await?,
+            approver: call(cluster.own().get_opt(APPROVER)).await?,
+            approver_pods: pods(own, &format!("{component}=approver")).await?,
             iptables_manager_pods: pods(own, "kubeedge=iptables-manager").await?,
             konnectivity_pods: [
                 pods("kube-system", "k8s-app=konnectivity-agent").await?,

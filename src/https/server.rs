@@ -6,26 +6,25 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, anyhow, bail};
 use parking_lot::Mutex;
-use rustls::server::Acceptor;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
-use tokio_rustls::LazyConfigAcceptor;
-use tokio_rustls::server::TlsStream;
-use tracing::{debug, warn};
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
 
 use super::PassOn;
 use super::credentials::ClientCertificate;
 use super::origin::Origin;
 use super::socket::{CallerSocket, linger, resets_after};
 use super::{Caller, Context, Handler, Hello, ServingCertificate, http1, http2};
-use crate::net::{Listener, PendingConnections, PendingSlot, bound_kernel_buffers, detect_dead_peer};
+use crate::net::{
+    ClientHello, Listener, PendingConnections, PendingSlot, TlsStream, bound_kernel_buffers, detect_dead_peer,
+};
 use crate::nodes::Claim;
 use crate::pki::{HTTP_1, HTTP_2, Summary, server_config};
 use crate::telemetry::{Asked, AuditRecord, Ending, Metrics, Throttle, timestamp, warn_throttled};
 use crate::tunnel::Visit;
 use crate::wire::opening::{FIRST_BYTES, Intermediary};
 use crate::wire::proxy::TRY_ANOTHER_GATEWAY;
-use tokio_util::sync::CancellationToken;
 
 /// How long a handshake is safe from being closed to make room. A second is ample within the cloud.
 const HANDSHAKE_GRACE: Duration = Duration::from_secs(1);
@@ -72,31 +71,37 @@ impl HttpsServer {
         });
     }
 
-    async fn serve(
-        self: Arc<Self>,
+    async fn serve(&self, socket: TcpStream, peer: SocketAddr, slot: Arc<PendingSlot>, handler: Arc<impl Handler>) {
+        // Each step is boxed, so that a connection holds the state of only the one that it is in.
+        let Some((socket, caller)) = Box::pin(self.establish(socket, peer, slot, &*handler)).await else { return };
+        let served = match caller.protocol {
+            "HTTP/2" => Box::pin(http2::serve(socket, caller, handler)).await,
+            _ => Box::pin(http1::serve(socket, caller, handler)).await,
+        };
+        if let Err(error) = served {
+            debug!(%peer, "connection ended: {error}");
+        }
+    }
+
+    async fn establish(
+        &self,
         socket: TcpStream,
         peer: SocketAddr,
         slot: Arc<PendingSlot>,
-        handler: Arc<impl Handler>,
-    ) {
-        let handshake =
-            self.context.draining.run_until_cancelled(Box::pin(self.handshake(socket, peer, &slot, &*handler)));
-        let Some(handshake) = handshake.await.and_then(Result::transpose) else { return };
+        handler: &impl Handler,
+    ) -> Option<(CallerSocket, Arc<Caller>)> {
+        let handshake = self.context.draining.run_until_cancelled(self.handshake(socket, peer, &slot, handler));
+        let handshake = handshake.await?.transpose()?;
         Metrics::count_result(&self.context.metrics.handshakes, &handshake);
-        let Handshake { tls, origin, claims, visit } = match handshake {
-            Ok(handshake) => handshake,
-            Err(error) => return self.report_failure(peer, &error),
-        };
-        bound_kernel_buffers(tls.get_ref().0, self.context.limits.stream_buffer.in_memory());
-        detect_dead_peer(tls.get_ref().0, self.context.limits.caller_silence);
+        let Handshake { tls, origin, claims, visit } =
+            handshake.inspect_err(|error| self.report_failure(peer, error)).ok()?;
+        bound_kernel_buffers(&tls.io, self.context.limits.stream_buffer.in_memory());
+        detect_dead_peer(&tls.io, self.context.limits.caller_silence);
         let certificate =
-            tls.get_ref().1.peer_certificates().map(|chain| ClientCertificate::verify(chain, &self.context.trust));
-        if let Some(Err(rejection)) = &certificate
-            && self.warnings.allow()
-        {
-            warn!(%peer, "{rejection}");
+            tls.session().peer_certificates().map(|chain| ClientCertificate::verify(chain, &self.context.trust));
+        if let Some(Err(rejection)) = &certificate {
+            warn_throttled!(self.warnings, %peer, "{rejection}");
         }
-        let is_http_2 = tls.get_ref().1.alpn_protocol() == Some(HTTP_2);
         let caller = Arc::new(Caller {
             peer,
             source: origin.source,
@@ -105,18 +110,12 @@ impl HttpsServer {
             slot,
             context: self.context.clone(),
             certificate,
-            protocol: if is_http_2 { "HTTP/2" } else { "HTTP/1.1" },
+            protocol: if tls.session().alpn_protocol() == Some(HTTP_2) { "HTTP/2" } else { "HTTP/1.1" },
             admitted: Mutex::default(),
             visit: Mutex::new(visit),
             has_asked: CancellationToken::new(),
         });
-        let served = match is_http_2 {
-            true => Box::pin(http2::serve(CallerSocket::new(tls), caller, handler)).await,
-            false => Box::pin(http1::serve(CallerSocket::new(tls), caller, handler)).await,
-        };
-        if let Err(error) = served {
-            debug!(%peer, "connection ended: {error}");
-        }
+        Some((CallerSocket::new(tls), caller))
     }
 
     /// `None` for a peer that closes without a word, as port probes do, for a relay's notice, and for a connection
@@ -142,15 +141,14 @@ impl HttpsServer {
             if let Some(intermediary) = Intermediary::by_first_bytes(&first) {
                 bail!("it sent no TLS: {intermediary}");
             }
-            let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await;
+            let start = ClientHello::read(socket).await;
             Ok(Some((origin, start.context("it sent no usable TLS 1.2 or 1.3 ClientHello")?)))
         };
         let hello = timeout_at(deadline, hello).await.context("no ClientHello within limits.handshake")?;
         let Some((origin, start)) = hello? else { return Ok(None) };
         slot.protect_for(HANDSHAKE_GRACE);
 
-        let server_name = start.client_hello().server_name().map(str::to_owned);
-        let hello = Hello { server_name: server_name.as_deref(), origin: &origin, insiders };
+        let hello = Hello { server_name: start.server_name.as_deref(), origin: &origin, insiders };
         let chosen = timeout_at(deadline, handler.certificate(hello)).await;
         let ServingCertificate { key, because, claims, visit } =
             match chosen.context("the issuer gave no certificate within limits.handshake")? {
@@ -161,8 +159,7 @@ impl HttpsServer {
                 chosen => chosen?,
             };
 
-        let finishing =
-            timeout_at(deadline, start.into_stream(server_config(key.clone(), &[HTTP_2, HTTP_1])?).into_fallible());
+        let finishing = timeout_at(deadline, start.accept(server_config(key.clone(), &[HTTP_2, HTTP_1])?));
         let failure = match finishing.await {
             Ok(Ok(tls)) => return Ok(Some(Handshake { tls, origin, claims, visit })),
             Ok(Err((error, socket))) => {

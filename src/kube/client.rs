@@ -1,5 +1,6 @@
 //! Connecting to the API server.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -7,11 +8,13 @@ use anyhow::{Context, anyhow};
 use http::StatusCode;
 use k8s_openapi::NamespaceResourceScope;
 use kube::{Api, Client, Config, Resource};
+use tokio::sync::watch;
 
 use super::error::explain;
 use super::v1_identity::accept_version_1_identities;
 use super::{kubeconfig, transport};
 use crate::net::read_text;
+use crate::wire::Address;
 
 /// A client of the API server, and the namespace that KubeEdge is in.
 #[derive(Clone)]
@@ -21,6 +24,8 @@ pub(crate) struct Cluster {
     pub host: String,
     /// KubeEdge's namespace.
     pub namespace: String,
+    /// The names in the certificates that the API server has shown.
+    pub server_names: watch::Receiver<BTreeSet<Address>>,
     pub(super) config: Arc<Config>,
 }
 
@@ -46,11 +51,12 @@ impl Cluster {
     fn new(config: Config, namespace: &str) -> anyhow::Result<Self> {
         let host = config.cluster_url.host().unwrap_or_default().to_owned();
         accept_version_1_identities();
-        let client = transport::client(&config).map_err(|error| match error.downcast() {
+        let (names, server_names) = watch::channel(BTreeSet::new());
+        let client = transport::client(&config, names).map_err(|error| match error.downcast() {
             Ok(error) => anyhow!("the kubeconfig's credentials are unusable: {}", explain(error)),
             Err(error) => error.context("the kubeconfig's cluster is unusable"),
         })?;
-        Ok(Self { client, host, namespace: namespace.to_owned(), config: Arc::new(config) })
+        Ok(Self { client, host, namespace: namespace.to_owned(), server_names, config: Arc::new(config) })
     }
 
     /// Sends a request with no body, and returns the status and the text of whatever answers it.

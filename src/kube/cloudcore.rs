@@ -38,6 +38,8 @@ pub(crate) struct CloudcoreSettings {
     pub https_port: u16,
     /// Whether cloudcore writes the DNAT rules itself, which it does on its own host only.
     pub has_internal_rules: bool,
+    /// Whether an edge gets only what belongs to its own node.
+    pub authorizes_edges: bool,
 }
 
 impl Default for CloudcoreSettings {
@@ -81,6 +83,9 @@ impl CloudcoreSettings {
             https_port: port("cloudHub.https.port", 10002),
             has_internal_rules: module("iptablesManager.enable") != Some(&Value::Bool(false))
                 && module("iptablesManager.mode").is_none_or(|mode| mode == "internal"),
+            // In debug mode, which is the default, it only logs what it would deny.
+            authorizes_edges: module("cloudHub.authorization.enable") == Some(&Value::Bool(true))
+                && module("cloudHub.authorization.debug") == Some(&Value::Bool(false)),
         }
     }
 

@@ -1,12 +1,13 @@
 //! The client's connections to the API server. kube's own stack has no place for our certificate verifier.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::bail;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::Uri;
-use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream};
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::legacy::connect::{Connect, HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
@@ -14,15 +15,21 @@ use kube::client::ConfigExt;
 use kube::{Client, Config};
 use percent_encoding::percent_decode_str;
 use rustls::ClientConfig;
+use tokio::sync::watch;
+use tower::util::MapResponse;
 use tower::{BoxError, ServiceBuilder};
 
 use super::call::CALL_TIMEOUT;
 use super::pinning::AcceptsPinned;
+use crate::wire::Address;
 
 /// Shorter than a watch waits, so that its next attempt does not get a connection that went silent with the last.
 const POOL_IDLE: Duration = Duration::from_secs(25);
 
-pub(super) fn client(config: &Config) -> anyhow::Result<Client> {
+/// The names in the certificates that the API server has shown.
+pub(super) type ServerNames = watch::Sender<BTreeSet<Address>>;
+
+pub(super) fn client(config: &Config, names: ServerNames) -> anyhow::Result<Client> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_connect_timeout(Some(CALL_TIMEOUT));
@@ -32,10 +39,12 @@ pub(super) fn client(config: &Config) -> anyhow::Result<Client> {
         tls.dangerous().set_certificate_verifier(Arc::new(AcceptsPinned::new(roots)?));
     }
     let name = config.tls_server_name.clone();
-    let Some(proxy) = config.proxy_url.clone() else { return over(with_tls(tcp, tls, name)?, config) };
+    let Some(proxy) = config.proxy_url.clone() else { return over(noting(with_tls(tcp, tls, name)?, names), config) };
     match proxy.scheme_str() {
-        Some("socks5" | "socks5h") => over(with_tls(SocksV5::new(proxy, tcp), tls, name)?, config),
-        Some("http" | "https") => over(with_tls(tunnel(proxy, with_tls(tcp, tls.clone(), None)?)?, tls, name)?, config),
+        Some("socks5" | "socks5h") => over(noting(with_tls(SocksV5::new(proxy, tcp), tls, name)?, names), config),
+        Some("http" | "https") => {
+            over(noting(with_tls(tunnel(proxy, with_tls(tcp, tls.clone(), None)?)?, tls, name)?, names), config)
+        }
         _ => bail!("the proxy's URL must start with http, https or socks5"),
     }
 }
@@ -56,6 +65,27 @@ fn with_tls<Inner>(inner: Inner, tls: ClientConfig, name: Option<String>) -> any
         builder = builder.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }
     Ok(builder.enable_http1().wrap_connector(inner))
+}
+
+/// Several API servers can be behind one address, each with its own certificate, so their names add up.
+fn noting<Inner, Io>(
+    connector: Inner,
+    names: ServerNames,
+) -> MapResponse<Inner, impl FnOnce(MaybeHttpsStream<Io>) -> MaybeHttpsStream<Io> + Clone> {
+    MapResponse::new(connector, move |stream| {
+        if let MaybeHttpsStream::Https(tls) = &stream
+            && let Some([leaf, ..]) = tls.inner().get_ref().1.peer_certificates()
+            && let Ok((_, leaf)) = x509_parser::parse_x509_certificate(leaf)
+            && let Ok(Some(shown)) = leaf.subject_alternative_name()
+        {
+            names.send_if_modified(|names| {
+                let before = names.len();
+                names.extend(shown.value.general_names.iter().filter_map(Address::in_certificate));
+                names.len() > before
+            });
+        }
+        stream
+    })
 }
 
 fn over(connector: impl Connect + Clone + Send + Sync + 'static, config: &Config) -> anyhow::Result<Client> {

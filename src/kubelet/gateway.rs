@@ -13,10 +13,8 @@ use super::locate::Locator;
 use super::request::Outbound;
 use super::route::{OptionalRoutes, PodAction, Route, RouteError};
 use crate::config;
-use crate::exchange::flag;
-use crate::exchange::{Answer, query_of};
-use crate::https::PassOn;
-use crate::https::{Body, Caller, Form, Handler, Hello, Refusal, RequestAudit, ServingCertificate};
+use crate::exchange::{Answer, flag, query_of};
+use crate::https::{Body, Caller, Form, Handler, Hello, PassOn, Refusal, RequestAudit, ServingCertificate};
 use crate::nodes::Claim;
 use crate::pki::{CertificateCache, Choice, Subject, choose};
 use crate::reach::{self, Reach};
@@ -63,7 +61,7 @@ impl Handler for Gateway {
             },
             _ => None,
         };
-        match self.certificates.get(&subject).await {
+        match self.certificates.get(&subject, hello.origin.source.ip()).await {
             Ok(serving) => Ok(ServingCertificate { key: serving.key.clone(), because, claims, visit }),
             Err(unavailable) => Err(anyhow!("it needs {subject}, because {because}, but {unavailable}")),
         }

@@ -1,5 +1,6 @@
-//! Sockets: listening, what a connection reveals before TLS, and one-off requests.
+//! Sockets: listening, what a connection reveals before TLS, TLS itself, and one-off requests.
 
+mod copy;
 mod destination;
 mod fetch;
 mod limiter;
@@ -9,7 +10,9 @@ mod places;
 mod probe;
 mod recent;
 mod refusal;
+mod tls;
 
+pub(crate) use copy::copy;
 pub(crate) use destination::{original_destination, peek_proxy_header, read_proxy_header};
 pub(crate) use fetch::{fetch, read_text};
 pub(crate) use limiter::HandshakeLimiter;
@@ -22,3 +25,4 @@ pub(crate) use places::{Place, Places};
 pub(crate) use probe::{answer_probes, ask_readiness};
 pub(crate) use recent::Recent;
 pub(crate) use refusal::{OPENING_SIZE, explain_refusal};
+pub(crate) use tls::{ClientHello, TlsStream};

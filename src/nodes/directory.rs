@@ -188,6 +188,11 @@ impl Directory {
         self.index.read().owners.get(&ip.into()).iter().any(Owner::is_host)
     }
 
+    /// Says whether `owner` holds any address.
+    pub(crate) fn knows(&self, owner: &Owner) -> bool {
+        self.index.read().holdings.contains_key(owner)
+    }
+
     /// Says whether a gateway has this address.
     pub fn is_gateway(&self, address: &Address) -> bool {
         self.index.read().owners.get(address).contains(&Owner::Gateways)

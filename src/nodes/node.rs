@@ -88,6 +88,12 @@ pub enum Owner {
     Service(String),
     #[display("the non-edge node {_0}")]
     CloudNode(String),
+    /// Only the approver knows these.
+    #[display("the node {_0}, which has been a cloud node; if it is one no longer, delete that Node")]
+    RecordedCloudNode(String),
+    /// These include its load balancer, which is no host of the cloud's.
+    #[display("the API server, whose certificate names it")]
+    ApiServerCertificate,
     #[display("a gateway")]
     Gateways,
 }

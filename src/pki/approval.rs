@@ -7,9 +7,9 @@ use rustls::pki_types::pem::PemObject;
 use x509_parser::prelude::{FromDer, ParsedExtension, X509CertificationRequest};
 
 use super::spec::ORGANIZATION;
-use super::summary::{address, common_names_and_organizations};
+use super::summary::common_names_and_organizations;
 use super::{Spec, Subject};
-use crate::nodes::Directory;
+use crate::nodes::{Directory, Owner};
 use crate::wire::Address;
 
 /// Before Kubernetes 1.25, the signer fails a request without key encipherment, whatever the key.
@@ -101,7 +101,7 @@ fn parse(pem: &[u8]) -> Result<Spec, String> {
     let [ParsedExtension::SubjectAlternativeName(names)] = extensions[..] else {
         return Err("the request must ask for SANs, and for no other extension".into());
     };
-    let addresses: Option<Vec<Address>> = names.general_names.iter().map(address).collect();
+    let addresses: Option<Vec<Address>> = names.general_names.iter().map(Address::in_certificate).collect();
     let addresses = addresses.filter(|addresses| !addresses.is_empty());
     Ok(Spec { subject, addresses: addresses.ok_or("every SAN must be an IP address or a plain DNS name")? })
 }
@@ -109,6 +109,12 @@ fn parse(pem: &[u8]) -> Result<Spec, String> {
 fn judge_names(asked: &Spec, directory: &Directory) -> Verdict {
     if !directory.is_complete() {
         return Verdict::Undecided("the node directory is still loading".into());
+    }
+    if let Subject::Node(name) = &asked.subject
+        && let owner = Owner::RecordedCloudNode(name.to_string())
+        && directory.knows(&owner)
+    {
+        return Verdict::Deny(format!("the subject is {owner}"));
     }
     for address in &asked.addresses {
         if let Some(objection) = directory.objection(address) {
@@ -137,7 +143,6 @@ mod tests {
     use rcgen::{CertificateParams, DnType, KeyPair, SanType};
 
     use super::*;
-    use crate::nodes::Owner;
 
     const DAY: Duration = Duration::from_hours(24);
 
@@ -150,7 +155,9 @@ mod tests {
     }
 
     fn judge(pem: &str, alter: impl Fn(&mut SigningRequest<'_>)) -> Verdict {
-        let directory = Directory::of(&[("a", &["10.0.0.1", "10.0.0.9"]), ("b", &["10.0.0.2"])]);
+        let directory =
+            Directory::of(&[("a", &["10.0.0.1", "10.0.0.9"]), ("b", &["10.0.0.2"]), ("hub", &["10.0.0.5"])]);
+        directory.reserve(&Owner::RecordedCloudNode("hub".into()), &["hub".parse().unwrap()]);
         directory.reserve(&Owner::ApiServer(String::new()), &["10.0.0.9".parse().unwrap()]);
         let usages = USAGES.map(String::from);
         let mut request = SigningRequest {
@@ -174,6 +181,7 @@ mod tests {
             ("a", &["10.0.0.1", "10.0.0.2"], "Deny"),
             ("a", &["10.0.0.9"], "Deny"),
             ("a", &[], "Deny"),
+            ("hub", &["10.0.0.5"], "Deny"),
             ("new", &["kubernetes.default"], "Deny"),
             ("edgegate:fleet", &["10.0.0.7", "10.0.0.9"], "Deny"),
             ("edgegate:fleet", &["a"], "Deny"),

@@ -1,20 +1,24 @@
 //! Serving certificates: issued once, ahead or on first use, renewed in the background, dropped with the node.
 
 mod agenda;
+mod progress;
 mod slot;
 mod upkeep;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+pub(crate) use progress::Progress;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tracing::{debug, warn};
 
 use self::slot::{Slot, State};
 use super::{Issuer, Serving, Spec, Store, Subject};
+use crate::auth::Turns;
 use crate::kube::Backoff;
 use crate::nodes::Directory;
 use crate::telemetry::{Metrics, Throttle};
@@ -25,8 +29,10 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const FLEET_DEBOUNCE: Duration = Duration::from_secs(1);
 const RETRIES: Backoff = Backoff { first: Duration::from_secs(1), factor: 2.0, longest: Duration::from_secs(30) };
 // Handshakes have a limit of their own, so that none waits behind the certificates that are asked for ahead.
+// The signer works through its queue in order, 20 a second, so neither a scraper nor the background may make it long.
 const CONCURRENT_FOR_HANDSHAKES: usize = 24;
-const CONCURRENT_IN_BACKGROUND: usize = 8;
+const CONCURRENT_FOR_ONE_CALLER: usize = 3;
+const CONCURRENT_IN_BACKGROUND: usize = 4;
 
 /// Why there is no certificate to show.
 #[derive(Debug, thiserror::Error)]
@@ -43,12 +49,13 @@ pub enum Unavailable {
 pub struct CertificateCache {
     directory: Arc<Directory>,
     issuer: Arc<dyn Issuer>,
-    store: Option<Store>,
+    store: Store,
     /// `None` turns the fleet certificate off.
     fleet_limit: Option<usize>,
     fleet: Mutex<(Option<u64>, Option<Arc<Spec>>)>,
     slots: DashMap<Subject, Arc<Slot>>,
     schedule: Mutex<upkeep::Schedule>,
+    callers: Turns<IpAddr>,
     for_handshakes: Arc<Semaphore>,
     in_background: Arc<Semaphore>,
     warnings: Throttle,
@@ -60,11 +67,11 @@ impl CertificateCache {
     pub fn new(
         directory: Arc<Directory>,
         issuer: Arc<dyn Issuer>,
-        store: Option<Store>,
+        store: Store,
         fleet_limit: Option<usize>,
         metrics: Arc<Metrics>,
     ) -> anyhow::Result<Arc<Self>> {
-        let stored = store.as_ref().map(Store::load).transpose()?.unwrap_or_default();
+        let stored = if let Store::Folder(folder) = &store { folder.load()? } else { Vec::new() };
         let slot_of =
             |serving: Serving| (serving.spec.subject.clone(), Slot::new(serving.spec.clone(), Some(serving.into())));
         Ok(Arc::new(Self {
@@ -75,6 +82,7 @@ impl CertificateCache {
             fleet: Mutex::default(),
             slots: stored.into_iter().map(slot_of).collect(),
             schedule: Mutex::default(),
+            callers: Turns::new(CONCURRENT_FOR_ONE_CALLER),
             for_handshakes: Arc::new(Semaphore::new(CONCURRENT_FOR_HANDSHAKES)),
             in_background: Arc::new(Semaphore::new(CONCURRENT_IN_BACKGROUND)),
             warnings: Throttle::default(),
@@ -82,38 +90,70 @@ impl CertificateCache {
         }))
     }
 
-    /// Returns the certificate for `subject`. With nothing usable cached this waits for the issuer, so the caller sets
-    /// the deadline.
-    pub async fn get(self: &Arc<Self>, subject: &Subject) -> Result<Arc<Serving>, Unavailable> {
+    /// Returns the certificate for `subject`, to a handshake with `caller`. With nothing usable cached this waits for
+    /// the issuer, so the handshake sets the deadline.
+    pub async fn get(self: &Arc<Self>, subject: &Subject, caller: IpAddr) -> Result<Arc<Serving>, Unavailable> {
+        self.store.loaded().await;
         // While nodes keep changing, each new certificate is already outdated. So the wait does not start again.
         let mut first_deadline = None;
+        let mut turn = None;
         loop {
             let slot = self.slot_wanting(self.spec(subject)?);
             let settled = slot.settled.notified();
-            let _waiting = slot.handshakes.clone();
-            let fallback = {
+            let (needs_turn, fallback) = {
                 let mut state = slot.state.lock();
                 if let Some(fitting) = state.fitting(self.issuer.epoch().as_ref()) {
                     return Ok(fitting.clone());
                 }
-                if state.can_issue() {
-                    self.start_issuing(&slot, &mut state, None);
+                if let Some(turn) = turn.take().filter(|_| state.can_issue()) {
+                    self.start_issuing(&slot, &mut state, turn);
                 }
-                match (state.issuing_since, state.unexpired().cloned()) {
-                    (Some(since), Some(last_good)) => Some((since + PATIENCE, last_good)),
-                    (Some(_), None) => None,
-                    (None, Some(last_good)) => return Ok(last_good),
-                    (None, None) => return Err(Unavailable::Failed(state.last_error.clone().unwrap_or_default())),
+                let last_good = state.unexpired().cloned();
+                let Some(since) = state.issuing_since.or(state.can_issue().then(Instant::now)) else {
+                    return last_good.ok_or_else(|| Unavailable::Failed(state.last_error.clone().unwrap_or_default()));
+                };
+                (state.issuing_since.is_none(), last_good.map(|last_good| (since + PATIENCE, last_good)))
+            };
+            // The handshake itself waits for the turn, so one that gives up holds up no other.
+            let next_step = async {
+                tokio::select! {
+                    () = settled => None,
+                    turn = async { (self.callers.wait(caller).await, self.for_handshakes.clone().acquire_owned().await) },
+                        if needs_turn => Some(turn),
                 }
             };
-            let Some((deadline, last_good)) = fallback else {
-                settled.await;
-                continue;
+            turn = match fallback {
+                None => next_step.await,
+                Some((deadline, last_good)) => {
+                    match timeout_at(*first_deadline.get_or_insert(deadline), next_step).await {
+                        Ok(turn) => turn,
+                        Err(_) => return Ok(last_good),
+                    }
+                }
             };
-            if timeout_at(*first_deadline.get_or_insert(deadline), settled).await.is_err() {
-                return Ok(last_good);
-            }
         }
+    }
+
+    /// Takes a certificate that another gateway has had signed, if it is newer than ours.
+    pub(crate) fn adopt(&self, serving: Serving) {
+        let new_slot = || Slot::new(serving.spec.clone(), None);
+        let slot = self.slots.entry(serving.spec.subject.clone()).or_insert_with(new_slot).clone();
+        let mut state = slot.state.lock();
+        if state.current.as_ref().is_none_or(|current| current.issued_at < serving.issued_at) {
+            state.take(serving);
+            self.plan(&state);
+            slot.settled.notify_waiters();
+        }
+    }
+
+    /// Returns every certificate in hand.
+    pub(super) fn held(&self) -> Vec<Arc<Serving>> {
+        self.slots.iter().filter_map(|slot| slot.state.lock().current.clone()).collect()
+    }
+
+    /// Says whether the stored certificates have been read.
+    pub(crate) fn is_loaded(&self) -> bool {
+        self.store.is_loaded()
     }
 
     /// Has the certificate issued in the background, before a handshake needs it.
@@ -136,8 +176,8 @@ impl CertificateCache {
         self.slots.iter().filter_map(|slot| Some(slot.state.lock().current.as_ref()?.not_after)).min()
     }
 
-    /// In a task of its own, so that it outlives a handshake that gives up.
-    fn start_issuing(self: &Arc<Self>, slot: &Arc<Slot>, state: &mut State, permit: Option<OwnedSemaphorePermit>) {
+    /// In a task of its own, so that it outlives a handshake that gives up. `turn` is held until the issuer answers.
+    fn start_issuing(self: &Arc<Self>, slot: &Arc<Slot>, state: &mut State, turn: impl Send + 'static) {
         state.issuing_since = Some(Instant::now());
         let cache = self.clone();
         let slot = slot.clone();
@@ -146,42 +186,28 @@ impl CertificateCache {
             if not_before > Instant::now() {
                 sleep_until(not_before).await;
             }
-            let _permit = match permit {
-                Some(permit) => Some(permit),
-                None => {
-                    let permit = cache.for_handshakes.clone().acquire_owned().await.ok();
-                    let mut state = slot.state.lock();
-                    // Work for handshakes that have given up would hold up those that still wait.
-                    if Arc::strong_count(&slot.handshakes) == 1 {
-                        state.issuing_since = None;
-                        return cache.plan(&state);
-                    }
-                    permit
-                }
-            };
             let spec = slot.state.lock().wanted.clone();
             let started = Instant::now();
             let outcome = cache.issue(&spec).await;
-            cache.settle(&mut slot.state.lock(), started, outcome);
+            drop(turn);
+            let issued = cache.settle(&mut slot.state.lock(), started, outcome);
             slot.settled.notify_waiters();
+            if let Some(issued) = issued {
+                cache.store.save(&issued).await;
+            }
         });
     }
 
     async fn issue(&self, spec: &Arc<Spec>) -> anyhow::Result<Serving> {
-        let issued = self.issuer.issue(spec).await?;
-        let now = SystemTime::now();
-        let record = self.store.as_ref().map(|store| (store, Store::record(&issued, now)));
-        let mut serving = Serving::new(issued, now)?;
+        let mut serving = Serving::new(self.issuer.issue(spec).await?, SystemTime::now())?;
         anyhow::ensure!(serving.spec == *spec, "the signer changed the subject or the SANs: {}", serving.describe());
         // Sharing the allocation makes the comparison on each handshake one of pointers.
         serving.spec = spec.clone();
-        if let Some((store, record)) = record {
-            store.save(&spec.subject, record).await;
-        }
         Ok(serving)
     }
 
-    fn settle(&self, state: &mut State, started: Instant, outcome: anyhow::Result<Serving>) {
+    /// Returns the new certificate, if there is one.
+    fn settle(&self, state: &mut State, started: Instant, outcome: anyhow::Result<Serving>) -> Option<Arc<Serving>> {
         Metrics::count_result(&self.metrics.issuances, &outcome);
         state.issuing_since = None;
         match outcome {
@@ -190,9 +216,7 @@ impl CertificateCache {
                 if serving.spec.subject == Subject::Fleet {
                     state.not_before = started + FLEET_DEBOUNCE;
                 }
-                state.current = Some(Arc::new(serving));
-                state.failures = 0;
-                state.last_error = None;
+                state.take(serving);
             }
             Err(error) => {
                 let backoff = RETRIES.pause(state.failures);
@@ -205,6 +229,7 @@ impl CertificateCache {
             }
         }
         self.plan(state);
+        state.current.clone().filter(|_| state.failures == 0)
     }
 
     fn slot_wanting(&self, spec: Arc<Spec>) -> Arc<Slot> {

@@ -1,7 +1,7 @@
 //! What an issuer is, and what it returns.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use futures::future::BoxFuture;
@@ -20,7 +20,7 @@ pub trait Issuer: Send + Sync {
 
 /// A digest of a CA bundle.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Epoch(Arc<str>);
+pub struct Epoch(pub(super) Arc<str>);
 
 impl Epoch {
     /// Returns the digest of `bundle`.
@@ -42,13 +42,18 @@ pub struct Serving {
     pub not_after: SystemTime,
     pub(super) spec: Arc<Spec>,
     pub(super) epoch: Option<Epoch>,
+    /// In whole milliseconds, as it is stored.
+    pub(super) issued_at: SystemTime,
     pub(super) renew_at: SystemTime,
+    /// rustls does not give the key back, and a store needs it.
+    pub(super) key_der: Box<[u8]>,
 }
 
 impl Serving {
     /// Prepares a certificate for use. Renewal is due at two thirds of the time from `issued_at` to expiry, less a
     /// jitter.
     pub fn new(issued: Issued, issued_at: SystemTime) -> anyhow::Result<Self> {
+        let issued_at = rounded_down(issued_at, 1);
         let summary = issued.chain.first().and_then(|leaf| Summary::of(leaf)).context("it is no X.509 certificate")?;
         let subject = (summary.common_name.as_deref().and_then(Subject::from_common_name))
             .with_context(|| format!("{summary} is no node's certificate"))?;
@@ -57,12 +62,17 @@ impl Serving {
         })?;
         let mut addresses = summary.addresses;
         addresses.sort();
+        let renew_at = issued_at + lifetime.mul_f64(2.0 / 3.0 - fastrand::f64() / 15.0);
+        // Renewals come in bunches, about hourly for a lifetime of 30 days, so that many share a write to the store.
+        let bunch_millis = (lifetime.as_millis() / 1024).next_power_of_two();
         Ok(Self {
+            key_der: issued.key.secret_der().into(),
             key: Arc::new(super::certified_key(issued.chain, issued.key)?),
             not_after: summary.not_after,
             spec: Arc::new(Spec { subject, addresses }),
             epoch: issued.epoch,
-            renew_at: issued_at + lifetime.mul_f64(2.0 / 3.0 - fastrand::f64() / 15.0),
+            issued_at,
+            renew_at: rounded_down(renew_at, bunch_millis),
         })
     }
 
@@ -70,4 +80,9 @@ impl Serving {
     pub fn describe(&self) -> String {
         self.key.cert.first().map(|leaf| Summary::describe(leaf)).unwrap_or_default()
     }
+}
+
+fn rounded_down(time: SystemTime, step_millis: u128) -> SystemTime {
+    let millis = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis();
+    SystemTime::UNIX_EPOCH + Duration::from_millis((millis - millis % step_millis).try_into().unwrap_or(0))
 }

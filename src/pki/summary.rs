@@ -1,10 +1,9 @@
 //! What a certificate says, for decisions and for people.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use x509_parser::prelude::{ASN1Time, AttributeTypeAndValue, GeneralName, X509Name};
+use x509_parser::prelude::{ASN1Time, AttributeTypeAndValue, X509Name};
 
 use crate::telemetry::{printable, timestamp};
 use crate::wire::Address;
@@ -33,7 +32,11 @@ impl Summary {
             // Go, and so Kubernetes, takes the last.
             common_name: common_names.into_iter().next_back(),
             organizations,
-            addresses: names.iter().flat_map(|names| &names.value.general_names).filter_map(address).collect(),
+            addresses: names
+                .iter()
+                .flat_map(|names| &names.value.general_names)
+                .filter_map(Address::in_certificate)
+                .collect(),
             issuer: printable(&certificate.issuer().to_string()),
             not_before: system_time(certificate.validity().not_before),
             not_after: system_time(certificate.validity().not_after),
@@ -66,17 +69,6 @@ impl fmt::Display for Summary {
 pub(super) fn common_names_and_organizations(name: &X509Name<'_>) -> (Vec<String>, Vec<String>) {
     let text = |attribute: &AttributeTypeAndValue<'_>| attribute.as_str().unwrap_or_default().to_owned();
     (name.iter_common_name().map(text).collect(), name.iter_organization().map(text).collect())
-}
-
-pub(super) fn address(name: &GeneralName<'_>) -> Option<Address> {
-    match name {
-        GeneralName::DNSName(name) => name.parse().ok().map(Address::Dns),
-        GeneralName::IPAddress(bytes) => (<[u8; 4]>::try_from(*bytes).map(IpAddr::from))
-            .or_else(|_| <[u8; 16]>::try_from(*bytes).map(IpAddr::from))
-            .ok()
-            .map(Address::from),
-        _ => None,
-    }
 }
 
 fn system_time(time: ASN1Time) -> SystemTime {

@@ -15,20 +15,19 @@ use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
 use socket2::SockRef;
-use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, copy_buf};
+use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
 use super::ReachAddresses;
 use super::addresses::Reached;
 use crate::kube::Credentials;
-use crate::net::{explain_refusal, read_text};
+use crate::net::{self, explain_refusal, read_text};
 use crate::nodes::Directory;
 use crate::telemetry::printable;
 use crate::wire::{Address, NodeName, RELAY_PROTOCOL};
-use tokio::time::sleep;
 
 /// Longer than the gateway's defaults for a handshake and for the edge's answer, so that its reason comes first.
 const OPENING: Duration = Duration::from_secs(45);
@@ -36,7 +35,6 @@ const OPENING: Duration = Duration::from_secs(45);
 const LINGER: Duration = Duration::from_secs(5);
 const MAX_PASSES: u32 = 5;
 const NEXT_TRY: Duration = Duration::from_millis(200);
-const BUFFER: usize = 16 << 10;
 
 /// Carries a connection that was captured on its way to `destination`. `dial` connects to a node's gateway.
 pub(crate) async fn carry_to_gateway<Dialling: Future<Output = anyhow::Result<TcpStream>>>(
@@ -131,7 +129,7 @@ async fn copy(caller: &mut TcpStream, gateway: impl AsyncRead + AsyncWrite) -> i
     }
 }
 
-async fn pass(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
-    copy_buf(&mut BufReader::with_capacity(BUFFER, from), &mut to).await?;
+async fn pass(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+    net::copy(&mut from, &mut to).await?;
     to.shutdown().await
 }

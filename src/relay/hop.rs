@@ -4,20 +4,17 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
-use tokio::io::{self, AsyncReadExt, AsyncWriteExt, BufReader, copy_buf};
+use anyhow::{Context, anyhow, ensure};
+use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::debug;
 
-use crate::net::{bound_kernel_buffers, detect_dead_peer};
+use crate::net::{self, bound_kernel_buffers, detect_dead_peer};
 use crate::wire::proxy::TRY_ANOTHER_GATEWAY;
-use anyhow::ensure;
-use tokio::time::Instant;
 
 const LINGER: Duration = Duration::from_secs(5);
-const BUFFER: usize = 16 << 10;
 /// The gateway's default for `limits.streamBuffer`.
 const KERNEL_BUFFER: usize = 256 << 10;
 // Together these stay inside the API server's 10 s for a handshake.
@@ -137,12 +134,12 @@ pub(super) async fn copy(mut caller: TcpStream, mut gateway: TcpStream) {
     }
 }
 
-async fn copy_to_end(from: ReadHalf<'_>, mut to: WriteHalf<'_>, close_after: Duration) -> io::Result<()> {
-    let copied = copy_buf(&mut BufReader::with_capacity(BUFFER, from), &mut to).await;
+async fn copy_to_end(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, close_after: Duration) -> io::Result<()> {
+    let copied = net::copy(&mut from, &mut to).await;
     if !close_after.is_zero() {
         sleep(close_after).await;
     }
-    to.shutdown().await.and(copied.map(drop))
+    to.shutdown().await.and(copied)
 }
 
 #[cfg(test)]

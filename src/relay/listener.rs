@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use futures::future::join_all;
 use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::capture::steering::Entrance;
@@ -14,13 +15,11 @@ use super::introduction::Introduction;
 use super::routes::Routes;
 use crate::config::EDGED_PORT;
 use crate::kube::Credentials;
-use crate::net::{Listener, Places, original_destination};
+use crate::net::{Listener, Place, Places, original_destination};
 use crate::reach::carry_to_gateway;
 use crate::telemetry::warn_throttled;
 use crate::wire::NodeName;
-use crate::wire::proxy::Notice;
-use crate::wire::proxy::ProxyHeader;
-use tokio_util::sync::CancellationToken;
+use crate::wire::proxy::{Notice, ProxyHeader};
 
 /// For each kind of connection. The gateway ends idle and unauthorized ones, which frees their places here.
 const MAX_CONNECTIONS: usize = 16_384;
@@ -78,34 +77,43 @@ impl Forwarder {
     }
 
     async fn forward(&self, mut caller: TcpStream, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<()> {
-        let place_in = |places: &Arc<Places<IpAddr>>| {
-            places.take(peer.ip()).ok_or_else(|| anyhow!("refused: this address has its share of such connections"))
-        };
-        hop::tune(&caller);
-        let kubelets = self.routes.facts().kubelets_at(destination);
+        // Boxed, so that its state does not weigh on the task for the connection's life.
+        match Box::pin(self.connect(&mut caller, peer, destination)).await? {
+            Some((gateway, _place)) => hop::copy(caller, gateway).await,
+            None => Box::pin(self.reach(caller, peer, destination)).await?,
+        }
+        Ok(())
+    }
+
+    /// Connects to a gateway, unless `destination` is neither a kubelet port nor one of cloudStream's.
+    async fn connect(
+        &self,
+        caller: &mut TcpStream,
+        peer: SocketAddr,
+        destination: SocketAddr,
+    ) -> anyhow::Result<Option<(TcpStream, Place<IpAddr>)>> {
+        hop::tune(caller);
         let header = |destination| self.introduction.of_caller(peer, destination).encode();
-        if !kubelets.is_empty() {
-            let _place = place_in(&self.to_kubelets)?;
+        if !self.routes.facts().kubelets_at(destination).is_empty() {
+            let place = place_in(&self.to_kubelets, peer)?;
             // The Nodes are read again each time, since a gateway passes a connection on when they have changed.
             let gateways = || {
                 let facts = self.routes.facts();
                 facts.gateways_for(&facts.kubelets_at(destination), destination.port())
             };
-            let gateway = hop::find_taker(&mut caller, gateways, header(Some(destination))?).await?;
-            hop::copy(caller, gateway).await;
-        } else if let Some((entrance, gateways)) = self.routes.steered(destination) {
-            let _place = place_in(&self.steered)?;
-            let header = if entrance == Entrance::Kubelet { header(None)? } else { Vec::new() };
-            hop::copy(caller, hop::connect(&gateways, &header).await?).await;
-        } else {
-            let reach = self.routes.reach.as_ref().zip(self.credentials.as_ref());
-            let (addresses, credentials) =
-                reach.ok_or_else(|| anyhow!("it is no longer an edge node's kubelet port"))?;
-            let _place = place_in(&self.to_other_ports)?;
-            let dial = |node| self.dial_for_reach(peer, node);
-            Box::pin(carry_to_gateway(caller, destination, addresses, credentials, dial)).await?;
+            return Ok(Some((hop::find_taker(caller, gateways, header(Some(destination))?).await?, place)));
         }
-        Ok(())
+        let Some((entrance, gateways)) = self.routes.steered(destination) else { return Ok(None) };
+        let place = place_in(&self.steered, peer)?;
+        let header = if entrance == Entrance::Kubelet { header(None)? } else { Vec::new() };
+        Ok(Some((hop::connect(&gateways, &header).await?, place)))
+    }
+
+    async fn reach(&self, caller: TcpStream, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<()> {
+        let reach = self.routes.reach.as_ref().zip(self.credentials.as_ref());
+        let (addresses, credentials) = reach.ok_or_else(|| anyhow!("it is no longer an edge node's kubelet port"))?;
+        let _place = place_in(&self.to_other_ports, peer)?;
+        carry_to_gateway(caller, destination, addresses, credentials, |node| self.dial_for_reach(peer, node)).await
     }
 
     /// The relay itself is the TLS client here, and names the node in the PROXY header.
@@ -116,4 +124,8 @@ impl Forwarder {
             ProxyHeader { node: Some(node), is_from_own_host: true, ..self.introduction.of_caller(peer, None) };
         hop::connect(&self.routes.facts().gateways_for(listed.as_slice(), port), &header.encode()?).await
     }
+}
+
+fn place_in(places: &Arc<Places<IpAddr>>, peer: SocketAddr) -> anyhow::Result<Place<IpAddr>> {
+    places.take(peer.ip()).ok_or_else(|| anyhow!("refused: this address has its share of such connections"))
 }

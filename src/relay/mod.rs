@@ -24,6 +24,7 @@ pub(crate) use settings::Relay;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
@@ -38,12 +39,10 @@ use self::steering_watch::SteeringWatch;
 use crate::kube::{Cluster, Credentials};
 use crate::net::{Listener, answer_probes, raise_descriptor_limit};
 use crate::nodes::{Directory, NamePolicy};
-use crate::pki::Store;
 use crate::reach::{ReachAddresses, ReachPolicy};
 use crate::telemetry::Throttle;
 use crate::watches::{FeedObserver, TunnelPorts, feed_all_pods, feed_directory};
 use crate::wire::proxy::Notice;
-use tokio_util::sync::CancellationToken;
 
 const PORT_RETRY: Duration = Duration::from_millis(100);
 const OTHER_RELAY: &str = "Stop the other relay";
@@ -124,12 +123,13 @@ impl Relay {
         if let (Stop::Uninstall, Some(owner)) = (&stop, &owner) {
             fault.send_replace(Some("edgegate has been uninstalled".into()));
             end_connections(&connections, &forwarder, async {}).await;
-            self.clean_host(&firewall).await?;
-            // A process that exited now would be started again. The gateway may also still be writing keys.
+            clean_host(&firewall).await?;
+            // A process that exited now would be started again.
             tokio::select! {
-                () = shutdown => return self.remove_keys(),
-                () = owner.recreated() => return Ok(()),
+                () = shutdown => {}
+                () = owner.recreated() => {}
             }
+            return Ok(());
         }
         // Once our listener is closed, the port is still taken only if a newer relay has it.
         let mut has_successor = false;
@@ -149,7 +149,7 @@ impl Relay {
         };
         end_connections(&connections, &forwarder, drain).await;
         match &owner {
-            Some(owner) if owner.is_deleted() => self.clean_host(&firewall).await?,
+            Some(owner) if owner.is_deleted() => clean_host(&firewall).await?,
             None if !has_successor => firewall.remove().await.context("cannot remove the rules")?,
             _ => info!("leaving the rules to the relay that follows"),
         }
@@ -189,18 +189,12 @@ impl Relay {
             warnings: Throttle::default(),
         })
     }
+}
 
-    async fn clean_host(&self, firewall: &Firewall) -> anyhow::Result<()> {
-        let removed = firewall.remove().await.context("cannot remove the rules");
-        firewall.remove_others().await;
-        removed?;
-        info!("edgegate has been uninstalled, so the rules are removed");
-        self.remove_keys()
-    }
-
-    fn remove_keys(&self) -> anyhow::Result<()> {
-        self.state_folder.as_deref().map_or(Ok(()), Store::empty)
-    }
+async fn clean_host(firewall: &Firewall) -> anyhow::Result<()> {
+    let removed = firewall.remove().await.context("cannot remove the rules");
+    firewall.remove_others().await;
+    removed.inspect(|()| info!("edgegate has been uninstalled, so the rules are removed"))
 }
 
 /// Call it while the rules stand: taking them away breaks the open connections.

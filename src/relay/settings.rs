@@ -65,9 +65,6 @@ pub(crate) struct Relay {
     /// The DaemonSet that runs this relay; the rules then outlive the relay, and go when the DaemonSet is deleted
     #[arg(long, value_name = "NAME")]
     pub(super) daemon_set: Option<String>,
-    /// The gateway's state folder on this host, whose keys are deleted with the DaemonSet
-    #[arg(long, value_name = "FOLDER", requires = "daemon_set")]
-    pub(super) state_folder: Option<PathBuf>,
     /// How long the rules stay in force without a relay, once no gateway answers through them either
     #[arg(long, value_name = "DURATION", value_parser = lease, default_value = "5m")]
     pub(super) lease: Duration,

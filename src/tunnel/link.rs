@@ -10,13 +10,13 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncBufRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep_until, timeout};
-use tokio_rustls::server::TlsStream;
 
 use super::delivery::Delivery;
 use super::liveness::Liveness;
 use super::mux::NeverOpened;
 use super::session::Session;
 use super::socket::EdgeSocket;
+use crate::net::TlsStream;
 use crate::telemetry::printable;
 use crate::wire::tunnel::{Kind, MAX_PREFIX, Message, MessageError};
 use crate::wire::websocket::{self, Decoder, Frame, FrameError, Opcode, Side};
@@ -24,6 +24,8 @@ use crate::wire::websocket::{self, Decoder, Frame, FrameError, Opcode, Side};
 const READ_BATCH: usize = 128 << 10;
 /// About one TLS record: the most that a keystroke waits behind in this process.
 const WRITE_BATCH: usize = 16 << 10;
+/// The Node can name the edge's old release for a moment after an upgrade.
+const RELEASE_CHECK: Duration = Duration::from_mins(1);
 const FAREWELL: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
@@ -54,24 +56,25 @@ impl From<io::Error> for LinkError {
 }
 
 pub(super) struct Link {
-    io: TlsStream<EdgeSocket>,
+    tls: TlsStream<EdgeSocket>,
     session: Arc<Session>,
     decoder: Decoder,
     // Both buffers are freed when empty: most tunnels are idle.
     input: BytesMut,
     output: BytesMut,
     pong: Option<Vec<u8>>,
+    needs_no_pong_until: Instant,
     liveness: Liveness,
     delivery: Delivery,
 }
 
 impl Link {
-    pub(super) fn new(io: TlsStream<EdgeSocket>, session: Arc<Session>) -> Self {
+    pub(super) fn new(tls: TlsStream<EdgeSocket>, session: Arc<Session>) -> Self {
         let max_message = session.context.limits.tunnel_message.in_memory() + MAX_PREFIX;
         // The first ping measures the round trip.
         session.state.lock().ping_wanted = true;
         Self {
-            io,
+            tls,
             decoder: Decoder::new(Side::Client, max_message),
             liveness: Liveness::new(session.context.limits.tunnel_silence, Instant::now()),
             delivery: Delivery::new(session.clone()),
@@ -79,6 +82,7 @@ impl Link {
             input: BytesMut::new(),
             output: BytesMut::new(),
             pong: None,
+            needs_no_pong_until: Instant::now(),
         }
     }
 
@@ -90,7 +94,7 @@ impl Link {
                 // Send the queued remove messages first, or idle streams would stay open on the edge.
                 let farewell = async {
                     poll_fn(|cx| self.poll_write(cx)).await?;
-                    self.io.shutdown().await
+                    self.tls.shutdown().await
                 };
                 timeout(FAREWELL, farewell).await.ok();
                 reason
@@ -130,7 +134,7 @@ impl Link {
         state.pushing_back = self.delivery.is_blocked();
         if state.pushing_back {
             // Nothing is read or written meanwhile, so only TCP's own probes can find the edge gone.
-            self.io.get_ref().0.check()?;
+            self.tls.io.check()?;
             self.liveness.heard_answer(now);
         } else if self.liveness.is_dead(now) {
             return Err(LinkError::Silent(self.liveness.silence));
@@ -150,7 +154,7 @@ impl Link {
     fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let before = self.input.len();
         while self.input.len() - before < READ_BATCH {
-            let size = match Pin::new(&mut self.io).poll_fill_buf(cx) {
+            let size = match Pin::new(&mut self.tls).poll_fill_buf(cx) {
                 Poll::Ready(Ok(bytes @ [_, ..])) => {
                     self.input.extend_from_slice(bytes);
                     bytes.len()
@@ -160,7 +164,7 @@ impl Link {
                 Poll::Ready(end) => return Poll::Ready(end.and(Err(io::ErrorKind::UnexpectedEof.into()))),
                 Poll::Pending => return Poll::Pending,
             };
-            Pin::new(&mut self.io).consume(size);
+            Pin::new(&mut self.tls).consume(size);
         }
         Poll::Ready(Ok(()))
     }
@@ -169,10 +173,10 @@ impl Link {
     fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         loop {
             while !self.output.is_empty() {
-                let written = ready!(Pin::new(&mut self.io).poll_write(cx, &self.output))?;
+                let written = ready!(Pin::new(&mut self.tls).poll_write(cx, &self.output))?;
                 self.output.advance(written);
             }
-            ready!(Pin::new(&mut self.io).poll_flush(cx))?;
+            ready!(Pin::new(&mut self.tls).poll_flush(cx))?;
             self.gather_output();
             if self.output.is_empty() {
                 self.output = BytesMut::new();
@@ -206,12 +210,7 @@ impl Link {
             has_answered |= !matches!(frame, Frame::Ping(_));
             match frame {
                 Frame::Data(bytes) => self.take_message(Message::decode(bytes.freeze())?).await?,
-                Frame::Ping(payload) => {
-                    // A pong and its acknowledgement are over a third of what an idle edge pays for.
-                    let node = self.session.context.directory.node(self.session.node.as_str());
-                    self.pong = node.is_none_or(|node| !node.ignores_pongs()).then(|| payload.to_vec());
-                    self.liveness.heard_ping(Instant::now());
-                }
+                Frame::Ping(payload) => self.take_ping(&payload),
                 Frame::Pong(_) => {
                     if let Some(round_trip) = self.liveness.got_pong() {
                         self.session.state.lock().round_trip = Some(round_trip);
@@ -229,6 +228,18 @@ impl Link {
             self.session.answered.notify_waiters();
         }
         Ok(())
+    }
+
+    /// A pong and its acknowledgement are over a third of what an idle edge pays for.
+    fn take_ping(&mut self, payload: &[u8]) {
+        let now = Instant::now();
+        self.liveness.heard_ping(now);
+        if now >= self.needs_no_pong_until {
+            match self.session.context.directory.node(self.session.node.as_str()) {
+                Some(node) if node.ignores_pongs() => self.needs_no_pong_until = now + RELEASE_CHECK,
+                _ => self.pong = Some(payload.to_vec()),
+            }
+        }
     }
 
     async fn take_message(&mut self, Message { id, kind, payload }: Message) -> Result<(), LinkError> {

@@ -4,6 +4,7 @@
 //! the link is up, but they go on while its reader is stuck. So once the gateway has sent something, only a pong
 //! or stream data will do.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -11,6 +12,8 @@ use tokio::time::Instant;
 const PINGS_PER_SILENCE: u32 = 5;
 /// With the default silence this is 7.5 s, which an edge that pings every 5 s never reaches.
 const QUIET_SHARE_BEFORE_A_PING: f32 = 0.3;
+/// Deadlines are rounded up to such a step, so that the timers of a whole fleet share few wake-ups.
+const STEPS_PER_SILENCE: u32 = 100;
 
 pub(super) struct Liveness {
     /// How long the edge may be silent.
@@ -64,7 +67,10 @@ impl Liveness {
     }
 
     pub(super) fn next_deadline(&self) -> Instant {
-        self.next_ping().min(self.dead_at())
+        static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+        let due = self.next_ping().min(self.dead_at());
+        let step = self.silence / STEPS_PER_SILENCE;
+        due + step.saturating_sub(Duration::from_nanos_u128(due.duration_since(*ORIGIN).as_nanos() % step.as_nanos()))
     }
 
     fn dead_at(&self) -> Instant {

@@ -209,6 +209,10 @@ impl<Sink, Place> Mux<Sink, Place> {
         self.check_opened(id)?;
         let sink = self.streams.remove(&id).and_then(|entry| entry.sink);
         self.attached -= usize::from(sink.is_some());
+        if self.streams.is_empty() {
+            // This frees the collections, and the deadlines of streams that are gone.
+            *self = Self { next_id: self.next_id, ..Self::default() };
+        }
         Ok(sink)
     }
 

@@ -6,13 +6,10 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
-use rustls::server::Acceptor;
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_rustls::LazyConfigAcceptor;
-use tokio_rustls::server::TlsStream;
 use tokio_util::task::TaskTracker;
 use tracing::warn;
 
@@ -23,7 +20,9 @@ use super::session::SHUTTING_DOWN;
 use super::socket::EdgeSocket;
 use super::{Context, Registry, Session};
 use crate::config;
-use crate::net::{HandshakeLimiter, Listener, PendingConnections, PendingSlot, detect_dead_peer};
+use crate::net::{
+    ClientHello, HandshakeLimiter, Listener, PendingConnections, PendingSlot, TlsStream, detect_dead_peer,
+};
 use crate::nodes::{Directory, EDGE_LABEL};
 use crate::telemetry::{Throttle, warn_throttled};
 use crate::wire::opening::{FIRST_BYTES, Intermediary};
@@ -187,10 +186,10 @@ impl TunnelServer {
                 }
                 seen => self.refuse_intermediary(seen)?,
             }
-            anyhow::Ok(Some(LazyConfigAcceptor::new(Acceptor::default(), EdgeSocket::new(socket)).await?))
+            anyhow::Ok(Some(ClientHello::read(EdgeSocket::new(socket)).await?))
         };
         let hello = timeout(limits.handshake, hello).await.context("no ClientHello within limits.handshake")??;
-        let Some(hello) = hello.filter(|hello| hello.client_hello().server_name() != Some(PROBE_NAME)) else {
+        let Some(hello) = hello.filter(|hello| hello.server_name.as_deref() != Some(PROBE_NAME)) else {
             return Ok(None);
         };
         // The time spent waiting for the limiter does not count against the edge.
@@ -199,12 +198,13 @@ impl TunnelServer {
             // When a fleet redials at once, work for those that have left would make the rest give up too.
             ensure!(!hello.io.peer_has_closed(), "the peer gave up before its turn came");
             slot.protect_for(HANDSHAKE_GRACE);
-            let handshake = timeout(limits.handshake, hello.into_stream(self.tls.server_config()?));
-            let mut tls = handshake.await.context("TLS took longer than limits.handshake")??;
+            let handshake = timeout(limits.handshake, hello.accept(self.tls.server_config()?));
+            let mut tls =
+                handshake.await.context("TLS took longer than limits.handshake")?.map_err(|(error, _)| error)?;
             let greeting = timeout(limits.request_head, read_greeting(&mut tls))
                 .await
                 .context("no request within limits.requestHead")??;
-            self.refuse_intermediary(greeting.intermediary.filter(|_| tls.get_ref().1.peer_certificates().is_none()))?;
+            self.refuse_intermediary(greeting.intermediary.filter(|_| tls.session().peer_certificates().is_none()))?;
             let session = self.vet(&greeting.node, peer, &tls).await;
             Ok(Some((tls, greeting, session)))
         };
@@ -221,7 +221,7 @@ impl TunnelServer {
         peer: SocketAddr,
         tls: &TlsStream<EdgeSocket>,
     ) -> Result<Arc<Session>, Rejection> {
-        let edge = self.tls.verify(tls.get_ref().1.peer_certificates().unwrap_or_default())?;
+        let edge = self.tls.verify(tls.session().peer_certificates().unwrap_or_default())?;
         let credential = admit(node, &edge, &self.settings).map_err(Rejection::OfEdge)?;
         let deadline = Instant::now() + REGISTRATION_WAIT;
         while self.directory.node(node.as_str()).is_none() {

@@ -1,5 +1,6 @@
 //! Keeps the node directory in step with the cluster.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{self as core, Service};
@@ -21,11 +22,17 @@ use crate::wire::Address;
 
 /// Is told what the directory's watches see, so that it needs none of its own.
 pub(crate) trait FeedObserver: Send + Sync {
+    /// It is told before the directory is. `node` is `None` once it is deleted.
+    fn node(&self, _name: &str, _node: Option<&core::Node>) {}
+
+    /// Every Node that exists has been shown.
+    fn nodes_listed(&self) {}
+
     /// A Service that is deleted arrives as an empty one.
-    fn service(&self, key: &str, service: &Service);
+    fn service(&self, _key: &str, _service: &Service) {}
 
     /// All the pods on cloud nodes behind the gateways' Service.
-    fn gateways(&self, pods: &[GatewayPod]);
+    fn gateways(&self, _pods: &[GatewayPod]) {}
 }
 
 /// Runs the directory's watches for ever. It also publishes the gateways on `ports`: those behind `gateway_service`, or
@@ -56,8 +63,14 @@ pub(crate) async fn feed_directory(
     let mut roles = Roles::default();
     let nodes = follow(cluster.all(), Config::default(), |update| {
         match update {
-            Update::Changed(name, node) => put_node(&directory, &mut roles, name, node.as_ref()),
-            Update::Listed => nodes_listed.cancel(),
+            Update::Changed(name, node) => {
+                observer.iter().for_each(|observer| observer.node(&name, node.as_ref()));
+                put_node(&directory, &mut roles, name, node.as_ref());
+            }
+            Update::Listed => {
+                observer.iter().for_each(|observer| observer.nodes_listed());
+                nodes_listed.cancel();
+            }
         }
         if gateway_service.is_some() {
             publish_service();
@@ -98,8 +111,15 @@ pub(crate) async fn feed_directory(
     };
     let completion = async {
         futures::future::join_all(listed.iter().map(CancellationToken::cancelled)).await;
+        let mut names = cluster.server_names.clone();
+        let reserve =
+            |names: &BTreeSet<_>| directory.reserve(&Owner::ApiServerCertificate, &Vec::from_iter(names.clone()));
+        reserve(&names.borrow_and_update());
         directory.mark_complete();
         info!("the directory has {} edge nodes", directory.count());
+        while names.changed().await.is_ok() {
+            reserve(&names.borrow_and_update());
+        }
     };
     tokio::join!(nodes, services, endpoints, gateways, completion);
 }

@@ -29,7 +29,8 @@ pub(crate) fn edge_node(node: &Node) -> Option<nodes::Node> {
     Some(edge)
 }
 
-pub(super) fn reported_addresses(node: &Node) -> impl Iterator<Item = &str> {
+/// Returns the addresses that a Node gives as its own.
+pub(crate) fn reported_addresses(node: &Node) -> impl Iterator<Item = &str> {
     addresses_of(node).filter(|it| OWN_ADDRESS_TYPES.contains(&it.type_.as_str())).map(|it| it.address.as_str())
 }
 

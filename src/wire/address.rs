@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use derive_more::Display;
 use serde::{Deserialize, Serialize};
+use x509_parser::prelude::GeneralName;
 
 /// A Node's name: a DNS subdomain in lower case, and so safe in any URL, header or log line.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, Serialize, Deserialize)]
@@ -55,6 +56,18 @@ pub enum Address {
 }
 
 impl Address {
+    /// Reads a subject alternative name, if it is an IP address or a plain DNS name.
+    pub(crate) fn in_certificate(name: &GeneralName<'_>) -> Option<Self> {
+        match name {
+            GeneralName::DNSName(name) => name.parse().ok().map(Self::Dns),
+            GeneralName::IPAddress(bytes) => (<[u8; 4]>::try_from(*bytes).map(IpAddr::from))
+                .or_else(|_| <[u8; 16]>::try_from(*bytes).map(IpAddr::from))
+                .ok()
+                .map(Self::from),
+            _ => None,
+        }
+    }
+
     /// Returns the IP address, unless this is a DNS name.
     pub fn ip(&self) -> Option<IpAddr> {
         if let Self::Ip(ip) = self { Some(*ip) } else { None }

@@ -4,6 +4,7 @@ mod address;
 mod digest;
 mod holding;
 pub(crate) mod http;
+pub(crate) mod http2;
 pub(crate) mod opening;
 pub(crate) mod pem;
 pub(crate) mod port_forward;

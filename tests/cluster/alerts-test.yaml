@@ -22,6 +22,8 @@ tests:
       - {series: edgegate_tunnels, values: 7x30}
       - {series: edgegate_nodes, values: 10x30}
       - {series: edgegate_certificate_expiry_timestamp_seconds, values: 3600x30}
+      - {series: edgegate_certificates_unstored, values: 1x30}
+      - {series: edgegate_certificates_waiting, values: 0x30}
       - {series: edgegate_spool_bytes, values: 4000000000x30}
       - {series: edgegate_audit_dropped_total, values: 0+1x30}
       - {series: 'edgegate_tunnel_events_total{event="refused"}', values: 0+1x30}
@@ -29,7 +31,7 @@ tests:
       - {series: 'edgegate_reloads_total{result="failed"}', values: 0+1x30}
       - {series: 'edgegate_node_writes_total{result="failed"}', values: 0+1x30}
     promql_expr_test:
-      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 30m, exp_samples: [{labels: "{}", value: 12}]}
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 30m, exp_samples: [{labels: "{}", value: 13}]}
   - name: a gateway that is gone raises one alert
     interval: 1m
     input_series:

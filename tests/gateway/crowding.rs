@@ -45,7 +45,7 @@ async fn a_connection_ends_although_its_caller_ignores_goaway_or_resets_every_re
         connection.reset(stream).await?;
         for number in 0..600 {
             let stream = connection.get("/pods", &format!("made-up-{}", number % 2)).await?;
-            if resets { connection.reset(stream).await } else { connection.answered(stream).await }?;
+            if resets { connection.reset(stream).await } else { connection.answered(stream).await.map(drop) }?;
             sleep(Duration::from_millis(100)).await;
         }
         anyhow::Ok(())

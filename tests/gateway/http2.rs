@@ -8,9 +8,12 @@ use crate::fixture::{Fleet, LOGS, assert_contains};
 use crate::support::eventually;
 use crate::support::http2::{Http2, read_to_end};
 use crate::support::kubelet::commands::sequence;
+use crate::support::rude_http2::RudeHttp2;
 
 /// About 10 MB, which is more than a stream's window.
 const LONG_LOG: &str = "/containerLogs/default/seq-1500000/main";
+/// In HPACK.
+const STATUS_200: u8 = 0x88;
 
 async fn connect(fleet: &Fleet) -> Http2 {
     Http2::connect(&fleet.caller(), "edge-a").await.unwrap()
@@ -94,4 +97,46 @@ async fn a_drain_lets_an_open_stream_finish() {
     let (text, ending) = read_to_end(open.into_body()).await;
     assert!(ending.is_ok() && text == sequence(1..=1_500_000));
     assert!(fleet.gateway.exited().await.success());
+}
+
+async fn resting(fleet: &Fleet, connections: u64) {
+    fleet.metric_becomes("resting_connections ", |resting| resting == connections).await;
+}
+
+#[tokio::test]
+async fn a_connection_rests_between_requests_and_keeps_its_window_its_deadline_and_its_drain() {
+    let mut fleet = Fleet::with(json!({ "limits": { "idle": "4s", "requestHead": "4s" } })).await;
+    // This window is soon used up, and the client ends the connection if we send past it.
+    let narrow = Http2::with_window(&fleet.caller(), "edge-a", 200_000).await.unwrap();
+    for lines in [1, 9000, 9000, 100_000, 1, 30_000] {
+        let log = narrow.get(&format!("/containerLogs/default/seq-{lines}/main"), &[("x-kept", "a")]).await.unwrap();
+        assert!(log.text == sequence(1..=lines) && log.headers["content-type"] == "text/plain");
+        resting(&fleet, 1).await;
+    }
+    closed(&narrow).await;
+    resting(&fleet, 0).await;
+
+    let mut last = connect(&fleet).await;
+    last.get("/healthz", &[]).await.unwrap();
+    resting(&fleet, 1).await;
+    fleet.signal(Signal::TERM);
+    (&mut last.connection).await.unwrap().unwrap();
+    assert!(fleet.gateway.exited().await.success());
+}
+
+#[tokio::test]
+async fn a_rest_loses_neither_the_header_table_of_an_old_client_nor_its_past_streams() {
+    let fleet = Fleet::new().await;
+    let mut old = RudeHttp2::connect(&fleet.caller(), "edge-a").await.unwrap();
+    // HEAD and its path go into the table, where later requests find them.
+    let first = old.ask(b"\x42\x04HEAD\x87\x44\x08/healthz").await.unwrap();
+    assert_eq!(old.answered(first).await.unwrap(), Some(STATUS_200));
+    old.acknowledge_settings().await.unwrap();
+    resting(&fleet, 1).await;
+    old.reset(first).await.unwrap();
+    for _ in 0..3 {
+        let next = old.ask(b"\xbf\x87\xbe").await.unwrap();
+        assert_eq!(old.answered(next).await.unwrap(), Some(STATUS_200));
+    }
+    assert_eq!(fleet.requests_at_edge(), 4);
 }

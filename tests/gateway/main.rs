@@ -21,6 +21,7 @@ mod reach;
 mod redials;
 mod replay;
 mod rotation;
+mod storage;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;

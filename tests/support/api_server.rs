@@ -281,7 +281,10 @@ impl Watch {
 
 fn merge(object: &mut Value, patch: &Value) {
     match patch.as_object() {
-        Some(fields) => fields.iter().for_each(|(key, value)| merge(&mut object[key], value)),
+        Some(fields) => {
+            fields.iter().for_each(|(key, value)| merge(&mut object[key], value));
+            object.as_object_mut().into_iter().for_each(|merged| merged.retain(|_, value| !value.is_null()));
+        }
         None => *object = patch.clone(),
     }
 }

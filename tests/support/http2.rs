@@ -20,10 +20,14 @@ pub(crate) struct Http2 {
 
 impl Http2 {
     pub(crate) async fn connect(caller: &Caller, host: &str) -> anyhow::Result<Self> {
+        Self::with_window(caller, host, CONNECTION_WINDOW).await
+    }
+
+    pub(crate) async fn with_window(caller: &Caller, host: &str, window: u32) -> anyhow::Result<Self> {
         let tls = caller.clone().offering(&["h2", "http/1.1"]).handshake(Dial::Host(host)).await?;
         anyhow::ensure!(tls.get_ref().1.alpn_protocol() == Some(b"h2"), "the gateway did not choose HTTP/2");
         let mut settings = Builder::new();
-        settings.initial_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        settings.initial_window_size(STREAM_WINDOW).initial_connection_window_size(window);
         let (requests, connection) = settings.handshake(tls).await?;
         Ok(Self { host: host.into(), requests, connection: tokio::spawn(connection) })
     }

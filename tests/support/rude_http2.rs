@@ -10,6 +10,7 @@ const HEADERS: u8 = 1;
 const RST_STREAM: u8 = 3;
 const SETTINGS: u8 = 4;
 const END_STREAM_AND_HEADERS: u8 = 0b101;
+const ACK: u8 = 1;
 const INITIAL_WINDOW_SIZE: u16 = 4;
 const CANCEL: u32 = 8;
 
@@ -30,9 +31,7 @@ impl RudeHttp2 {
 
     /// Returns the stream, without waiting for its answer.
     pub(crate) async fn get(&mut self, path: &str, token: &str) -> anyhow::Result<u32> {
-        let stream = self.next_stream;
         let mut block = Vec::new();
-        self.next_stream += 2;
         let bearer = format!("Bearer {token}");
         for (name, value) in [(":method", "GET"), (":scheme", "https"), (":path", path), ("authorization", &bearer)] {
             // A literal field, of which both parts are under 127 bytes.
@@ -42,22 +41,33 @@ impl RudeHttp2 {
                 block.put(text.as_bytes());
             }
         }
-        self.send(HEADERS, END_STREAM_AND_HEADERS, stream, &block).await.map(|()| stream)
+        self.ask(&block).await
+    }
+
+    pub(crate) async fn ask(&mut self, header_block: &[u8]) -> anyhow::Result<u32> {
+        let stream = self.next_stream;
+        self.next_stream += 2;
+        self.send(HEADERS, END_STREAM_AND_HEADERS, stream, header_block).await.map(|()| stream)
+    }
+
+    pub(crate) async fn acknowledge_settings(&mut self) -> anyhow::Result<()> {
+        self.send(SETTINGS, ACK, 0, &[]).await
     }
 
     pub(crate) async fn reset(&mut self, stream: u32) -> anyhow::Result<()> {
         self.send(RST_STREAM, 0, stream, &CANCEL.to_be_bytes()).await
     }
 
-    /// Waits for the head of that stream's answer, or for its reset.
-    pub(crate) async fn answered(&mut self, stream: u32) -> anyhow::Result<()> {
+    /// Waits for the head of that stream's answer, and returns its first byte, or `None` for a reset.
+    pub(crate) async fn answered(&mut self, stream: u32) -> anyhow::Result<Option<u8>> {
         loop {
             let mut head = [0; 9];
             self.tls.read_exact(&mut head).await?;
             let [high, middle, low, kind, _, id @ ..] = head;
-            self.tls.read_exact(&mut vec![0; u32::from_be_bytes([0, high, middle, low]).try_into()?]).await?;
+            let mut payload = vec![0; u32::from_be_bytes([0, high, middle, low]).try_into()?];
+            self.tls.read_exact(&mut payload).await?;
             if [HEADERS, RST_STREAM].contains(&kind) && u32::from_be_bytes(id) == stream {
-                return Ok(());
+                return Ok((kind == HEADERS).then(|| payload[0]));
             }
         }
     }

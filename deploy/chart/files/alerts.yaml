@@ -55,6 +55,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Serving certificates cannot be issued. The gateway's log says why.
+      - alert: EdgegateCertificatesUnstored
+        expr: edgegate_certificates_unstored > 0 and edgegate_certificates_waiting == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Signed certificates do not reach the Secrets, so the next gateway will have them signed again. Run `edgegate doctor`.
       - alert: EdgegateReloadFailed
         expr: increase(edgegate_reloads_total{result="failed"}[1h]) > 0
         labels: {severity: warning}

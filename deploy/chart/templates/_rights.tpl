@@ -74,6 +74,9 @@ default:
 {{ quote .Release.Namespace }}:
   {{- include "edgegate.serviceRules" . | nindent 2 }}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore, tunnelport, kube-root-ca.crt], verbs: [list, watch]}
+  {{- with include "edgegate.secretNames" . | fromJsonArray }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: {{ toJson . }}, verbs: [list, watch, patch]}
+  {{- end }}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 {{- end }}
 
@@ -100,7 +103,9 @@ cluster:
   {{- include "edgegate.directoryRules" . | nindent 2 }}
   {{- include "edgegate.approvalRules" . | nindent 2 }}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list, watch]}
-{{ quote .Release.Namespace }}: {{- include "edgegate.serviceRules" . | nindent 2 }}
+{{ quote .Release.Namespace }}:
+  {{- include "edgegate.serviceRules" . | nindent 2 }}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-cloud-nodes], verbs: [get, patch]}
 {{- end }}
 
 {{/* Reads only. nodes/proxy would be a shell on every node, so doctor has the API server try a node by asking for a log. */}}

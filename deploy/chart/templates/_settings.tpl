@@ -15,7 +15,9 @@
   {{- if hasKey ($settings.cluster | default dict) $key }}{{ fail (printf "settings.cluster.%s does not apply to the chart; remove it" $key) }}{{ end -}}
 {{- end -}}
 
-{{/* Only `cluster` and `tunnel` differ from the program's defaults, because of the pod. The rest repeats those that other templates need. */}}
+{{- if hasKey ($settings.certificates | default dict) "secrets" }}{{ fail "settings.certificates.secrets does not apply to the chart; set state.secrets instead" }}{{ end -}}
+
+{{/* docs/settings.md lists those that differ from the program's defaults. The rest repeats those that other templates need. */}}
 {{- $defaults := dict
   "cluster" (dict "namespace" .Release.Namespace "gatewayService" "edgegate" "steered" true)
   "certificates" (dict "addressRanges" list)
@@ -29,10 +31,19 @@
   {{- end -}}
   {{- $_ := set $settings $name $section -}}
 {{- end -}}
-{{- if and .Values.approver.enabled (ne (lower $settings.issuer.approve) "external") -}}
-  {{- fail "approver.enabled needs settings.issuer.approve to be external; remove that key" -}}
+{{- if and (eq (lower $settings.issuer.kind) "csr") (not .Values.state.existingClaim) -}}
+  {{- $_ := set $settings.certificates "secrets" (int .Values.state.secrets) -}}
 {{- end -}}
 {{- toJson $settings -}}
+{{- end }}
+
+{{/* The Secrets that hold the certificates, as a JSON list. */}}
+{{- define "edgegate.secretNames" -}}
+{{- $names := list -}}
+{{- range until (int (include "edgegate.settings" . | fromJson).certificates.secrets) -}}
+  {{- $names = append $names (print "edgegate-certificates-" .) -}}
+{{- end -}}
+{{- toJson $names -}}
 {{- end }}
 
 {{- define "edgegate.kubeedgeCa" -}}/etc/edgegate-ca/ca.der{{- end }}

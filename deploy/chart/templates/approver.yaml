@@ -1,7 +1,15 @@
-{{- if .Values.approver.enabled }}
 {{- $issuer := (include "edgegate.settings" . | fromJson).issuer }}
+{{- if and .Values.approver.enabled (eq (lower $issuer.kind) "csr") (eq (lower $issuer.approve) "external") }}
 {{- $labels := include "edgegate.labels" (list . "approver") }}
 {{- include "edgegate.account" (dict "root" . "name" "edgegate-csr-approver" "component" "approver" "rules" (include "edgegate.approverRules" .)) }}
+---
+# The approver fills this with the names and addresses of the cloud's nodes.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: edgegate-cloud-nodes
+  namespace: {{ .Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -17,6 +25,9 @@ spec:
       labels: {{- $labels | nindent 8 }}
     spec:
       serviceAccountName: edgegate-csr-approver
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
       {{- include "edgegate.cloudPod" . | nindent 6 }}
       affinity: {{- include "edgegate.onCloudNodes" . | nindent 8 }}
       containers:
@@ -25,6 +36,7 @@ spec:
           args:
             - approve
             - --requester=system:serviceaccount:{{ .Release.Namespace }}:edgegate
+            - --cloud-nodes=edgegate-cloud-nodes
             - {{ print "--signer-name=" $issuer.signerName | quote }}
             {{- with $issuer.lifetime }}
             - {{ print "--max-lifetime=" . | quote }}

@@ -47,16 +47,6 @@ spec:
                 topologyKey: kubernetes.io/hostname
                 labelSelector:
                   matchLabels: {{ toJson $revision }}
-      {{- if not .Values.state.existingClaim }}
-      initContainers:
-        - name: own-state-folder
-          {{- include "edgegate.image" . | nindent 10 }}
-          args: [own-state-folder, /var/lib/edgegate, "65532"]
-          resources: {{ toJson .Values.resources }}
-          {{- include "edgegate.securityContext" (list "CHOWN" "FOWNER" "DAC_OVERRIDE") | nindent 10 }}
-          volumeMounts:
-            - {name: state, mountPath: /var/lib/edgegate}
-      {{- end }}
       containers:
         - name: edgegate
           {{- include "edgegate.image" . | nindent 10 }}
@@ -67,7 +57,9 @@ spec:
           {{- include "edgegate.securityContext" list | nindent 10 }}
           volumeMounts:
             - {name: settings, mountPath: /etc/edgegate, readOnly: true}
-            - {name: state, mountPath: /var/lib/edgegate}
+            {{- if or .Values.state.existingClaim .Values.state.hostPath }}
+            - {name: state, mountPath: /var/lib/edgegate, readOnly: {{ empty .Values.state.existingClaim }}}
+            {{- end }}
             - {name: tmp, mountPath: /tmp}
             {{- if $mountsCa }}
             - {name: kubeedge-ca, mountPath: {{ dir $settings.tunnel.caFile }}, readOnly: true}
@@ -80,9 +72,9 @@ spec:
           downwardAPI:
             items: [{path: edgegate.yaml, fieldRef: {apiVersion: v1, fieldPath: "metadata.annotations['edgegate/settings']"}}]
         - {name: tmp, emptyDir: {}}
-        {{- with .Values.state.existingClaim }}
-        - {name: state, persistentVolumeClaim: {claimName: {{ quote . }}}}
-        {{- else }}
+        {{- if .Values.state.existingClaim }}
+        - {name: state, persistentVolumeClaim: {claimName: {{ quote .Values.state.existingClaim }}}}
+        {{- else if .Values.state.hostPath }}
         - {name: state, hostPath: {path: {{ quote .Values.state.hostPath }}, type: DirectoryOrCreate}}
         {{- end }}
         {{- if $mountsCa }}

@@ -62,9 +62,6 @@ spec:
             {{- range $key, $value := include "edgegate.cloudcoreLabels" . | fromJson }}
             - {{ printf "--cloudcore-label=%s=%s" $key $value | quote }}
             {{- end }}
-            {{- if not .Values.state.existingClaim }}
-            - --state-folder=/var/lib/edgegate
-            {{- end }}
             - --probe-socket=/tmp/probe
             - --token-file=/run/edgegate/token
             - --host-address=$(HOST_IPS)
@@ -105,10 +102,6 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: tmp, mountPath: /tmp}
             - {name: token, mountPath: /run/edgegate, readOnly: true}
-            {{- if not .Values.state.existingClaim }}
-            # For deleting the gateway's keys at an uninstall. Without DAC_OVERRIDE, it cannot read them.
-            - {name: state, mountPath: /var/lib/edgegate}
-            {{- end }}
             {{- if .Values.relay.reachCa }}
             - {name: reach-ca, mountPath: /etc/edgegate-reach, readOnly: true}
             {{- end }}
@@ -119,6 +112,3 @@ spec:
         - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
         - {name: tmp, emptyDir: {}}
         - {name: token, projected: {sources: [{serviceAccountToken: {audience: edgegate-relay, path: token}}]}}
-        {{- if not .Values.state.existingClaim }}
-        - {name: state, hostPath: {path: {{ quote .Values.state.hostPath }}, type: DirectoryOrCreate}}
-        {{- end }}

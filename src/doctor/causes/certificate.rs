@@ -1,14 +1,34 @@
 //! Causes in the certificate that the API server is shown.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::{SYNC_CLOCKS, passed, replace_cloud_stream, restore_rights};
 use crate::doctor::facts::{ClusterFacts, NodeFacts, PendingRequest};
 use crate::doctor::report::Finding;
 use crate::doctor::symptom::Symptom;
+use crate::telemetry::{printable, rounded};
 
+/// The default of kube-controller-manager's `--kube-api-qps`.
+const SIGNED_A_SECOND: usize = 20;
 const NOT_RENEWED: &str = "The gateway's log says why it was not renewed.";
 const LEFT_OUT: &str = "`edgegate nodes` says why the address is left out.";
+
+pub(super) fn store_fault(cluster: &ClusterFacts) -> Option<Finding> {
+    let fault = cluster.signing.iter().find_map(|signing| signing.store_fault.as_ref())?;
+    let detail = "some certificates are not stored, so the next gateway will have them signed again";
+    Some(Finding::warning("certificates-unstored", detail, printable(fault)))
+}
+
+pub(super) fn still_signing(cluster: &ClusterFacts) -> Option<Finding> {
+    let waiting = cluster.signing.iter().map(|signing| signing.waiting).reduce(usize::saturating_add)?;
+    if waiting == 0 {
+        return Some(Finding::ok("no certificate waits to be signed"));
+    }
+    let left = rounded(Duration::from_secs(waiting.div_ceil(SIGNED_A_SECOND) as u64));
+    let detail = format!("{waiting} certificates wait to be signed, which takes a stock signer about {left}");
+    let fix = "Wait. Logs and exec go first and work meanwhile, but a scraper can miss those nodes.";
+    Some(Finding::warning("signing", detail, fix))
+}
 
 pub(super) fn pending_request(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
     let explains = matches!(facts.symptom, Symptom::NoCertificate | Symptom::Expired)

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{of_path, of_workloads};
+use crate::admin::Signing;
 use crate::config::{Config, EDGED_PORT};
 use crate::doctor::api_server::ApiServerProcess;
 use crate::doctor::before::BEFORE_ANNOTATION;
@@ -70,6 +71,14 @@ const ROWS: &[Row] = &[
     ("gateway-pods: gateway-restarts", |c, _| c.gateways = vec![on("hub", recovered())]),
     ("gateway-pods: gateway-down!, relay: relay-without-gateway!", |c, _| c.gateways.clear()),
     ("relay: relay-down, steering: steering-missing!", |c, _| c.relays = vec![on("hub", Health::Unready(String::new()))]),
+    ("approver: approver-down!", |c, _| c.approvers.clear()),
+    ("approver: approver-restarts", |c, _| c.approvers = vec![on("hub", recovered())]),
+    ("", |c, _| c.signing.push(Signing::default())),
+    ("signing: signing", |c, _| c.signing.push(Signing { waiting: 9000, store_fault: None })),
+    ("signing: certificates-unstored", |c, _| c.signing.push(Signing { waiting: 1, store_fault: Some("full".into()) })),
+    ("secrets: edges-read-secrets", |c, _| hub_authorization(c, "{enable: false}")),
+    ("secrets: edges-read-secrets", |c, _| hub_authorization(c, "{enable: true}")),
+    ("", |c, _| hub_authorization(c, "{enable: true, debug: false}")),
     ("relay: relay-restarts", |c, _| c.relays = vec![on("hub", recovered())]),
     ("steering: steering-missing!", |c, _| c.relays = vec![on("other", Health::Running)]),
     ("relay: no-relay", |c, _| { on_a_host(c); c.rules = None; }),
@@ -171,12 +180,14 @@ fn healthy_cluster() -> ClusterFacts {
             cloud_nodes: vec![object(hub)],
             cloudcore: Some(object(json!({ "spec": { "template": { "spec": {} } } }))),
             chart: Some(chart("log: {}")),
+            approver: Some(object(json!({}))),
             relay_pods: vec![object(json!({ "spec": { "nodeName": "hub" } }))],
             ..Workloads::default()
         },
         settings: Config::default(),
         cloudcores: running.clone(),
         gateways: running.clone(),
+        approvers: running.clone(),
         relays: running,
         record: Some([("10.0.0.3".parse().unwrap(), EDGED_PORT)].into()),
         api_addresses: ["10.0.0.2".parse().unwrap()].into(),
@@ -261,6 +272,12 @@ fn cloud_stream(cluster: &mut ClusterFacts, enable: &str, before: &str) {
         "metadata": { "annotations": { BEFORE_ANNOTATION: before } },
         "data": { "cloudcore.yaml": format!("modules: {{cloudStream: {{enable: {enable}}}}}") },
     })));
+}
+
+fn hub_authorization(cluster: &mut ClusterFacts, authorization: &str) {
+    cluster.settings.certificates.secrets = 1;
+    let file = format!("modules: {{cloudHub: {{authorization: {authorization}}}}}");
+    cluster.workloads.cloudcore_config = Some(object(json!({ "data": { "cloudcore.yaml": file } })));
 }
 
 /// cloudcore, the gateway and the relay are services on hosts, and so have no pods.

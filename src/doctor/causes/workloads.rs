@@ -1,4 +1,4 @@
-//! Causes in the pods and settings of cloudcore, the gateway and the relay.
+//! Causes in the pods and settings of cloudcore, the gateway, the relay and the approver.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -84,6 +84,24 @@ pub(super) fn gateway_pods(facts: &ClusterFacts) -> Option<Finding> {
         false => describe(facts, "pods -l app.kubernetes.io/component=gateway"),
     };
     facts.has_chart().then(|| worst_pod(&facts.gateways, "gateway-down", "gateway-restarts", fix))
+}
+
+pub(super) fn approver_pods(facts: &ClusterFacts) -> Option<Finding> {
+    facts.workloads.approver.as_ref()?;
+    let fix = |_: &str| describe(facts, "pods -l app.kubernetes.io/component=approver");
+    Some(worst_pod(&facts.approvers, "approver-down", "approver-restarts", fix))
+}
+
+pub(super) fn edges_read_secrets(facts: &ClusterFacts) -> Option<Finding> {
+    let cloudcore = facts.workloads.cloudcore_settings()?.ok().filter(|_| facts.settings.certificates.secrets > 0)?;
+    Some(match cloudcore.authorizes_edges {
+        true => Finding::ok("cloudcore gives an edge only the Secrets of its own pods"),
+        false => Finding::warning(
+            "edges-read-secrets",
+            "cloudcore lets any edge read any Secret, such as KubeEdge's CA key and the nodes' serving keys",
+            "Set modules.cloudHub.authorization to {enable: true, debug: false} in cloudcore's settings.",
+        ),
+    })
 }
 
 /// Without cloudcore's Deployment, the gateway may be a service on a host. Its relay can be seen only on this one.

@@ -12,8 +12,6 @@ use crate::pki::{Epoch, Serving, Spec};
 pub(super) struct Slot {
     pub state: Mutex<State>,
     pub settled: Notify,
-    /// Each waiting handshake holds a clone.
-    pub handshakes: Arc<()>,
 }
 
 pub(super) struct State {
@@ -29,11 +27,25 @@ impl Slot {
     pub(super) fn new(wanted: Arc<Spec>, current: Option<Arc<Serving>>) -> Arc<Self> {
         let state =
             State { wanted, current, issuing_since: None, not_before: Instant::now(), failures: 0, last_error: None };
-        Arc::new(Self { state: Mutex::new(state), settled: Notify::new(), handshakes: Arc::default() })
+        Arc::new(Self { state: Mutex::new(state), settled: Notify::new() })
     }
 }
 
 impl State {
+    pub(super) fn take(&mut self, serving: Serving) {
+        self.current = Some(Arc::new(serving));
+        self.failures = 0;
+        self.last_error = None;
+    }
+
+    /// Whether half the time between the renewal that was due and the expiry has gone.
+    pub(super) fn is_overdue(&self) -> bool {
+        self.current.as_ref().is_some_and(|current| {
+            let spare = current.not_after.duration_since(current.renew_at).unwrap_or_default();
+            SystemTime::now() > current.renew_at + spare / 2
+        })
+    }
+
     pub(super) fn unexpired(&self) -> Option<&Arc<Serving>> {
         self.current.as_ref().filter(|current| SystemTime::now() < current.not_after)
     }

@@ -10,6 +10,9 @@ use crate::nodes::Node;
 use crate::pki::{Authority, Epoch, Issued};
 use crate::sim::TestCa;
 
+const API_SERVER: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 9, 0, 1));
+const SCRAPER: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 9, 0, 2));
+
 struct SlowIssuer {
     authority: Authority,
     calls: AtomicUsize,
@@ -39,7 +42,8 @@ fn setup() -> (Arc<Directory>, Arc<SlowIssuer>, Arc<CertificateCache>) {
     let directory = Arc::new(Directory::of(&[("a", &["10.0.0.1"])]));
     let authority = TestCa::new("ca").unwrap().authority().unwrap();
     let issuer = Arc::new(SlowIssuer { authority, calls: 0.into(), away: false.into(), signer: ().into() });
-    let cache = CertificateCache::new(directory.clone(), issuer.clone(), None, Some(3), Arc::default()).unwrap();
+    let cache =
+        CertificateCache::new(directory.clone(), issuer.clone(), Store::Nowhere, Some(3), Arc::default()).unwrap();
     tokio::spawn(cache.clone().maintain());
     (directory, issuer, cache)
 }
@@ -52,11 +56,11 @@ fn node_a() -> Subject {
 async fn a_burst_is_minted_once_and_dropped_with_the_node() {
     let (directory, issuer, cache) = setup();
     let subject = node_a();
-    assert!(join_all((0..100).map(|_| cache.get(&subject))).await.iter().all(Result::is_ok));
+    assert!(join_all((0..100).map(|_| cache.get(&subject, API_SERVER))).await.iter().all(Result::is_ok));
     assert_eq!(issuer.calls.load(Relaxed), 1);
 
     directory.remove("a");
-    assert!(matches!(cache.get(&subject).await, Err(Unavailable::NoAddress)));
+    assert!(matches!(cache.get(&subject, API_SERVER).await, Err(Unavailable::NoAddress)));
     tokio::time::sleep(SWEEP * 2).await;
     assert!(cache.slots.is_empty());
 }
@@ -64,28 +68,28 @@ async fn a_burst_is_minted_once_and_dropped_with_the_node() {
 #[tokio::test(start_paused = true)]
 async fn the_last_good_certificate_serves_while_the_signer_is_away() {
     let (directory, issuer, cache) = setup();
-    let first = cache.get(&node_a()).await.unwrap();
+    let first = cache.get(&node_a(), API_SERVER).await.unwrap();
     issuer.away.store(true, Relaxed);
     directory.upsert(Node::new("a".parse().unwrap(), ["10.0.0.1", "10.0.0.2"]));
     for _ in 0..600 {
-        assert!(Arc::ptr_eq(&cache.get(&node_a()).await.unwrap(), &first));
+        assert!(Arc::ptr_eq(&cache.get(&node_a(), API_SERVER).await.unwrap(), &first));
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     assert!(issuer.calls.load(Relaxed) <= 8, "attempts back off");
 
     issuer.away.store(false, Relaxed);
     tokio::time::sleep(RETRIES.longest + SWEEP * 2).await;
-    assert_eq!(cache.get(&node_a()).await.unwrap().spec.addresses.len(), 3);
+    assert_eq!(cache.get(&node_a(), API_SERVER).await.unwrap().spec.addresses.len(), 3);
 }
 
 #[tokio::test(start_paused = true)]
 async fn joins_are_debounced_and_the_fleet_is_capped() {
     let (directory, issuer, cache) = setup();
-    cache.get(&Subject::Fleet).await.unwrap();
+    cache.get(&Subject::Fleet, API_SERVER).await.unwrap();
     let joins = (2..50).map(async |host| {
         tokio::time::sleep(Duration::from_millis(host * 10)).await;
         directory.upsert(Node::new(format!("n{host}").parse().unwrap(), [format!("10.0.0.{host}").as_str()]));
-        cache.get(&Subject::Fleet).await.unwrap().spec.addresses.len()
+        cache.get(&Subject::Fleet, API_SERVER).await.unwrap().spec.addresses.len()
     });
     assert_eq!(join_all(joins).await, [3; 48]);
     assert_eq!(issuer.calls.load(Relaxed), 2);
@@ -94,7 +98,7 @@ async fn joins_are_debounced_and_the_fleet_is_capped() {
 #[tokio::test(start_paused = true)]
 async fn an_address_that_keeps_changing_starves_no_handshake() {
     let (directory, _, cache) = setup();
-    cache.get(&node_a()).await.unwrap();
+    cache.get(&node_a(), API_SERVER).await.unwrap();
     let flapping = async {
         for host in 2..250 {
             directory.upsert(Node::new("a".parse().unwrap(), [format!("10.0.0.{host}").as_str()]));
@@ -105,7 +109,7 @@ async fn an_address_that_keeps_changing_starves_no_handshake() {
     tokio::select! {
         biased;
         () = flapping => panic!("the handshake waited for the changes to stop"),
-        served = cache.get(&subject) => assert!(served.is_ok()),
+        served = cache.get(&subject, API_SERVER) => assert!(served.is_ok()),
     }
 }
 
@@ -120,21 +124,26 @@ fn add_nodes(directory: &Directory, count: u32) -> Vec<Subject> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn every_certificate_is_asked_for_ahead_and_a_waiting_handshake_goes_first() {
+async fn every_certificate_is_asked_for_ahead_and_a_handshake_waits_behind_no_scraper() {
     let (directory, issuer, cache) = setup();
     let subjects = add_nodes(&directory, 1000);
     subjects.iter().for_each(|subject| cache.ask_ahead(subject));
-    // These handshakes give up before their turn.
-    assert!(
-        tokio::time::timeout(SWEEP * 2, join_all(subjects.iter().map(|subject| cache.get(subject)))).await.is_err()
-    );
-    let before = issuer.calls.load(Relaxed);
-    cache.get(&node_a()).await.unwrap();
-    assert!(issuer.calls.load(Relaxed) - before <= CONCURRENT_FOR_HANDSHAKES + CONCURRENT_IN_BACKGROUND);
+    let scraping = join_all(subjects.iter().map(|subject| cache.get(subject, SCRAPER)));
+    let signed_meanwhile = async {
+        tokio::time::sleep(SWEEP * 2).await;
+        let before = cache.progress().signed;
+        // The scraper waits for this one too, at the end of its queue.
+        cache.get(&subjects[999], API_SERVER).await.unwrap();
+        cache.progress().signed - before
+    };
+    tokio::select! {
+        _ = scraping => panic!("the scraper was served first"),
+        signed = signed_meanwhile => assert!(signed <= CONCURRENT_FOR_ONE_CALLER + CONCURRENT_IN_BACKGROUND + 1),
+    }
 
     tokio::time::sleep(Duration::from_mins(2)).await;
-    assert_eq!(issuer.calls.load(Relaxed), 1001);
+    assert_eq!(issuer.calls.load(Relaxed), 1000);
     for subject in &subjects {
-        assert_eq!(*cache.get(subject).await.unwrap().spec, Spec::allowed(subject, &directory).unwrap());
+        assert_eq!(*cache.get(subject, API_SERVER).await.unwrap().spec, Spec::allowed(subject, &directory).unwrap());
     }
 }

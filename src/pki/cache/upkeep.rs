@@ -11,6 +11,8 @@ use super::slot::State;
 use crate::pki::Subject;
 
 pub(super) const SWEEP: Duration = Duration::from_secs(1);
+/// How often a certificate that another replica should renew is looked at, in case that one has gone.
+pub(super) const DUTY_CHECK: Duration = Duration::from_secs(15);
 
 /// Renewals follow the wall clock, as certificates do. Pauses between attempts do not.
 #[derive(Default)]
@@ -34,6 +36,7 @@ impl CertificateCache {
     /// Follows the directory and renews certificates, for ever.
     pub async fn maintain(self: Arc<Self>) {
         self.directory.completed().await;
+        self.store.loaded().await;
         let mut nodes = self.directory.changes();
         let mut addresses = self.directory.address_changes();
         let mut known_epoch = None;
@@ -66,9 +69,7 @@ impl CertificateCache {
         }
         self.slots.remove(subject);
         self.schedule.lock().forget(subject);
-        if let Some(store) = &self.store {
-            store.remove(subject).await;
-        }
+        self.store.remove(subject).await;
     }
 
     async fn issue_what_is_due(self: &Arc<Self>) {
@@ -79,7 +80,10 @@ impl CertificateCache {
             let Some(slot) = self.slots.get(&subject).map(|slot| slot.clone()) else { continue };
             let mut state = slot.state.lock();
             match state.can_issue() && state.good_until(self.issuer.epoch().as_ref()).is_none() {
-                true => self.start_issuing(&slot, &mut state, Some(permit)),
+                true if self.store.is_left_to_another(&subject) && !state.is_overdue() => {
+                    self.schedule.lock().attempts.set(&subject, Instant::now() + DUTY_CHECK);
+                }
+                true => self.start_issuing(&slot, &mut state, permit),
                 false => self.plan(&state),
             }
         }

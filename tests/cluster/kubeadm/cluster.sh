@@ -62,7 +62,7 @@ kubernetesVersion: $(kubeadm version -o short)
 imageRepository: lab.invalid
 etcd: {external: {endpoints: ["http://127.0.0.1:2379"]}}
 networking: {podSubnet: "10.80.0.0/16${DUAL_STACK:+,fd80::/56}", serviceSubnet: "10.96.0.0/12${DUAL_STACK:+,fd96::/112}"}
-apiServer: {extraArgs: $(extra_args "kubelet-certificate-authority=$pki/$serving.crt")}
+apiServer: {certSANs: [10.77.0.100], extraArgs: $(extra_args "kubelet-certificate-authority=$pki/$serving.crt")}
 controllerManager: {extraArgs: $(extra_args "${controllers[@]}")}
 scheduler: {extraArgs: $(extra_args leader-elect=false)}
 ---

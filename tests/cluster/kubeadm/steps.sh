@@ -12,7 +12,7 @@ chart() {
   h "$1" edgegate "$CHART" "${values[@]}" "${@:2}" && settled
 }
 settled() {
-  rolled_out deployment/edgegate && rolled_out daemonset/edgegate-host-relay &&
+  rolled_out deployment/edgegate && rolled_out daemonset/edgegate-host-relay && rolled_out deployment/edgegate-csr-approver &&
     await 60 pods_stopping 0
 }
 # pods_stopping COUNT: that many of edgegate's pods are being deleted
@@ -20,7 +20,7 @@ pods_stopping() {
   cloud get pods -l app.kubernetes.io/name=edgegate -o json | jq -e "[.items[].metadata.deletionTimestamp // empty] | length == $1"
 }
 uninstall() { h uninstall edgegate && gone; }
-gone() { await 60 has_no_pod 'edgegate-(host-relay|[a-z0-9]+)-'; }
+gone() { await 60 has_no_pod 'edgegate-[a-z0-9]+-'; }
 has_no_pod() { cloud get pods >"$LAB/pods" && ! grep -E "$1" "$LAB/pods"; }
 
 # upgrade_cloudcore [HELM_FLAG...]: as an operator would, which puts the chart's own ConfigMap back
@@ -118,6 +118,7 @@ doctor() { on cp edgegate doctor "$@"; }
 rules() { for name in cp cloud; do on "$name" sh -ec 'nft list tables; iptables-save; iptables-legacy-save; ipset list -name' || return; done; }
 
 objects() {
-  k get -A -o name pods,services,serviceaccounts,configmaps,deployments,daemonsets,poddisruptionbudgets,roles,rolebindings,clusterroles,clusterrolebindings,csr
+  k get -A -o name pods,services,serviceaccounts,secrets,configmaps,deployments,daemonsets,poddisruptionbudgets,roles,rolebindings,clusterroles,clusterrolebindings,csr
 }
-keys() { find "$LAB"/{cp,cloud}/root/var/lib/edgegate -type f; }
+files_on_hosts() { find "$LAB"/{cp,cloud}/root/var/lib/edgegate -mindepth 1; }
+stored() { cloud get secrets -l app.kubernetes.io/component=certificates -o json | jq -r '.items[].data // {} | keys[]'; }

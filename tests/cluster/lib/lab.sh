@@ -53,6 +53,27 @@ ca_issuer() { echo "issuer: {kind: ca, certFile: $PKI/${1:-server-ca}.crt, keyFi
 forget_certificates() { stop cloud gateway; rm -rf "$LAB/cloud/root/var/lib/edgegate/certificates"; }
 metric() { on "${2:-cloud}" curl -fsS http://127.0.0.1:10005/metrics | awk -v name="edgegate_$1" '$1 == name { print $2 }'; }
 
+# certificate_secrets COUNT: the Secrets that the chart would make, with the gateway's right to them
+certificate_secrets() {
+  local name names=()
+  for name in $(seq -f 'edgegate-certificates-%g' 0 $(($1 - 1))); do
+    k -n kubeedge create secret generic "$name"
+    names+=(--resource-name "$name")
+  done
+  k -n kubeedge create role certificates --verb list,watch,patch --resource secrets "${names[@]}"
+  k -n kubeedge create rolebinding certificates --role certificates --serviceaccount kubeedge:cloudcore
+} >/dev/null
+
+# start_approver [FLAG...]: on the API server's host, with the rights that docs/host.md gives it
+start_approver() {
+  local role
+  for role in approver directory approve; do
+    k create clusterrolebinding "approver-$role" --clusterrole "edgegate-$role" --serviceaccount kubeedge:edgegate-approver >/dev/null
+  done
+  account edgegate-approver
+  as_pod cp approver edgegate-approver approve "$@"
+}
+
 # reachable [POD]: whether logs work, given a second
 reachable() { PATIENCE=1 k logs "${1:-web}" --limit-bytes 10 | grep -q hello; }
 

@@ -44,6 +44,15 @@ upgrade_via_edge_a() {
     -H 'Connection: Upgrade' -H 'Upgrade: SPDY/3.1' -H 'X-Stream-Protocol-Version: portforward.k8s.io'
 }
 
+# certificate_request NAME NODE IP: prints one in the form that the gateway makes
+certificate_request() {
+  openssl req -new -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout "$PKI/request.key" \
+    -subj "/O=system:nodes/CN=system:node:$2" -addext "subjectAltName=IP:$3" 2>/dev/null |
+    jq -Rs --arg name "$1" '{apiVersion: "certificates.k8s.io/v1", kind: "CertificateSigningRequest",
+      metadata: {name: $name, labels: {lab: ""}}, spec: {request: @base64, signerName: "kubernetes.io/kubelet-serving",
+      expirationSeconds: 3600, usages: ["digital signature", "server auth"]}}'
+}
+
 exec_works() { [[ $(k exec "${1:-web}" -- echo hi) == hi ]]; }
 
 # bind NAME VERBS RESOURCES: gives that right to the user and the service account of that name

@@ -9,10 +9,7 @@ STORED = "$LAB/cloud/root/var/lib/edgegate/certificates/*.json"
 
 
 def request(name, account, node, address):
-    sh(f"""openssl req -new -key $PKI/admin.key -subj /O=system:nodes/CN=system:node:{node} -addext subjectAltName=IP:{address} |
-      jq -Rs '{{apiVersion: "certificates.k8s.io/v1", kind: "CertificateSigningRequest", metadata: {{name: "{name}"}}, spec: {{request: @base64,
-      signerName: "kubernetes.io/kubelet-serving", expirationSeconds: 3600, usages: ["digital signature", "server auth"]}}}}' |
-      k --kubeconfig $LAB/{account}.kubeconfig create --validate=false -f -""")
+    sh(f"certificate_request {name} {node} {address} | k --kubeconfig $LAB/{account}.kubeconfig create --validate=false -f -")
 
 
 def verdict(name):
@@ -61,14 +58,10 @@ def test_the_separate_approver(undo):
     sh("gateway cloud 'issuer: {kind: csr, approve: external}'")
     logged("cloud/gateway", "nobody has approved it.*edgegate approve")
 
-    for role in ("approver", "directory", "approve"):
-        sh(
-            f"k create clusterrolebinding approver-{role} --clusterrole edgegate-{role} --serviceaccount kubeedge:edgegate-approver"
-        )
     request("foreign", "admin", "edge-a", "192.168.1.100")
     request("early", "cloudcore", "later", "192.168.7.10")
     request("stolen", "cloudcore", "edge-a", "10.77.0.2")
-    sh("account edgegate-approver; as_pod cp approver edgegate-approver approve")
+    sh("start_approver")
     prints("192.168.7.9", FLEET, wait=20)
     prints(r"^\[Denied\] .*belongs to the API server", verdict("stolen"), wait=10)
     prints(r"^\[\]", verdict("foreign"))

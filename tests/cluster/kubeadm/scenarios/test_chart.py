@@ -37,16 +37,18 @@ def test_one_command_ends_the_x509_error_and_one_removes_everything(not_installe
         prints("tunnel connected node=edge-a peer=10.77.0.11:", AUDIT)
         answers_everywhere("gateway")
         prints("ok +steering.*ok +edged.*0 of 1 edge nodes have a fault", "h test edgegate --logs", wait=60)
-        lacks("warning|BROKEN", "doctor", wait=60)
+        # That warning is about cloudcore's own default.
+        lacks("warning +(?!secrets| )|BROKEN", "doctor", wait=60)
 
-        prints("edgegate.*json", "rules; keys")
+        prints("edgegate.*v1", "rules; stored")
+        lacks(".", "files_on_hosts")
         tunnels = sh("tunnels_at_cloud_stream")
         sh("h uninstall edgegate")
         print("seconds until the edge is back on cloudStream:", works(f"has_more_tunnels_than {tunnels}", 15))
         sh("gone")
     if REAL:
         prints("hello", ANONYMOUS_LOG, wait=10)
-    lacks("edgegate|EDGEGATE", "rules; keys")
+    lacks("edgegate|EDGEGATE", "rules")
     prints("pod/edgegate-doctor.*edgegate/holder", "objects; k get nodes -o yaml")
     sh("cloud delete pod edgegate-doctor; k annotate nodes --all edgegate/holder-")
     lacks("edgegate", "objects", wait=30)
@@ -66,14 +68,16 @@ def test_the_accounts_have_few_rights(installed):
         for right in (
             "get secrets/casecret",
             "list secrets",
+            "create secrets",
+            "patch configmaps/edgegate-cloud-nodes",
             "create pods",
             "patch configmaps/cloudcore",
             "get nodes --subresource proxy",
         ):
             fails_with(r"\bno$", f"{may} {right}")
-    # The relay is root without capabilities.
-    read = "on $HUB setpriv --bounding-set -all sh -c 'cd /var/lib/edgegate/chart/certificates && ls && cat ./*.json >/dev/null'"
-    fails_with("json.*Permission denied", read)
+    may = "k auth can-i patch secrets/edgegate-certificates-0 -n kubeedge --as system:serviceaccount:kubeedge"
+    prints(r"\byes$", f"{may}:edgegate")
+    fails_with(r"\bno$", f"{may}:edgegate-host-relay")
 
 
 def test_cloud_stream_stays_covered_whatever_happens_to_the_relay(installed):

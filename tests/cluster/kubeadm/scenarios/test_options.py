@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from harness import LAB, fails_with, lacks, prints, sh
+from harness import LAB, lacks, prints, sh
 
-OPTIONS = """--set approver.enabled=true \
-  --set monitoring.serviceMonitor.enabled=true,monitoring.rules.enabled=true,monitoring.dashboard.enabled=true \
+OPTIONS = """--set monitoring.serviceMonitor.enabled=true,monitoring.rules.enabled=true,monitoring.dashboard.enabled=true \
   --set settings.certificates.addressRanges=192.168.1.100 --set settings.listen.kubelet=:10013 \
   --set settings.log.level=INFO --set settings.limits.spoolTotal=4G"""
 
@@ -28,17 +27,12 @@ def definition(kind):
     }
 
 
-def test_the_separate_approver_monitoring_and_another_port():
+def test_monitoring_and_another_port():
     (LAB / "crds.json").write_text(
         "".join(json.dumps(definition(kind)) for kind in ("ServiceMonitor", "PrometheusRule"))
     )
-    sh("k apply -f $LAB/crds.json; rm -rf $LAB/{cp,cloud}/root/var/lib/edgegate/chart/certificates/*")
+    sh("k apply -f $LAB/crds.json")
     sh(f"chart upgrade {OPTIONS}; await 30 reachable")
-    fails_with(
-        r"\bno$",
-        "k auth can-i patch certificatesigningrequests --subresource approval --as system:serviceaccount:kubeedge:edgegate",
-    )
-    prints("^1$", """metric 'issuances_total{result="ok"}'""")
     prints(
         "SUCCESS: [1-9][0-9] rules",
         "cloud get prometheusrule edgegate -o json | jq .spec >$LAB/rules.json; promtool check rules $LAB/rules.json",

@@ -28,8 +28,9 @@ def test_the_rendered_files_are_a_full_install(not_installed, undo):
         sh(f"k apply {files}; settled")
         works("exec_works", 30)
         prints("Succeeded|Failed", "cloud get pod edgegate-doctor -o 'jsonpath={.status.phase}'", wait=60)
+        prints("v1", "stored", wait=10)
         with unchanged(
-            f"k get {files} -o json | jq -c '.items[] | [.kind, .metadata.name, .metadata.generation // .metadata.resourceVersion]'"
+            f"stored; k get {files} -o json | jq -c '.items[] | [.kind, .metadata.name, .metadata.generation // .metadata.resourceVersion]'"
         ):
             sh(f"k apply {files}")
         may = "k auth can-i --as system:serviceaccount:kubeedge:edgegate-doctor -n kubeedge"
@@ -37,11 +38,11 @@ def test_the_rendered_files_are_a_full_install(not_installed, undo):
         for right in ("get secrets/casecret", "create pods --subresource exec", "get nodes --subresource proxy"):
             fails_with(r"\bno$", f"{may} {right}")
 
-        prints("edgegate.*json.*deployment.apps/edgegate", "rules; keys; objects")
+        prints("edgegate.*secret/edgegate-certificates.*deployment.apps/edgegate", "rules; objects")
         tunnels = sh("tunnels_at_cloud_stream")
         sh(f"k delete --wait=false {files}")
         works(f"has_more_tunnels_than {tunnels}", 15)
-        lacks("edgegate|EDGEGATE", "gone; rules; keys; objects", wait=30)
+        lacks("edgegate|EDGEGATE", "gone; rules; objects", wait=30)
 
 
 def test_an_install_without_hooks_and_before_any_edge(not_installed):

@@ -17,7 +17,8 @@ def follow_every_pod():
 @pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=real)])
 def test_an_upgrade_and_a_rollback_fail_no_request_and_log_no_warning(replicas):
     sh(f"chart upgrade --set replicas={replicas}; await 60 reachable; has_control_link; rm -f $LAB/cp/pod-*.log")
-    with unchanged("cloudcore_state; tunnels_at_cloud_stream"), steady_load() as failures:
+    prints("v1", "stored", wait=10)
+    with unchanged("cloudcore_state; tunnels_at_cloud_stream; stored"), steady_load() as failures:
         for step in (f"chart upgrade --set replicas={replicas},image.tag=2", "h rollback edgegate; settled"):
             pods = set(sh(PODS).split())
             follow_every_pod()
@@ -27,8 +28,7 @@ def test_an_upgrade_and_a_rollback_fail_no_request_and_log_no_warning(replicas):
     logs = "".join(path.read_text() for path in LAB.glob("cp/pod-*.log"))
     assert "draining" in logs
     assert [line for line in logs.splitlines() if " WARN " in line or " ERROR " in line] == []
-    if replicas == 1:
-        prints("^0$", """metric 'issuances_total{result="ok"}'""")
+    prints("^0$", """metric 'issuances_total{result="ok"}'""")
 
 
 def test_a_change_to_the_relay_leaves_the_gateway_alone(installed):

@@ -1,8 +1,8 @@
-//! Issued certificates and their keys in `stateDir`, so that a restart asks for none again.
+//! Certificates and their keys in `stateDir`, a file for each.
 
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::{Epoch, Issued, Serving, Subject};
+use crate::pki::{Epoch, Issued, Serving, Subject};
 
 const FORMAT_VERSION: u32 = 1;
 const FOLDER: &str = "certificates";
@@ -18,7 +18,7 @@ const PARTIAL_PREFIX: &str = ".partial";
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Record {
+struct Record {
     version: u32,
     /// Seconds since 1970.
     issued_at: u64,
@@ -28,11 +28,11 @@ pub(super) struct Record {
 }
 
 /// The folder of stored certificates.
-pub struct Store {
+pub struct Folder {
     folder: PathBuf,
 }
 
-impl Store {
+impl Folder {
     /// Opens the folder, and makes it if it is missing.
     pub(crate) fn open(state_dir: &Path) -> anyhow::Result<Self> {
         let folder = state_dir.join(FOLDER);
@@ -44,31 +44,13 @@ impl Store {
         Ok(Self { folder })
     }
 
-    /// Gives a host's folder, which a kubelet creates for root, to the gateway's user.
-    ///
-    /// The group root may list and delete the keys but not read them, which is all that `empty` needs.
-    pub(crate) fn hand_to(state_dir: &Path, user: u32) -> anyhow::Result<()> {
-        for folder in [state_dir, &state_dir.join(FOLDER)] {
-            (fs::create_dir_all(folder))
-                .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o770)))
-                .and_then(|()| chown(folder, Some(user), Some(0)))
-                .with_context(|| format!("cannot give {} to the user {user}", folder.display()))?;
-        }
-        Ok(())
+    /// Reads the certificates that a gateway has left in `state_dir`, if any, and needs no right to write there.
+    pub(crate) fn import(state_dir: &Path) -> anyhow::Result<Vec<Serving>> {
+        let folder = Self { folder: state_dir.join(FOLDER) };
+        if folder.folder.exists() { folder.load() } else { Ok(Vec::new()) }
     }
 
-    /// Deletes every stored certificate and key.
-    pub(crate) fn empty(state_dir: &Path) -> anyhow::Result<()> {
-        let folder = state_dir.join(FOLDER);
-        let removed =
-            fs::read_dir(&folder).and_then(|mut entries| entries.try_for_each(|entry| fs::remove_file(entry?.path())));
-        match removed {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            removed => removed.with_context(|| format!("cannot remove the serving keys in {}", folder.display())),
-        }
-    }
-
-    pub(super) fn load(&self) -> anyhow::Result<Vec<Serving>> {
+    pub(in crate::pki) fn load(&self) -> anyhow::Result<Vec<Serving>> {
         let mut loaded = Vec::new();
         for entry in fs::read_dir(&self.folder).with_context(|| format!("cannot list {}", self.folder.display()))? {
             let entry = entry?;
@@ -82,18 +64,16 @@ impl Store {
         Ok(loaded)
     }
 
-    pub(super) fn record(issued: &Issued, issued_at: SystemTime) -> Record {
-        Record {
-            version: FORMAT_VERSION,
-            issued_at: issued_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs(),
-            epoch: issued.epoch.clone(),
-            chain: crate::wire::pem::encode_certificates(&issued.chain),
-            key: ::pem::encode(&::pem::Pem::new("PRIVATE KEY", issued.key.secret_der())),
-        }
-    }
-
     /// A failure costs one more request after a restart, so the certificate is served regardless.
-    pub(super) async fn save(&self, subject: &Subject, record: Record) {
+    pub(super) async fn save(&self, serving: &Serving) {
+        let subject = &serving.spec.subject;
+        let record = Record {
+            version: FORMAT_VERSION,
+            issued_at: serving.issued_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs(),
+            epoch: serving.epoch.clone(),
+            chain: crate::wire::pem::encode_certificates(&serving.key.cert),
+            key: ::pem::encode(&::pem::Pem::new("PRIVATE KEY", &*serving.key_der)),
+        };
         let folder = self.folder.clone();
         let path = self.path(subject);
         let written = tokio::task::spawn_blocking(move || -> io::Result<()> {
@@ -149,13 +129,13 @@ mod tests {
     #[tokio::test]
     async fn a_record_comes_back_and_a_damaged_one_is_set_aside() {
         let state = tempfile::tempdir().unwrap();
-        let store = Store::open(state.path()).unwrap();
+        let store = Folder::open(state.path()).unwrap();
         let authority = TestCa::new("ca").unwrap().authority().unwrap();
         let specs = ["a", "b"]
             .map(|name| Spec { subject: Subject::Node(name.parse().unwrap()), addresses: vec![name.parse().unwrap()] });
         for spec in &specs {
             let issued = authority.sign(spec, Duration::from_hours(1)).unwrap();
-            store.save(&spec.subject, Store::record(&issued, SystemTime::now())).await;
+            store.save(&Serving::new(issued, SystemTime::now()).unwrap()).await;
         }
         let damaged = store.path(&specs[1].subject);
         assert_eq!(fs::metadata(&damaged).unwrap().permissions().mode() & 0o777, 0o600);
@@ -170,7 +150,7 @@ mod tests {
     #[test]
     fn format_version_1_opens() {
         let state = tempfile::tempdir().unwrap();
-        let store = Store::open(state.path()).unwrap();
+        let store = Folder::open(state.path()).unwrap();
         let identity = TestCa::new("ca").unwrap().server("system:node:edge-a", &["192.168.1.100"]).unwrap();
         let record = serde_json::json!({
             "version": 1, "issuedAt": 1_700_000_000, "epoch": "00ff", "chain": identity.certificate, "key": identity.key,
