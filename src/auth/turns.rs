@@ -48,6 +48,11 @@ impl<Party: Eq + Hash> Turns<Party> {
         Turn { account, _permit: permit }
     }
 
+    /// Counts the party's turns, both those under way and those that are waited for.
+    pub(crate) fn queued(&self, party: &Party) -> usize {
+        self.accounts.lock().0.get(party).map_or(0, |account| Arc::strong_count(account) - 1)
+    }
+
     fn account(&self, party: Party) -> Arc<Account> {
         let (accounts, next_sweep) = &mut *self.accounts.lock();
         let now = Instant::now();

@@ -33,6 +33,9 @@ const RETRIES: Backoff = Backoff { first: Duration::from_secs(1), factor: 2.0, l
 const CONCURRENT_FOR_HANDSHAKES: usize = 24;
 const CONCURRENT_FOR_ONE_CALLER: usize = 3;
 const CONCURRENT_IN_BACKGROUND: usize = 4;
+/// More than the signer serves within a handshake's deadline. Further ones would only fill the kubelet port's table of
+/// new connections, and hold up other callers.
+const WAITING_FOR_ONE_CALLER: usize = 256;
 
 /// Why there is no certificate to show.
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +44,10 @@ pub enum Unavailable {
     FleetOff,
     #[error("the node directory has no usable address for it")]
     NoAddress,
+    #[error(
+        "it is not signed yet, and {WAITING_FOR_ONE_CALLER} handshakes from this address already wait for the signer"
+    )]
+    Queued,
     #[error("it could not be issued: {0}")]
     Failed(String),
 }
@@ -114,6 +121,9 @@ impl CertificateCache {
                 };
                 (state.issuing_since.is_none(), last_good.map(|last_good| (since + PATIENCE, last_good)))
             };
+            if needs_turn && self.callers.queued(&caller) >= WAITING_FOR_ONE_CALLER {
+                return fallback.map(|(_, last_good)| last_good).ok_or(Unavailable::Queued);
+            }
             // The handshake itself waits for the turn, so one that gives up holds up no other.
             let next_step = async {
                 tokio::select! {

@@ -128,8 +128,12 @@ async fn every_certificate_is_asked_for_ahead_and_a_handshake_waits_behind_no_sc
     let (directory, issuer, cache) = setup();
     let subjects = add_nodes(&directory, 1000);
     subjects.iter().for_each(|subject| cache.ask_ahead(subject));
-    let scraping = join_all(subjects.iter().map(|subject| cache.get(subject, SCRAPER)));
+    let scraping =
+        join_all(subjects[1000 - WAITING_FOR_ONE_CALLER..].iter().map(|subject| cache.get(subject, SCRAPER)));
     let signed_meanwhile = async {
+        tokio::task::yield_now().await;
+        let one_too_many = cache.get(&subjects[500], SCRAPER).now_or_never();
+        assert!(matches!(one_too_many, Some(Err(Unavailable::Queued))));
         tokio::time::sleep(SWEEP * 2).await;
         let before = cache.progress().signed;
         // The scraper waits for this one too, at the end of its queue.
