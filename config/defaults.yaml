@@ -53,6 +53,8 @@ reach:
   nodePorts: []
   pods: false
 
+access: []                      # as in [{name: plant, labels: {site: plant}, allow: [logs, metrics]}]
+
 listen:
   kubelet: "[::]:10003"
   tunnel: "[::]:10004"
@@ -67,6 +69,7 @@ audit:
   enabled: true
   execArguments: false
   starts: true
+  summaries: true
   # file: FILE                  # default: standard output
 
 limits:

@@ -73,8 +73,10 @@ relay:
   backend: auto
   # The port on each host that captured connections are redirected to.
   port: 10007
+  # With monitoring.serviceMonitor, the port on each host at which the relay serves its metrics.
+  metricsPort: 10008
   # Also capture port 10250, where prometheus-operator scrapes.
-  capture10250: false
+  capture10250: true
   # With settings.reach, the CIDR ranges in which edges' and their pods' addresses are captured.
   # With none, nothing is captured. Leave out every range that the cloud uses.
   reachRanges: []
@@ -116,6 +118,8 @@ monitoring:
     # So that your Prometheus selects it.
     labels: {}
     interval: 30s
+    # Also scrape the metrics for each node, which are six series a node from each replica.
+    nodeMetrics: true
     # The admin port's certificate is self-signed unless you set settings.tunnel.certFile.
     tlsConfig: {insecureSkipVerify: true}
   # The alert rules, as a PrometheusRule.

@@ -1,5 +1,6 @@
-//! Health, metrics and node status.
+//! Health, metrics, and the lists of nodes and streams.
 
+mod node_metrics;
 mod plain;
 mod status;
 
@@ -7,14 +8,15 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::{Method, Request, Response, StatusCode};
+pub(crate) use plain::PlainServer;
 use rustls::sign::CertifiedKey;
 use serde_json::json;
 pub(crate) use status::{NodeStatus, Signing, Status};
 
-use self::plain::PlainServer;
 use crate::auth::Access;
 use crate::https::{
-    Body, Caller, Denial, Form, Handler, Hello, HttpsServer, Refusal, RequestAudit, ServingCertificate, reply,
+    Body, Caller, Denial, Form, Handler, Hello, HttpsServer, OpenStreams, Refusal, RequestAudit, ServingCertificate,
+    reply,
 };
 use crate::net::Listener;
 use crate::nodes::Directory;
@@ -22,14 +24,18 @@ use crate::pki::{CallerTrust, CertificateCache, Progress};
 use crate::publish::NO_PORT;
 use crate::telemetry::{Asked, Ending, Metrics};
 use crate::tunnel::{Registry, SHUTTING_DOWN};
+use crate::watches::Relays;
 
 const TEXT: &str = "text/plain; charset=utf-8";
+pub(crate) const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// Answers the health and admin ports.
 pub(crate) struct Admin {
     pub directory: Arc<Directory>,
     pub tunnels: Arc<Registry>,
     pub certificates: Arc<CertificateCache>,
+    pub streams: Arc<OpenStreams>,
+    pub relays: Arc<Relays>,
     pub server: Arc<HttpsServer>,
     pub trust: CallerTrust,
     pub metrics: Arc<Metrics>,
@@ -52,22 +58,26 @@ pub(crate) struct Listening {
 #[derive(Clone, Copy)]
 enum Page {
     Metrics,
+    NodeMetrics,
     Nodes,
+    Streams,
 }
 
 impl Page {
     fn of<B>(request: &Request<B>) -> Result<Self, Denial> {
         match (request.method(), request.uri().path()) {
             (&Method::GET, "/metrics") => Ok(Self::Metrics),
+            (&Method::GET, "/metrics/nodes") => Ok(Self::NodeMetrics),
             (&Method::GET, "/nodes") => Ok(Self::Nodes),
+            (&Method::GET, "/streams") => Ok(Self::Streams),
             _ => Err(Denial::NoSuchRoute),
         }
     }
 
     fn access(self) -> Access {
         let subresources: &[&str] = match self {
-            Self::Metrics => &["metrics"],
-            Self::Nodes => &["proxy"],
+            Self::Metrics | Self::NodeMetrics => &["metrics"],
+            Self::Nodes | Self::Streams => &["proxy"],
         };
         Access { verb: "get", subresources }
     }
@@ -94,7 +104,7 @@ impl Admin {
         }
     }
 
-    /// Serves metrics and node status.
+    /// Serves the metrics and the lists.
     pub(crate) async fn serve_admin(self: Arc<Self>, listener: Listener) {
         let admin = self.clone();
         let local = PlainServer::new(self.deadline, move |request| match Page::of(request) {
@@ -136,6 +146,10 @@ impl Admin {
             Page::Nodes => {
                 reply(StatusCode::OK, "application/json", serde_json::to_string(&self.status()).unwrap_or_default())
             }
+            Page::Streams => {
+                reply(StatusCode::OK, "application/json", json!({ "streams": self.streams.list() }).to_string())
+            }
+            Page::NodeMetrics => reply(StatusCode::OK, OPEN_METRICS, self.node_metrics()),
             Page::Metrics => {
                 let metrics = &self.metrics;
                 let expiry = self
@@ -144,14 +158,23 @@ impl Admin {
                     .and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
                 metrics.certificate_expiry.set(expiry.map_or(0, |since| since.as_secs().cast_signed()));
                 let Progress { signed, waiting, .. } = self.certificates.progress();
-                metrics.certificates_signed.set(signed.try_into().unwrap_or(i64::MAX));
-                metrics.certificates_waiting.set(waiting.try_into().unwrap_or(i64::MAX));
-                metrics.nodes.set(self.directory.count().try_into().unwrap_or(i64::MAX));
+                let nodes = self.directory.nodes();
+                let ready = || nodes.iter().filter(|node| node.is_ready != Some(false));
+                for (gauge, count) in [
+                    (&metrics.certificates_signed, signed),
+                    (&metrics.certificates_waiting, waiting),
+                    (&metrics.nodes, nodes.len()),
+                    (&metrics.nodes_ready, ready().count()),
+                    (&metrics.nodes_unreachable, ready().filter(|node| !self.has_tunnel_anywhere(node)).count()),
+                    (&metrics.api_servers_without_relay, self.relays.api_servers_without(&self.directory)),
+                ] {
+                    gauge.set(count.try_into().unwrap_or(i64::MAX));
+                }
                 let listening = (self.listening)();
                 metrics.cloud_stream_on.set(listening.is_left_to_cloudcore.into());
                 metrics.kubelet_port.set(listening.kubelet_port.unwrap_or(0).into());
                 metrics.ready.set(self.unready_with(&listening).is_none().into());
-                reply(StatusCode::OK, "application/openmetrics-text; version=1.0.0; charset=utf-8", metrics.render())
+                reply(StatusCode::OK, OPEN_METRICS, metrics.render())
             }
         }
     }
@@ -164,6 +187,9 @@ async fn authorize(request: &Request<()>, caller: &Caller, audit: &mut RequestAu
     caller.authorize_on_all_nodes(&identity, page.access()).await?;
     caller.admit(&identity.name)?;
     audit.permitted_on_all_nodes(&identity);
+    if let Page::Metrics | Page::NodeMetrics = page {
+        audit.mark_routine();
+    }
     Ok(page)
 }
 

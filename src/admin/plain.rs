@@ -20,18 +20,21 @@ const CONNECTIONS: usize = 512;
 const GRACE: Duration = Duration::from_millis(100);
 const MAX_HEAD: usize = 16 << 10;
 
-pub(super) struct PlainServer<Respond> {
+/// Answers each request with what a function returns for it.
+pub(crate) struct PlainServer<Respond> {
     respond: Arc<Respond>,
     deadline: Duration,
     pending: Arc<PendingConnections>,
 }
 
 impl<Respond: Fn(&Request<Incoming>) -> Response<Body> + Send + Sync + 'static> PlainServer<Respond> {
-    pub(super) fn new(deadline: Duration, respond: Respond) -> Self {
+    /// Makes a server whose connections last `deadline` at most.
+    pub(crate) fn new(deadline: Duration, respond: Respond) -> Self {
         Self { respond: Arc::new(respond), deadline, pending: PendingConnections::new(CONNECTIONS, GRACE) }
     }
 
-    pub(super) async fn spawn(&self, socket: TcpStream, peer: SocketAddr) {
+    /// Serves one connection, in a task of its own.
+    pub(crate) async fn spawn(&self, socket: TcpStream, peer: SocketAddr) {
         let Some(slot) = self.pending.admit(peer.ip()).await else { return };
         let respond = self.respond.clone();
         let deadline = self.deadline;

@@ -1,15 +1,17 @@
 //! What the gateway knows of each node. `edgegate nodes -o json` prints it as it is.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
 use super::Admin;
-use crate::nodes::Listing;
+use crate::nodes::{Listing, Node, Reason};
 use crate::pki::{Progress, Subject};
 use crate::telemetry::timestamp;
-use crate::tunnel::Absence;
+use crate::tunnel::Totals;
 use crate::wire::{Address, NodeName};
+
+const CONNECTED: &str = "connected";
 
 /// The gateway's report on its nodes.
 #[derive(Debug, Serialize, Deserialize)]
@@ -31,7 +33,10 @@ pub(crate) struct Signing {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct NodeStatus {
     pub name: NodeName,
+    pub ready: Option<bool>,
     pub tunnel: TunnelStatus,
+    #[serde(flatten)]
+    pub totals: Totals,
     pub kubelet_port: Option<u16>,
     pub addresses: Vec<Address>,
     pub left_out: Vec<LeftOutName>,
@@ -39,7 +44,7 @@ pub(crate) struct NodeStatus {
     pub certificate_error: Option<String>,
 }
 
-/// A tunnel that this gateway holds.
+/// A node's tunnel. Only the gateway that holds it knows its peer, round trip and streams.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct TunnelStatus {
@@ -47,6 +52,8 @@ pub(crate) struct TunnelStatus {
     pub state: String,
     pub since: Option<String>,
     pub reason: Option<String>,
+    /// The gateway that has it, or had it last.
+    pub gateway: Option<IpAddr>,
     pub peer: Option<SocketAddr>,
     pub round_trip_ms: Option<f64>,
     pub streams: usize,
@@ -73,7 +80,12 @@ impl Admin {
         let (expires, certificate_error) = self.certificates.status(&Subject::Node(node.name.clone()));
         NodeStatus {
             name: node.name.clone(),
-            tunnel: self.tunnel_status(&node.name),
+            ready: node.is_ready,
+            tunnel: TunnelStatus {
+                gateway: node.holder.and_then(|holder| holder.address),
+                ..self.tunnel_status(&node)
+            },
+            totals: self.tunnels.totals(&node.name),
             kubelet_port: node.kubelet_port,
             addresses,
             left_out: left_out
@@ -85,24 +97,87 @@ impl Admin {
         }
     }
 
-    fn tunnel_status(&self, node: &NodeName) -> TunnelStatus {
-        let (state, last) = match self.tunnels.session(node) {
+    /// Says whether this gateway or another has the node's tunnel. Its condition follows a break only after a while.
+    pub(super) fn has_tunnel_anywhere(&self, node: &Node) -> bool {
+        node.is_said_connected()
+            || self.tunnels.session(&node.name).is_ok()
+            || self.tunnels.other_holder(node).is_some()
+    }
+
+    fn tunnel_status(&self, node: &Node) -> TunnelStatus {
+        let absence = match self.tunnels.session(&node.name) {
             Ok(session) => {
                 return TunnelStatus {
-                    state: "connected".into(),
+                    state: CONNECTED.into(),
                     since: Some(timestamp(session.since)),
-                    reason: self.tunnels.recent_refusal(node).map(|reason| reason.to_string()),
+                    reason: self.tunnels.recent_refusal(&node.name).map(|reason| reason.to_string()),
+                    gateway: None,
                     peer: Some(session.peer),
                     round_trip_ms: session.round_trip().map(|round_trip| round_trip.as_secs_f64() * 1000.0),
                     streams: session.open_streams(),
                     shared_identity: session.has_shared_identity(),
                 };
             }
-            Err(Absence { refused: Some(refused), .. }) => ("refused", Some(refused)),
-            Err(Absence { lost: Some(lost), .. }) => ("lost", Some(lost)),
-            Err(_) => ("absent", None),
+            Err(absence) => absence,
         };
-        let (since, reason) = last.map(|(time, reason)| (timestamp(time), reason.to_string())).unzip();
+        let condition = node.condition.as_ref();
+        // The condition is the same for every replica, and outlives a restart.
+        let down = condition.filter(|condition| condition.is_down());
+        let (state, since, reason) =
+            match (absence.refused.as_ref().filter(|_| absence.is_refused()), down, &absence.lost) {
+                _ if self.tunnels.other_holder(node).is_some() => (CONNECTED, condition.map(|it| it.since), None),
+                (Some((when, why)), ..) => ("refused", Some(down.map_or(*when, |it| it.since)), Some(&**why)),
+                (None, Some(down), _) => {
+                    let state = match down.reason {
+                        Reason::Refused => "refused",
+                        Reason::NeverConnected => "absent",
+                        _ => "lost",
+                    };
+                    (state, Some(down.since), Some(&*down.message))
+                }
+                (None, None, Some((when, why))) => ("lost", Some(*when), Some(&**why)),
+                (None, None, None) => ("absent", None, None),
+            };
+        let (since, reason) = (since.map(timestamp), reason.map(String::from));
         TunnelStatus { state: state.into(), since, reason, ..TunnelStatus::default() }
+    }
+}
+
+impl NodeStatus {
+    /// Says whether the node is Ready and has no tunnel.
+    pub(crate) fn is_unreachable(&self) -> bool {
+        self.ready != Some(false) && self.tunnel.state != CONNECTED
+    }
+
+    /// Adds what another gateway says of the node. The one that has the tunnel knows best, and then the last holder.
+    fn merge(&mut self, mut other: Self) {
+        let rank = |it: &Self| (it.tunnel.peer.is_some(), it.tunnel.state != CONNECTED, it.tunnel.since.clone());
+        if rank(&other) > rank(self) {
+            std::mem::swap(self, &mut other);
+        }
+        self.totals.breaks += other.totals.breaks;
+        self.totals.link_bytes_to_edge += other.totals.link_bytes_to_edge;
+        self.totals.link_bytes_from_edge += other.totals.link_bytes_from_edge;
+    }
+}
+
+impl Status {
+    /// Joins the reports of two gateways.
+    pub(crate) fn merge(mut self, other: Self) -> Self {
+        self.nodes.extend(other.nodes);
+        self.nodes.sort_by(|one, another| one.name.cmp(&another.name));
+        let mut nodes: Vec<NodeStatus> = Vec::new();
+        for node in self.nodes {
+            match nodes.last_mut().filter(|last| last.name == node.name) {
+                Some(last) => last.merge(node),
+                None => nodes.push(node),
+            }
+        }
+        let certificates = Progress {
+            signed: self.certificates.signed.max(other.certificates.signed),
+            waiting: self.certificates.waiting + other.certificates.waiting,
+            store_fault: self.certificates.store_fault.or(other.certificates.store_fault),
+        };
+        Self { nodes, certificates }
     }
 }

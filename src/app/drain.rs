@@ -1,10 +1,8 @@
 //! Stopping in order: wait for the next gateway, hand the tunnels over, and cut what is left with the reason.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::info;
@@ -12,7 +10,7 @@ use tracing::info;
 use super::parts::Parts;
 use crate::net::is_local_address;
 use crate::tunnel::{Phase, TunnelServer};
-use crate::watches::{FeedObserver, GatewayPod};
+use crate::watches::{GatewayPod, Peers};
 
 /// The last part of the drain is kept for telling the remaining callers that their streams were cut.
 const LAST_WORDS: Duration = Duration::from_secs(3);
@@ -22,33 +20,12 @@ const SUCCESSOR_WAIT: Duration = Duration::from_mins(1);
 const WITHOUT_SERVICE: Duration = Duration::from_secs(5);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
-/// The pods behind the gateways' Service, this one included. There are none without the chart.
-#[derive(Default)]
-pub(super) struct Peers(watch::Sender<Vec<GatewayPod>>);
-
-impl FeedObserver for Peers {
-    fn gateways(&self, pods: &[GatewayPod]) {
-        self.0.send_if_modified(|known| std::mem::replace(known, pods.to_vec()) != pods);
-    }
-}
-
-impl Peers {
-    /// Returns the addresses of the gateways that take tunnels.
-    pub(super) fn ready(&self) -> Vec<IpAddr> {
-        self.0.borrow().iter().filter(|pod| pod.is_ready).map(|pod| pod.ip).collect()
-    }
-
-    /// Waits until another gateway takes tunnels, and says whether one does.
-    async fn successor(&self) -> bool {
-        let is_successor = |pod: &GatewayPod| pod.is_ready && !is_local_address(pod.ip);
-        let mut pods = self.0.subscribe();
-        let known = timeout(SUCCESSOR_WAIT, pods.wait_for(|pods| pods.is_empty() || pods.iter().any(is_successor)));
-        matches!(known.await, Ok(Ok(pods)) if !pods.is_empty())
-    }
-
-    async fn gone(&self) {
-        self.0.subscribe().wait_for(Vec::is_empty).await.ok();
-    }
+/// Waits until another gateway takes tunnels, and says whether one does.
+async fn has_successor(peers: &Peers) -> bool {
+    let is_successor = |pod: &GatewayPod| pod.is_ready && !is_local_address(pod.ip);
+    let mut pods = peers.subscribe();
+    let known = timeout(SUCCESSOR_WAIT, pods.wait_for(|pods| pods.is_empty() || pods.iter().any(is_successor)));
+    matches!(known.await, Ok(Ok(pods)) if !pods.is_empty())
 }
 
 /// Drains a gateway that takes no new tunnels. `serving` is its kubelet port, which stays open while a tunnel does.
@@ -64,7 +41,7 @@ pub(super) async fn drain(parts: &Parts, edges: &Arc<TunnelServer>, serving: &mu
     };
     let in_order = async {
         tunnels.enter(Phase::HandingOver);
-        if !tunnels.is_empty() && !peers.successor().await {
+        if !tunnels.is_empty() && !has_successor(peers).await {
             tunnels.enter(Phase::Stopping);
         }
         // An edge whose handshake was under way can still arrive.
@@ -77,7 +54,7 @@ pub(super) async fn drain(parts: &Parts, edges: &Arc<TunnelServer>, serving: &mu
         }
     };
     let uninstalled = async {
-        peers.gone().await;
+        peers.subscribe().wait_for(Vec::is_empty).await.ok();
         sleep(WITHOUT_SERVICE).await;
     };
     tokio::select! {

@@ -3,11 +3,11 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::drain::Peers;
 use crate::net::is_local_address;
 use crate::nodes::Directory;
 use crate::pki::Subject;
 use crate::tunnel::Registry;
+use crate::watches::Peers;
 
 pub(super) struct Duty {
     pub directory: Arc<Directory>,

@@ -34,7 +34,7 @@ use crate::kube::Cluster;
 use crate::net::{answer_probes, raise_descriptor_limit};
 use crate::nodes::{Directory, NamePolicy};
 use crate::pki::{CertificateCache, SecretStore};
-use crate::publish::{Publisher, report_left_out_addresses, report_tunnel_events};
+use crate::publish::{Conditions, report_left_out_addresses, report_tunnel_events};
 use crate::telemetry::{AuditLog, Metrics};
 use crate::tunnel::{Registry, TunnelServer};
 
@@ -48,6 +48,7 @@ pub(crate) struct App {
     edges: Arc<TunnelServer>,
     certificates: Arc<CertificateCache>,
     secrets: Option<Arc<SecretStore>>,
+    conditions: Option<Arc<Conditions>>,
     /// Stopped first, so that edges turn to another replica.
     accepting: JoinSet<()>,
     /// The kubelet port, which stays open for as long as a tunnel does.
@@ -64,7 +65,8 @@ impl App {
         let [mut accepting, mut serving, mut background] = [(); 3].map(|()| JoinSet::new());
         let ports = Ports::new(&config, &reservations(&config, cluster.as_ref(), &mut background))?;
         let metrics = Arc::new(Metrics::default());
-        let directory = Arc::new(Directory::new(NamePolicy::of(&config)));
+        let label_keys = config.access.iter().flat_map(|rule| rule.labels.keys().cloned());
+        let directory = Arc::new(Directory::new(NamePolicy::of(&config)).keeping_labels(label_keys));
         let parts = Parts {
             material: files.keep_current(cluster.as_ref(), &metrics, &mut background),
             tunnels: Registry::new(&config, directory.clone(), metrics.clone()),
@@ -72,6 +74,7 @@ impl App {
             peers: Arc::default(),
             leaving: CancellationToken::new(),
             audit: AuditLog::open(&config.audit, metrics.clone())?,
+            streams: Arc::default(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
             config,
@@ -79,7 +82,8 @@ impl App {
             metrics,
         };
         background.spawn(parts.tunnels.clone().follow_directory());
-        let publisher = parts.fill_directory(&mut background);
+        background.spawn(parts.audit.clone().keep_summarizing());
+        let (publisher, conditions) = parts.fill_directory(&mut background).unzip();
         let secrets = parts.secrets();
         let certificates = parts.certificates(secrets.as_ref(), &mut background)?;
         let edge_tls =
@@ -92,9 +96,10 @@ impl App {
             .spawn(ports.kubelet.clone().keep(move |listener| server.clone().accept_from(listener, gateway.clone())));
         // Only a gateway that edges can reach writes to their Nodes.
         let server = edges.clone();
-        let writer = publisher.clone();
+        let writers = publisher.clone().zip(conditions.clone());
         accepting.spawn(ports.tunnel.clone().keep(move |listener| {
-            let publishing = OptionFuture::from(writer.clone().map(Publisher::run));
+            let publishing =
+                OptionFuture::from(writers.clone().map(|(ports, conditions)| join(ports.run(), conditions.run())));
             join(server.clone().accept_from(listener), publishing).map(drop)
         }));
         accepting.spawn(release_edges(ports.clone(), edges.clone()));
@@ -116,6 +121,8 @@ impl App {
             directory: parts.directory.clone(),
             tunnels: parts.tunnels.clone(),
             certificates: certificates.clone(),
+            streams: parts.streams.clone(),
+            relays: parts.relays(&mut background),
             server: callers,
             trust: parts.material.trust.clone(),
             metrics: parts.metrics.clone(),
@@ -137,7 +144,7 @@ impl App {
         }
         let Listen { kubelet, tunnel, admin, health } = &addresses;
         info!(%kubelet, %tunnel, %admin, %health, version = env!("CARGO_PKG_VERSION"), "listening");
-        Ok(Self { addresses, parts, edges, certificates, secrets, accepting, serving, background })
+        Ok(Self { addresses, parts, edges, certificates, secrets, conditions, accepting, serving, background })
     }
 
     /// Serves until `shutdown`, and then drains.
@@ -154,6 +161,7 @@ impl App {
         // The next gateway gets the newest certificates before it gets their tunnels.
         OptionFuture::from(self.secrets.as_ref().map(|secrets| secrets.flush(&self.certificates))).await;
         drain::drain(&self.parts, &self.edges, &mut self.serving).await;
+        OptionFuture::from(self.conditions.as_deref().map(Conditions::leave)).await;
         tokio::task::block_in_place(|| self.parts.audit.flush());
         self.background.shutdown().await;
         info!("stopped");

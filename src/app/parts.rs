@@ -10,26 +10,25 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::drain::Peers;
 use super::duty::Duty;
 use super::edge_tls::EdgeTls;
 use super::material::Material;
 use crate::auth::{Gatekeeper, Insiders, Reviewer};
 use crate::config::{Config, Port};
-use crate::https::{self, HttpsServer};
+use crate::https::{self, HttpsServer, OpenStreams};
 use crate::kube::Cluster;
-use crate::kubelet::{Edged, Gateway, Locator};
+use crate::kubelet::{AccessRules, Edged, Gateway, Locator};
 use crate::net::{HandshakeLimiter, PendingConnections, Places};
 use crate::nodes::{Directory, Node};
 use crate::pki::{
     self, Authority, CertificateCache, CsrIssuer, Folder, Live, OUTSIDER_NAMES, SecretStore, Store, Subject,
 };
 use crate::pods::{PodTable, Pods};
-use crate::publish::Publisher;
+use crate::publish::{Conditions, Publisher};
 use crate::reach::Reach;
 use crate::telemetry::{AuditLog, Metrics, Throttle};
 use crate::tunnel::{self, Registry, SpoolSpace, TunnelChange, TunnelServer};
-use crate::watches::{TunnelPorts, feed_directory, feed_labelled_pods};
+use crate::watches::{Peers, Relays, TunnelPorts, feed_directory, feed_labelled_pods};
 
 /// A client sends its ClientHello right behind its connection, however long the round trip is.
 const HELLO_GRACE: Duration = Duration::from_millis(250);
@@ -42,6 +41,7 @@ pub(super) struct Parts {
     pub tunnels: Arc<Registry>,
     pub metrics: Arc<Metrics>,
     pub audit: Arc<AuditLog>,
+    pub streams: Arc<OpenStreams>,
     pub tasks: TaskTracker,
     pub peers: Arc<Peers>,
     pub leaving: CancellationToken,
@@ -57,7 +57,7 @@ pub(crate) fn static_nodes(config: &Config, directory: &Directory) {
 }
 
 impl Parts {
-    pub(super) fn fill_directory(&self, background: &mut JoinSet<()>) -> Option<Arc<Publisher>> {
+    pub(super) fn fill_directory(&self, background: &mut JoinSet<()>) -> Option<(Arc<Publisher>, Arc<Conditions>)> {
         let Self { config, directory, tunnels, metrics, .. } = self;
         let Some(cluster) = &self.cluster else {
             static_nodes(config, directory);
@@ -70,9 +70,26 @@ impl Parts {
             service.clone(),
             directory.clone(),
             ports,
-            Some(self.peers.clone()),
+            vec![self.peers.clone()],
         ));
-        Some(Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()))
+        let conditions = Arc::new(Conditions {
+            cluster: cluster.clone(),
+            directory: directory.clone(),
+            tunnels: tunnels.clone(),
+            peers: service.as_ref().map(|_| self.peers.clone()),
+            record: record.clone(),
+            advertised: config.cluster.advertise_address,
+            metrics: metrics.clone(),
+        });
+        Some((Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()), conditions))
+    }
+
+    pub(super) fn relays(&self, background: &mut JoinSet<()>) -> Arc<Relays> {
+        let relays = Arc::new(Relays::default());
+        if let Some((cluster, service)) = self.cluster.clone().zip(self.config.cluster.gateway_service.as_ref()) {
+            background.spawn(relays.clone().follow(cluster, format!("{service}-host-relay")));
+        }
+        relays
     }
 
     /// Returns the Secrets for certificates, if the settings call for them.
@@ -136,6 +153,7 @@ impl Parts {
             insiders: Insiders::new(&config.clients, self.directory.clone(), self.pods()),
             limits: config.limits.clone(),
             audit: self.audit.clone(),
+            streams: self.streams.clone(),
             metrics: self.metrics.clone(),
             tasks: self.tasks.clone(),
             leaving: self.leaving.clone(),
@@ -198,6 +216,8 @@ impl Parts {
             audit: config.audit.clone(),
             edged: Edged { tunnels: tunnels.clone(), limits: config.limits.clone(), metrics: metrics.clone() },
             reach,
+            rules: Arc::new(AccessRules { rules: config.access.clone(), directory: directory.clone() }),
+            streams: self.streams.clone(),
         }))
     }
 

@@ -33,7 +33,10 @@ pub(crate) enum Revocation {
     RelayStops,
     /// With the words in which a new request would be refused.
     #[error("{0}")]
-    OutOfReach(String),
+    Withdrawn(String),
+    /// With the reason that the operator gave.
+    #[error("an operator ended it{}", .0.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default())]
+    EndedByOperator(Option<String>),
 }
 
 impl Gatekeeper {

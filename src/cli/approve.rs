@@ -12,8 +12,9 @@ use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_SERVING_SIGNER, Log};
 use crate::kube::{CLOUDCORE, Cluster};
 use crate::nodes::{Directory, NamePolicy};
 use crate::pki::{ApprovalPolicy, CloudNodes, approve_forever};
+use crate::publish::watch_for_no_gateway;
 use crate::telemetry::init_logging;
-use crate::watches::{TunnelPorts, feed_directory};
+use crate::watches::{Peers, TunnelPorts, feed_directory};
 
 /// Approve or deny the gateway's certificate requests, under a separate account
 #[derive(clap::Args)]
@@ -43,6 +44,9 @@ pub(super) struct Arguments {
     /// A ConfigMap in which the cloud's nodes are remembered across restarts [default: only while this runs]
     #[arg(long, value_name = "NAME")]
     cloud_nodes: Option<String>,
+    /// Set the Nodes' condition EdgeTunnel to Unknown while no gateway runs
+    #[arg(long, requires = "gateway_service")]
+    tunnel_conditions: bool,
     #[command(flatten)]
     log: Log,
 }
@@ -62,13 +66,17 @@ impl Arguments {
             let stored = self.cloud_nodes.as_deref();
             OptionFuture::from(stored.map(|name| cloud_nodes.load(&maps, name))).await;
             let ports = watch::Sender::new(TunnelPorts::new());
+            let peers = Arc::new(Peers::default());
+            let marking =
+                self.tunnel_conditions.then(|| watch_for_no_gateway(cluster.clone(), directory.clone(), peers.clone()));
             tokio::join!(
+                OptionFuture::from(marking),
                 feed_directory(
                     cluster.clone(),
                     self.gateway_service,
                     directory.clone(),
                     ports,
-                    Some(cloud_nodes.clone())
+                    vec![cloud_nodes.clone(), peers]
                 ),
                 OptionFuture::from(stored.map(|name| cloud_nodes.keep_stored(&maps, name))),
                 approve_forever(cluster.clone(), policy, directory),

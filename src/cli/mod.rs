@@ -2,18 +2,22 @@
 
 mod approve;
 mod check;
+mod cluster;
 mod demo;
 mod doctor;
+mod gateways;
 mod nodes;
 mod probe;
 mod relay;
 mod serve;
+mod streams;
+mod table;
 
 use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::telemetry::end_logging;
@@ -30,6 +34,7 @@ const EXAMPLES: &str = "\
 Examples:
   edgegate demo                           see it work, with no cluster
   edgegate doctor edge-a                  find out why a node is unreachable
+  edgegate nodes --unreachable            list the Ready nodes that have no tunnel
   edgegate serve --config edgegate.yaml   run the gateway";
 
 #[derive(Subcommand)]
@@ -39,6 +44,7 @@ enum Command {
     Demo(demo::Arguments),
     Doctor(doctor::Arguments),
     Nodes(nodes::Arguments),
+    Streams(streams::Arguments),
     Approve(approve::Arguments),
     Relay(Box<relay::Arguments>),
     #[command(hide = true)]
@@ -50,17 +56,12 @@ enum Command {
     },
 }
 
-#[derive(Clone, Copy, Default, clap::ValueEnum)]
-enum Output {
-    #[default]
-    Text,
-    Json,
-}
-
 /// Runs the `edgegate` command on the process's arguments.
 #[must_use]
 pub fn main() -> ExitCode {
-    let command = Arguments::parse().command;
+    let name = if is_kubectl_plugin() { "kubectl edgegate" } else { "edgegate" };
+    let matches = Arguments::command().bin_name(name).get_matches();
+    let command = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
     let ran = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let ran = runtime.block_on(command.run());
         runtime.shutdown_timeout(Duration::from_millis(500));
@@ -77,7 +78,8 @@ impl Command {
             Self::Check(arguments) => arguments.run()?,
             Self::Demo(arguments) => arguments.run().await?,
             Self::Doctor(arguments) => return arguments.run().await,
-            Self::Nodes(arguments) => arguments.run().await?,
+            Self::Nodes(arguments) => return Box::pin(arguments.run()).await,
+            Self::Streams(arguments) => return Box::pin(arguments.run()).await,
             Self::Relay(arguments) => Box::pin(arguments.run()).await?,
             Self::Probe(arguments) => arguments.run().await?,
             Self::Approve(arguments) => Box::pin(arguments.run()).await?,
@@ -89,6 +91,11 @@ impl Command {
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// kubectl runs `kubectl edgegate` by looking for a program of this name.
+fn is_kubectl_plugin() -> bool {
+    std::env::args_os().next().is_some_and(|path| std::path::Path::new(&path).ends_with("kubectl-edgegate"))
 }
 
 /// A reader that has gone, as `head` does, is no reason to panic.

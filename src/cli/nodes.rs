@@ -1,100 +1,85 @@
 //! `edgegate nodes`
 
-use std::net::SocketAddr;
-use std::time::{Duration, SystemTime};
+use std::process::ExitCode;
+use std::time::SystemTime;
 
-use anyhow::{Context, ensure};
-use comfy_table::{Table, presets};
-use tokio::net::TcpStream;
+use anyhow::Context;
 
-use super::{Output, say};
+use super::gateways::{Answers, Gateways};
+use super::say;
+use super::table::{Column, Format, age, size, table};
 use crate::admin::{NodeStatus, Status};
-use crate::net::fetch;
 use crate::telemetry::{printable, rounded};
 
-const TIMEOUT: Duration = Duration::from_secs(10);
-const NONE: &str = "-";
-
-/// Show each edge node's tunnel and certificate, as the gateway on this host sees them
+/// Show each edge node's tunnel and certificate
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  kubectl -n kubeedge exec deploy/edgegate -c edgegate -- edgegate nodes\n  edgegate nodes -o json"
-)]
+#[command(after_help = "Examples:\n  edgegate nodes --unreachable\n  edgegate nodes -l site=plant -o wide\n  \
+                        kubectl -n kubeedge exec deploy/edgegate -- edgegate nodes")]
 pub(super) struct Arguments {
-    /// The gateway's admin listener, on loopback
-    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:10005")]
-    admin: SocketAddr,
+    /// Only the nodes that match this label selector
+    #[arg(short = 'l', long)]
+    selector: Option<String>,
+    /// Only the nodes that are Ready and have no tunnel
+    #[arg(long)]
+    unreachable: bool,
     /// The output format
     #[arg(short, long, value_enum, default_value_t)]
-    output: Output,
+    output: Format,
+    #[command(flatten)]
+    gateways: Gateways,
 }
 
+const COLUMNS: &[Column<NodeStatus>] = &[
+    ("NAME", Format::Text, |node| Some(node.name.to_string())),
+    ("READY", Format::Text, |node| node.ready.map(|is_ready| if is_ready { "True" } else { "False" }.into())),
+    ("TUNNEL", Format::Text, |node| Some(node.tunnel.state.clone())),
+    ("SINCE", Format::Text, |node| age(node.tunnel.since.as_ref()?)),
+    ("RTT", Format::Text, |node| node.tunnel.round_trip_ms.map(|millis| format!("{millis:.1}ms"))),
+    ("STREAMS", Format::Text, |node| Some(node.tunnel.streams.to_string())),
+    ("PORT", Format::Text, |node| node.kubelet_port.map(|port| port.to_string())),
+    ("CERT EXPIRES", Format::Text, expiry),
+    ("BREAKS", Format::Wide, |node| Some(node.totals.breaks.to_string())),
+    ("TO EDGE", Format::Wide, |node| size(node.totals.link_bytes_to_edge)),
+    ("FROM EDGE", Format::Wide, |node| size(node.totals.link_bytes_from_edge)),
+    ("PEER", Format::Wide, |node| node.tunnel.peer.map(|peer| peer.ip().to_string())),
+    ("GATEWAY", Format::Wide, |node| node.tunnel.gateway.map(|ip| ip.to_string())),
+    ("NOTES", Format::Text, |node| Some(notes(node))),
+];
+
 impl Arguments {
-    pub(super) async fn run(self) -> anyhow::Result<()> {
-        let asking = async {
-            let (code, text) = fetch(TcpStream::connect(self.admin).await?, "localhost", "/nodes").await?;
-            ensure!(code.is_success(), "the admin port answered {code}");
-            Ok(serde_json::from_str::<Status>(&text)?)
-        };
-        let status = (tokio::time::timeout(TIMEOUT, asking).await.map_err(anyhow::Error::from).flatten())
-            .with_context(|| {
-                format!("no gateway answers at {}; run this in its pod or on its host, or give --admin", self.admin)
-            })?;
-        match self.output {
-            Output::Json => say(serde_json::to_string_pretty(&status)?),
-            Output::Text => {
-                say(table(&status).trim_fmt());
-                // As kubectl's remarks do, these go to standard error.
-                let progress = &status.certificates;
-                if progress.waiting > 0 {
-                    eprintln!("{progress}. One that a request waits for goes first.");
-                }
-                progress.store_fault.iter().for_each(|fault| eprintln!("Warning: {}", printable(fault)));
-            }
+    pub(super) async fn run(self) -> anyhow::Result<ExitCode> {
+        let (Answers { pages, code }, selected) =
+            tokio::try_join!(self.gateways.ask("/nodes"), self.gateways.selected(self.selector.as_deref()))?;
+        let mut status = pages.into_iter().reduce(Status::merge).context("no gateway answered")?;
+        status.nodes.retain(|node| selected.as_ref().is_none_or(|names| names.contains(node.name.as_str())));
+        status.nodes.retain(|node| !self.unreachable || node.is_unreachable());
+        if self.output == Format::Json {
+            say(serde_json::to_string_pretty(&status)?);
+            return Ok(code);
         }
-        Ok(())
+        // As kubectl's remarks do, these go to standard error.
+        match status.nodes.is_empty() {
+            true => eprintln!("No such edge nodes found."),
+            false => say(table(COLUMNS, &status.nodes, self.output)),
+        }
+        let progress = &status.certificates;
+        if progress.waiting > 0 {
+            eprintln!("{progress}. One that a request waits for goes first.");
+        }
+        progress.store_fault.iter().for_each(|fault| eprintln!("Warning: {}", printable(fault)));
+        Ok(code)
     }
 }
 
-fn table(status: &Status) -> Table {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header([
-        "NAME",
-        "TUNNEL",
-        "SINCE",
-        "RTT",
-        "STREAMS",
-        "PORT",
-        "CERT EXPIRES",
-        "NOTES",
-    ]);
-    table.add_rows(status.nodes.iter().map(row));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
-    table
+fn expiry(node: &NodeStatus) -> Option<String> {
+    let left = humantime::parse_rfc3339(node.certificate_expires.as_ref()?).ok()?.duration_since(SystemTime::now());
+    Some(left.map_or_else(|_| "expired".into(), |left| format!("in {}", rounded(left))))
 }
 
-fn row(node: &NodeStatus) -> [String; 8] {
-    let time = |text: &Option<String>| humantime::parse_rfc3339(text.as_ref()?).ok();
-    let until = |expiry: SystemTime| {
-        expiry
-            .duration_since(SystemTime::now())
-            .map_or_else(|_| "expired".into(), |left| format!("in {}", rounded(left)))
-    };
-    let tunnel = &node.tunnel;
-    let notes: Vec<_> = (tunnel.reason.iter().chain(&node.certificate_error).cloned())
-        .chain(tunnel.shared_identity.then(|| "shared identity".into()))
+fn notes(node: &NodeStatus) -> String {
+    let notes: Vec<_> = (node.tunnel.reason.iter().chain(&node.certificate_error).cloned())
+        .chain(node.tunnel.shared_identity.then(|| "shared identity".into()))
         .chain(node.left_out.iter().map(|left| format!("{} is left out: {}", left.name, left.reason)))
-        .map(|note| printable(&note))
         .collect();
-    [
-        Some(node.name.to_string()),
-        Some(printable(&tunnel.state)),
-        time(&tunnel.since).map(|since| rounded(since.elapsed().unwrap_or_default())),
-        tunnel.round_trip_ms.map(|millis| format!("{millis:.1}ms")),
-        Some(tunnel.streams.to_string()),
-        node.kubelet_port.map(|port| port.to_string()),
-        time(&node.certificate_expires).map(until),
-        Some(notes.join("\n")),
-    ]
-    .map(|cell| cell.unwrap_or_else(|| NONE.into()))
+    notes.join("; ")
 }

@@ -1,5 +1,6 @@
 //! The settings file, and the rules that hold between its keys.
 
+mod access;
 mod limits;
 mod schema;
 mod units;
@@ -9,6 +10,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub(crate) use access::{AccessKind, AccessRule};
 use anyhow::{Context, anyhow, bail, ensure};
 pub(crate) use limits::{DRAIN, Limits};
 pub use schema::*;
@@ -76,6 +78,7 @@ impl Config {
             ),
         }
         self.issuer.validate()?;
+        self.access.iter().try_for_each(AccessRule::validate)?;
         ensure!(self.certificates.secrets <= MAX_SECRETS, "certificates.secrets must be at most {MAX_SECRETS}");
         ensure!(
             !self.cluster.steered || self.cluster.gateway_service.is_some(),
@@ -105,6 +108,7 @@ impl Config {
             (self.tunnel.ca_file.is_some(), "set tunnel.caFile to KubeEdge's CA"),
             (self.shared_address_ports.is_none(), "remove sharedAddressPorts"),
             (!self.reach.pods, "remove reach.pods"),
+            (self.access.iter().all(|rule| rule.labels.is_empty()), "give access rules `nodes` in place of `labels`"),
         ] {
             ensure!(present, "with `nodes:` there is no cluster to ask, so {fix}");
         }
@@ -238,6 +242,11 @@ mod tests {
             ("reach: {nodePorts: [9100, 10350]}", "where edged answers"),
             ("reach: {nodePorts: [10250]}\nedge: {portByNode: {a: 10250}}", "where edged answers"),
             ("reach: {nodePorts: [9100-9200]}", "is not a port"),
+            ("access: [{name: a, allow: [logs]}]", "covers no node"),
+            ("access: [{name: a, nodes: ['*-plant'], allow: []}]", "the start of one"),
+            ("access: [{name: a, nodes: ['a, b'], allow: []}]", "a node's name"),
+            ("access: [{name: a, labels: {site=plant: ''}, allow: []}]", "site: plant"),
+            ("access: [{name: a, nodes: [a], allow: [shell]}]", "logs, exec, attach, portForward"),
             ("log: {level: loud}", "error, warn, info, debug"),
             ("listen: {admin: example.com:1}", "IP address"),
         ] {
@@ -255,6 +264,10 @@ mod tests {
             ("listen: {admin: 10015}", "listen: {admin: 127.0.0.1:10015}"),
             ("listen: {admin: localhost:10015}", "listen: {admin: 127.0.0.1:10015}"),
             ("log: {level: DEBUG, format: JSON}", "log: {level: debug, format: json}"),
+            (
+                "access: [{name: a, labels: {tier: 1, metered: true}, allow: [PortForward]}]",
+                "access: [{name: a, labels: {tier: '1', metered: 'true'}, allow: [portForward]}]",
+            ),
             ("log: {level: Warning}", "log: {level: warn}"),
             ("issuer: {kind: CSR, approve: External}", "issuer: {approve: external}"),
             ("limits: {spoolTotal: 4G}", "limits: {spoolTotal: 4000000000}"),

@@ -9,11 +9,12 @@ use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 use smart_default::SmartDefault;
 
-use super::{Limits, Port, PortRange, units};
+use super::{AccessRule, Limits, Port, PortRange, units};
 use crate::wire::NodeName;
 
 pub(crate) const KUBELET_PORT: u16 = 10003;
 pub(crate) const TUNNEL_PORT: u16 = 10004;
+pub(crate) const ADMIN_PORT: u16 = 10005;
 pub(crate) const RELAY_PORT: u16 = 10007;
 pub(crate) const EDGED_PORT: u16 = 10350;
 /// Where prometheus-operator scrapes, whatever the Node says.
@@ -41,6 +42,8 @@ pub struct Config {
     pub edge: Edge,
     #[serde(deserialize_with = "section")]
     pub reach: Reach,
+    #[serde(deserialize_with = "section")]
+    pub access: Vec<AccessRule>,
     pub state_dir: Option<PathBuf>,
     pub spool_dir: Option<PathBuf>,
     pub(super) shared_address_ports: Option<PortRange>,
@@ -195,7 +198,7 @@ pub struct Listen {
     #[default((Ipv6Addr::UNSPECIFIED, TUNNEL_PORT).into())]
     pub tunnel: SocketAddr,
     #[serde(deserialize_with = "units::private_address")]
-    #[default((Ipv4Addr::LOCALHOST, 10005).into())]
+    #[default((Ipv4Addr::LOCALHOST, ADMIN_PORT).into())]
     pub admin: SocketAddr,
     #[serde(deserialize_with = "units::public_address")]
     #[default((Ipv6Addr::UNSPECIFIED, 10006).into())]
@@ -248,4 +251,7 @@ pub struct Audit {
     #[serde(deserialize_with = "units::switch")]
     #[default(true)]
     pub starts: bool,
+    #[serde(deserialize_with = "units::switch")]
+    #[default(true)]
+    pub summaries: bool,
 }

@@ -25,12 +25,8 @@ impl Attempt {
     /// A plain request can use a connection that was opened before the fault. For an upgrade the
     /// API server always dials anew, but it hides a good answer, so both are tried.
     pub(super) async fn make(cluster: &Cluster, node: &str, patience: Duration) -> Self {
-        let health = || Request::get(format!("/api/v1/nodes/{node}/proxy/healthz"));
-        let upgrade = health().header(CONNECTION, "Upgrade").header(UPGRADE, "SPDY/3.1");
-        let (pooled, fresh) = tokio::join!(ask(cluster, health(), patience), ask(cluster, upgrade, patience));
-        if pooled.symptom == Some(Symptom::NotTried) {
-            return Self::by_log(cluster, node, patience).await.unwrap_or(pooled);
-        }
+        let upgrade = health(node).header(CONNECTION, "Upgrade").header(UPGRADE, "SPDY/3.1");
+        let (pooled, fresh) = tokio::join!(Self::plain(cluster, node, patience), ask(cluster, upgrade, patience));
         let cannot_connect = |symptom| (Symptom::Unresolved..=Symptom::ClientRejected).contains(&symptom);
         match fresh.symptom.is_none_or(cannot_connect) && pooled.symptom > Some(Symptom::ClientRejected) {
             true => fresh,
@@ -38,9 +34,17 @@ impl Attempt {
         }
     }
 
+    pub(super) async fn plain(cluster: &Cluster, node: &str, patience: Duration) -> Self {
+        let attempt = ask(cluster, health(node), patience).await;
+        match attempt.symptom {
+            Some(Symptom::NotTried) => Self::by_log(cluster, node, patience).await.unwrap_or(attempt),
+            _ => attempt,
+        }
+    }
+
     /// The right to a node's proxy is a shell on it, so `helm test` does without, and asks for no lines of a log.
     async fn by_log(cluster: &Cluster, node: &str, patience: Duration) -> Option<Self> {
-        let running = ListParams::default().fields(&format!("spec.nodeName={node},status.phase=Running")).limit(1);
+        let running = ListParams::default().fields(&format!("spec.nodeName={node},status.phase=Running")).match_any();
         let Some(pod) = call(cluster.all::<Pod>().list(&running)).await.ok()?.items.pop() else {
             return Some(Self { symptom: Some(Symptom::NoPodToTry), answer: String::new() });
         };
@@ -52,6 +56,10 @@ impl Attempt {
         );
         Some(ask(cluster, Request::get(log), patience).await)
     }
+}
+
+fn health(node: &str) -> Builder {
+    Request::get(format!("/api/v1/nodes/{node}/proxy/healthz"))
 }
 
 async fn ask(cluster: &Cluster, request: Builder, patience: Duration) -> Attempt {

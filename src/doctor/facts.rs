@@ -1,13 +1,11 @@
-//! Everything that `doctor` looks at. What it may not read is `None`.
+//! What `doctor` finds out about the cluster. What it may not read is `None`.
 
-use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, SystemTime};
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
 
 use futures::future::join_all;
 use http::Request;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Csr;
-use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{self as core, ConfigMap, Pod, ServiceAccount};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::jiff::Timestamp;
@@ -15,27 +13,21 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 
 use super::api_server::ApiServerProcess;
-use super::attempt::Attempt;
 use super::cloud_stream::OpenCloudStream;
 use super::local::Rules;
 use super::pod_health::{PodHealth, signing, unready_reason};
-use super::probe::Probe;
-use super::symptom::Symptom;
 use super::workloads::{GATEWAY, Workloads, is_running};
-use super::{Doctor, rights};
+use super::{Doctor, THOROUGH_NODES, rights};
 use crate::admin::Signing;
 use crate::config::{Config, EDGED_PORT};
-use crate::kube::{CLOUDCORE, Cluster, StreamPorts, addresses_of, call, pod_ips};
+use crate::kube::{CLOUDCORE, Cluster, StreamPorts, addresses_of, call, list_each, pod_ips};
 use crate::net::is_local_address;
-use crate::nodes::Node;
-use crate::pki::{MANAGED_BY, Summary, condition};
+use crate::pki::{MANAGED_BY, condition};
 use crate::publish::TWO_MACHINES;
 use crate::telemetry::printable;
-use crate::watches::{RECORD_NAME, TunnelPorts, edge_node, parse_record};
+use crate::watches::{RECORD_NAME, TunnelPorts, parse_record};
 use crate::wire::Address;
 
-/// Longer than the API server waits for a handshake.
-const ATTEMPT: Duration = Duration::from_secs(12);
 /// A certificate request of this age counts as stuck.
 const PENDING_AFTER_SECONDS: i64 = 3;
 /// A gateway repeats the Event about a fault that lasts.
@@ -75,6 +67,10 @@ pub(super) struct ClusterFacts {
     pub pending_request: Option<PendingRequest>,
     /// Whether the API server gets no connection to one of the nodes.
     pub cannot_connect: bool,
+    /// Whoever names a node wants to reach it, so its being offline is then a fault.
+    pub is_about_one_node: bool,
+    /// What a gateway has lately said about a second machine, by the node that it claims.
+    pub second_machines: HashMap<String, String>,
 }
 
 /// One of our CertificateSigningRequests that has no certificate, by name.
@@ -99,6 +95,7 @@ impl ClusterFacts {
         facts.settings = settings.unwrap_or_default();
         facts.clock_ahead = clock_ahead(cluster).await;
         facts.pending_request = pending_request(cluster, facts.clock_ahead.unwrap_or(0)).await;
+        facts.second_machines = second_machines(cluster, facts.clock_ahead.unwrap_or(0)).await;
         Box::pin(facts.look_at_pods(cluster)).await;
         Box::pin(facts.look_at_cloudcores(cluster)).await;
         Box::pin(facts.look_at_api_server(cluster)).await;
@@ -135,7 +132,7 @@ impl ClusterFacts {
             Some(Ok(cloudcore)) => cloudcore.stream_ports,
             _ => StreamPorts { kubelet: listen.kubelet.port(), tunnel: listen.tunnel.port() },
         };
-        let names: Vec<_> = self.edges.iter().map(ResourceExt::name_any).collect();
+        let names: Vec<_> = self.edges.iter().take(THOROUGH_NODES).map(ResourceExt::name_any).collect();
         let open = join_all(self.cloudcore_addresses.iter().map(|ip| OpenCloudStream::find(*ip, ports, &names))).await;
         self.open_cloud_streams = open.into_iter().flatten().collect();
     }
@@ -182,6 +179,19 @@ async fn clock_ahead(cluster: &Cluster) -> Option<i64> {
     Some(Timestamp::now().as_second() - theirs.as_second())
 }
 
+async fn second_machines(cluster: &Cluster, clock_ahead: i64) -> HashMap<String, String> {
+    let cutoff = Timestamp::now().as_second() - clock_ahead - EVENT_REPEATS_WITHIN_SECONDS;
+    let events = Api::<core::Event>::namespaced(cluster.client.clone(), "default");
+    let mut said = HashMap::new();
+    let note = |event: core::Event| {
+        if event.creation_timestamp().is_some_and(|time| time.0.as_second() > cutoff) {
+            said.extend(event.involved_object.name.zip(event.message.as_deref().map(printable)));
+        }
+    };
+    list_each(&events, ListParams::default().fields(&format!("reason={TWO_MACHINES}")), note).await.ok();
+    said
+}
+
 async fn pending_request(cluster: &Cluster, clock_ahead: i64) -> Option<PendingRequest> {
     let ours = ListParams::default().labels(&format!("{}={}", MANAGED_BY.0, MANAGED_BY.1)).limit(100);
     let cutoff = Timestamp::now().as_second() - clock_ahead - PENDING_AFTER_SECONDS;
@@ -193,132 +203,4 @@ async fn pending_request(cluster: &Cluster, clock_ahead: i64) -> Option<PendingR
         Some(_) => PendingRequest::Unsigned(request.name_any()),
         None => PendingRequest::Unapproved(request.name_any()),
     })
-}
-
-/// What holds for one edge node.
-pub(super) struct NodeFacts {
-    pub node: Node,
-    pub is_ready: bool,
-    /// How far the node's clock is ahead of this host's, going by its Lease.
-    pub clock_ahead: Option<Duration>,
-    /// The address that the API server is expected to dial.
-    pub address: Option<Address>,
-    /// The host of the proxy that the API server's environment gives it for that address.
-    pub https_proxy: Option<String>,
-    pub symptom: Symptom,
-    /// What the API server answered.
-    pub answer: String,
-    /// Where the node's port leads, and what answers there when asked for this node by name.
-    pub gateway: Option<(SocketAddr, Probe)>,
-    /// What answers a dial like the API server's.
-    pub as_dialled: Option<Probe>,
-    /// What a gateway has lately said about a second machine that claims the node.
-    pub second_machine: Option<String>,
-}
-
-impl NodeFacts {
-    /// `None` for a node that is no edge.
-    pub(super) async fn gather(doctor: &Doctor, cluster: &ClusterFacts, object: &core::Node) -> Option<Self> {
-        let node = edge_node(object)?;
-        let name = node.name.as_str();
-        let address = dialled_address(object, cluster);
-        let gateway = gateway_of(&node, cluster, doctor.gateway_port);
-        let by_name = async { Some((gateway?, Probe::of(gateway?, Some(&node.name)).await)) };
-        let as_dialled = async {
-            Some(match address.as_ref()? {
-                Address::Ip(ip) if cluster.is_on_api_host => {
-                    Probe::of(SocketAddr::new(*ip, node.kubelet_port?), None).await
-                }
-                // The relay would name the node, and only a relay may.
-                Address::Ip(_) if cluster.has_chart() => Probe::of(gateway?, Some(&node.name)).await,
-                Address::Ip(_) => Probe::of(gateway?, None).await,
-                Address::Dns(name) => Probe::of(gateway?, Some(name)).await,
-            })
-        };
-        let (Attempt { symptom, answer }, gateway, as_dialled) =
-            tokio::join!(Attempt::make(&doctor.cluster, name, ATTEMPT), by_name, as_dialled);
-        let https_proxy = address.as_ref().and_then(|address| proxy_to(address, &node, cluster));
-        let dials_as_we_do = https_proxy.is_none() && cluster.sees_api_servers_environment();
-        // If a connection can be made, a timeout means that edged is silent and not that the network is at
-        // fault.
-        let symptom = symptom.unwrap_or(match &as_dialled {
-            Some(Probe::Answered { .. }) if cluster.is_on_api_host && dials_as_we_do => Symptom::EdgedFailed,
-            Some(Probe::Answered { .. }) if cluster.is_on_api_host => Symptom::Unknown,
-            _ => Symptom::NoConnection,
-        });
-        let lease =
-            call(Api::<Lease>::namespaced(doctor.cluster.client.clone(), "kube-node-lease").get(name)).await.ok();
-        let renewed = lease.and_then(|lease| lease.spec?.renew_time).map(|time| SystemTime::from(time.0));
-        let mut conditions = object.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        Some(Self {
-            is_ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
-            clock_ahead: renewed.and_then(|renewed| renewed.duration_since(SystemTime::now()).ok()),
-            second_machine: second_machine(&doctor.cluster, name, cluster.clock_ahead.unwrap_or(0)).await,
-            https_proxy,
-            node,
-            address,
-            symptom,
-            answer,
-            gateway,
-            as_dialled,
-        })
-    }
-
-    /// Returns what the API server answered, if its attempt ended with `symptom`.
-    pub(super) fn answer_if(&self, symptom: Symptom) -> Option<&str> {
-        (self.symptom == symptom).then_some(&self.answer)
-    }
-
-    pub(super) fn edgegate_answers(&self) -> bool {
-        matches!(self.gateway, Some((_, Probe::Answered { is_edgegate: true, .. })))
-    }
-
-    /// Returns the certificate that a dial like the API server's is shown.
-    pub(super) fn certificate(&self) -> Option<&Summary> {
-        self.as_dialled.as_ref()?.certificate()
-    }
-}
-
-async fn second_machine(cluster: &Cluster, node: &str, clock_ahead: i64) -> Option<String> {
-    let about_node = ListParams::default().fields(&format!("reason={TWO_MACHINES},involvedObject.name={node}"));
-    let events =
-        call(Api::<core::Event>::namespaced(cluster.client.clone(), "default").list(&about_node)).await.ok()?;
-    let cutoff = Timestamp::now().as_second() - clock_ahead - EVENT_REPEATS_WITHIN_SECONDS;
-    let is_recent = |event: &core::Event| event.creation_timestamp().is_some_and(|time| time.0.as_second() > cutoff);
-    Some(printable(&events.into_iter().find(is_recent)?.message?))
-}
-
-fn proxy_to(address: &Address, node: &Node, cluster: &ClusterFacts) -> Option<String> {
-    let port = node.kubelet_port?;
-    let authority =
-        address.ip().map_or_else(|| format!("{address}:{port}"), |ip| SocketAddr::new(ip, port).to_string());
-    cluster.api_server.as_ref()?.proxy_to(&format!("https://{authority}").parse().ok()?)
-}
-
-fn dialled_address(node: &core::Node, cluster: &ClusterFacts) -> Option<Address> {
-    let preference = match cluster.flag("--kubelet-preferred-address-types") {
-        Some("") => "Hostname,InternalDNS,InternalIP,ExternalDNS,ExternalIP",
-        Some(types) => types,
-        // What kubeadm and k3s choose.
-        None => "InternalIP,ExternalIP,Hostname",
-    };
-    let addresses = node.status.as_ref()?.addresses.as_ref()?;
-    preference.split(',').find_map(|kind| addresses.iter().find(|address| address.type_ == kind))?.address.parse().ok()
-}
-
-/// Only addresses from this host's rules or the `tunnelport` record are dialled, because an edge can write the
-/// annotation.
-fn gateway_of(node: &Node, cluster: &ClusterFacts, gateway_port: u16) -> Option<SocketAddr> {
-    let by_rule = cluster
-        .rules
-        .as_ref()
-        .filter(|rules| !rules.has_relay && !cluster.has_chart())
-        .and_then(|rules| rules.dnat_target(node.kubelet_port?));
-    let holder = node.holder.as_ref().and_then(|holder| holder.address);
-    let likeliest = cluster
-        .record
-        .iter()
-        .flatten()
-        .max_by_key(|(ip, port)| (Some(**port) == node.kubelet_port, Some(**ip) == holder, **port));
-    by_rule.or(likeliest.map(|(ip, _)| SocketAddr::new(*ip, gateway_port)))
 }

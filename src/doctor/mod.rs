@@ -5,8 +5,11 @@ mod attempt;
 mod before;
 mod causes;
 mod cloud_stream;
+mod exporters;
 mod facts;
+mod fleet;
 mod local;
+mod node_facts;
 mod pod_health;
 mod probe;
 mod reach;
@@ -18,64 +21,132 @@ mod workloads;
 use anyhow::{Context, bail};
 pub(crate) use cloud_stream::cloud_stream_answers;
 use futures::StreamExt;
+use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::ListParams;
 pub(crate) use report::Report;
+pub(crate) use workloads::running_gateways;
 
-use self::facts::{ClusterFacts, NodeFacts};
-use self::report::NodeReport;
+use self::facts::ClusterFacts;
+use self::fleet::EdgeStreamJob;
+use self::node_facts::{Depth, NodeFacts};
+use self::report::{Hop, NodeReport};
 use self::symptom::Symptom;
-use crate::kube::{Cluster, call};
+use crate::kube::{Cluster, call, list_each};
 use crate::nodes::EDGE_LABEL;
 use crate::wire::NodeName;
 
-const MAX_NODES: u32 = 20;
-const CONCURRENT_NODES: usize = 10;
+/// This many Ready nodes get every probe, and so does any other that fails on the way to the gateway.
+const THOROUGH_NODES: usize = 20;
+const CONCURRENT_NODES: usize = 32;
+/// When this many nodes get no connection, and none gets one, the rest would only take as long to say the same.
+const GIVE_UP_AFTER: usize = 64;
+
+/// The nodes that are examined.
+pub(crate) enum Selection {
+    One(NodeName),
+    /// All edge nodes, or those that match a label selector.
+    Fleet(Option<String>),
+}
 
 /// Examines a cluster, and changes nothing in it.
 pub(crate) struct Doctor {
     pub cluster: Cluster,
     pub gateway_user: Option<String>,
     pub gateway_port: u16,
+    pub progress: ProgressBar,
 }
 
 impl Doctor {
-    /// Examines the workloads, and the node `only` or else the first few edge nodes.
-    pub(crate) async fn examine(&self, only: Option<NodeName>) -> anyhow::Result<Report> {
-        let (nodes, more_nodes) = self.nodes_to_examine(only.as_ref()).await?;
-        let mut cluster = Box::pin(ClusterFacts::gather(self, nodes)).await;
-        let gathering = futures::stream::iter(&cluster.edges).map(|node| NodeFacts::gather(self, &cluster, node));
-        let facts: Vec<_> = gathering.buffered(CONCURRENT_NODES).filter_map(std::future::ready).collect().await;
-        cluster.cannot_connect = facts.iter().any(|facts| facts.symptom == Symptom::NoConnection);
+    /// Examines the workloads and the selected nodes.
+    pub(crate) async fn examine(&self, selection: Selection) -> anyhow::Result<Report> {
+        let mut cluster = Box::pin(ClusterFacts::gather(self, self.nodes_to_examine(&selection).await?)).await;
+        cluster.is_about_one_node = matches!(selection, Selection::One(_));
+        let (tried, more_nodes) = self.try_nodes(&cluster).await;
+        cluster.cannot_connect = tried.iter().any(|(facts, _)| facts.symptom == Symptom::NoConnection);
         let workloads = causes::of_workloads(&cluster);
-        let report = async |facts: &NodeFacts| {
-            let mut hops = causes::of_path(&cluster, facts);
-            if facts.symptom == Symptom::Healthy {
-                hops.extend(reach::examine(&self.cluster, &cluster.settings.reach, &facts.node.name).await);
+        let mut reports = Vec::new();
+        let mut silent = Vec::new();
+        for (NodeFacts { node, symptom, is_ready, .. }, hops) in tried.into_iter().map(|(facts, reach)| {
+            let hops = causes::of_path(&cluster, &facts).into_iter().chain(reach).collect();
+            (facts, hops)
+        }) {
+            let report = NodeReport::new(node.name.clone(), symptom == Symptom::Healthy, &workloads, hops);
+            if is_ready && report.cause == Some("no-tunnel") && node.release >= Some(EdgeStreamJob::SINCE_RELEASE) {
+                silent.push(node.name);
             }
-            NodeReport::new(facts.node.name.clone(), &workloads, hops)
-        };
-        let reports = futures::future::join_all(facts.iter().map(report)).await;
-        let report = Report { more_nodes, ..Report::new(workloads, reports) };
-        match only {
+            reports.push(report);
+        }
+        let config_update_job = (!silent.is_empty() && self.has_jobs().await).then_some(EdgeStreamJob(silent));
+        let report = Report { more_nodes, config_update_job, ..Report::new(workloads, reports) };
+        match selection {
             _ if !report.nodes.is_empty() => Ok(report),
-            Some(name) => bail!("{name} is not an edge node, because it lacks the label {EDGE_LABEL}"),
-            None if cluster.has_chart() || !report.ok => Ok(report),
-            None => bail!("no node has the label {EDGE_LABEL}"),
+            Selection::One(name) => bail!("{name} is not an edge node, because it lacks the label {EDGE_LABEL}"),
+            Selection::Fleet(Some(selector)) => bail!("no edge node matches {selector:?}"),
+            Selection::Fleet(None) if cluster.has_chart() || !report.ok => Ok(report),
+            Selection::Fleet(None) => bail!("no node has the label {EDGE_LABEL}"),
         }
     }
 
-    async fn nodes_to_examine(&self, only: Option<&NodeName>) -> anyhow::Result<(Vec<Node>, bool)> {
-        let api = self.cluster.all::<Node>();
-        let Some(name) = only else {
-            let list = call(api.list(&ListParams::default().labels(EDGE_LABEL).limit(MAX_NODES)))
-                .await
-                .context("cannot list the nodes")?;
-            return Ok((list.items, list.metadata.continue_.is_some_and(|token| !token.is_empty())));
+    /// Returns each node's facts and its findings about reach, by name, and whether some nodes were left untried.
+    async fn try_nodes(&self, cluster: &ClusterFacts) -> (Vec<(NodeFacts, Vec<Hop>)>, bool) {
+        self.progress.set_length(cluster.edges.len() as u64);
+        let examine = async |(position, node)| {
+            let depth = if position < THOROUGH_NODES { Depth::Thorough } else { Depth::Quick };
+            let facts = Box::pin(NodeFacts::gather(self, cluster, node, depth)).await?;
+            let reach = match facts.symptom {
+                Symptom::Healthy => {
+                    reach::examine(&self.cluster, &cluster.settings.reach, &facts.node.name, depth).await
+                }
+                _ => Vec::new(),
+            };
+            Some((facts, reach))
         };
-        match call(api.get(name.as_str())).await {
-            Err(error) if error.code() == Some(404) => bail!("there is no node {name}; `kubectl get nodes` lists them"),
-            found => Ok((vec![found.context("cannot get the node")?], false)),
+        let nodes = futures::stream::iter(cluster.edges.iter().enumerate());
+        let mut examined = nodes.map(examine).buffer_unordered(CONCURRENT_NODES);
+        let mut tried = Vec::new();
+        let mut is_hopeless = false;
+        while !is_hopeless && let Some(result) = examined.next().await {
+            self.progress.inc(1);
+            tried.extend(result);
+            is_hopeless = tried.len() == GIVE_UP_AFTER && tried.iter().all(|(facts, _)| facts.symptom.is_on_the_way());
         }
+        self.progress.finish_and_clear();
+        tried.sort_by(|(one, _), (another, _)| one.node.name.cmp(&another.node.name));
+        (tried, is_hopeless && cluster.edges.len() > GIVE_UP_AFTER)
     }
+
+    async fn has_jobs(&self) -> bool {
+        let listed = call(self.cluster.client.list_api_group_resources(EdgeStreamJob::API)).await;
+        listed.is_ok_and(|list| list.resources.iter().any(|resource| resource.name == "configupdatejobs"))
+    }
+
+    /// The Ready nodes come first, since they can show the most.
+    async fn nodes_to_examine(&self, selection: &Selection) -> anyhow::Result<Vec<Node>> {
+        let api = self.cluster.all::<Node>();
+        let labels = match selection {
+            Selection::Fleet(None) => EDGE_LABEL.into(),
+            Selection::Fleet(Some(selector)) => format!("{EDGE_LABEL},{selector}"),
+            Selection::One(name) => match call(api.get(name.as_str())).await {
+                Err(error) if error.code() == Some(404) => {
+                    bail!("there is no node {name}; `kubectl get nodes` lists them")
+                }
+                found => return Ok(vec![found.context("cannot get the node")?]),
+            },
+        };
+        let mut nodes = Vec::new();
+        let listing = list_each(&api, ListParams::default().labels(&labels), |node| nodes.push(trimmed(node)));
+        listing.await.context("cannot list the nodes")?;
+        nodes.sort_by_cached_key(|node| crate::watches::edge_node(node).is_none_or(|edge| edge.is_ready != Some(true)));
+        Ok(nodes)
+    }
+}
+
+/// Leaves out the bulk of a Node, so that a large fleet fits the memory of the chart's test pod.
+fn trimmed(mut node: Node) -> Node {
+    node.metadata.managed_fields = None;
+    if let Some(status) = &mut node.status {
+        (status.images, status.capacity, status.allocatable) = (None, None, None);
+    }
+    node
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::fleet::{EdgeStreamJob, OFFLINE, write_groups};
 use crate::wire::NodeName;
 
 /// How a hop fares.
@@ -15,6 +16,17 @@ pub(crate) enum Status {
     Broken,
     /// The request did not get this far, or it cannot be seen from here.
     Unseen,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Ok => "ok",
+            Self::Warning => "warning",
+            Self::Broken => "BROKEN",
+            Self::Unseen => "unseen",
+        })
+    }
 }
 
 /// What `doctor` says about one hop.
@@ -74,13 +86,16 @@ pub(crate) struct NodeReport {
     pub node: NodeName,
     /// That of the first broken hop.
     pub cause: Option<&'static str>,
-    hops: Vec<Hop>,
+    /// Whether a request through the API server works.
+    pub answers: bool,
+    pub(super) hops: Vec<Hop>,
 }
 
 impl NodeReport {
     /// Makes the report, and names the cause that comes first.
-    pub(crate) fn new(node: NodeName, workloads: &[Hop], hops: Vec<Hop>) -> Self {
-        Self { node, cause: culprit(workloads, &hops).and_then(|hop| hop.finding.cause), hops }
+    #[expect(clippy::fn_params_excessive_bools, reason = "it is given a condition, and never a literal")]
+    pub(crate) fn new(node: NodeName, answers: bool, workloads: &[Hop], hops: Vec<Hop>) -> Self {
+        Self { node, cause: culprit(workloads, &hops).and_then(|hop| hop.finding.cause), answers, hops }
     }
 }
 
@@ -102,22 +117,29 @@ pub(crate) struct Report {
     pub nodes: Vec<NodeReport>,
     /// Whether there are edge nodes that were not examined.
     pub(super) more_nodes: bool,
+    pub(super) config_update_job: Option<EdgeStreamJob>,
 }
 
 impl Report {
     /// Makes the report, which is `ok` if nothing is broken.
     pub(crate) fn new(workloads: Vec<Hop>, nodes: Vec<NodeReport>) -> Self {
         let ok = first_broken(&workloads).is_none() && nodes.iter().all(|node| node.cause.is_none());
-        Self { ok, workloads, nodes, more_nodes: false }
+        Self { ok, workloads, nodes, more_nodes: false, config_update_job: None }
     }
 }
 
+/// Several nodes are grouped by cause, except with `{:#}`.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         section(f, "Workloads", &self.workloads, first_broken(&self.workloads))?;
-        for node in &self.nodes {
-            section(f, node.node.as_str(), &node.hops, culprit(&self.workloads, &node.hops))?;
+        if self.nodes.len() > 1 && !f.alternate() {
+            write_groups(f, &self.nodes)?;
+        } else {
+            for node in &self.nodes {
+                section(f, node.node.as_str(), &node.hops, culprit(&self.workloads, &node.hops))?;
+            }
         }
+        self.config_update_job.iter().try_for_each(|job| write!(f, "{job}"))?;
         if first_broken(&self.workloads).is_some() {
             f.write_str("A workload has a fault. ")?;
         }
@@ -126,8 +148,12 @@ impl fmt::Display for Report {
             0 => f.write_str("There is no edge node to try.")?,
             all => write!(f, "{broken} of {all} edge nodes have a fault.")?,
         }
+        match self.nodes.iter().filter(|node| node.hops.iter().any(|it| it.finding.cause == Some(OFFLINE))).count() {
+            0 => {}
+            offline => write!(f, " Offline, which is no fault of the install: {offline}.")?,
+        }
         match self.more_nodes {
-            true => f.write_str(" There are more; name one to examine it."),
+            true => f.write_str(" None got as far as a gateway, so the rest were not tried."),
             false => Ok(()),
         }
     }
@@ -136,13 +162,7 @@ impl fmt::Display for Report {
 fn section(f: &mut fmt::Formatter<'_>, title: &str, hops: &[Hop], culprit: Option<&Hop>) -> fmt::Result {
     writeln!(f, "{title}")?;
     for Hop { hop, finding } in hops {
-        let status = match finding.status {
-            Status::Ok => "ok",
-            Status::Warning => "warning",
-            Status::Broken => "BROKEN",
-            Status::Unseen => "unseen",
-        };
-        writeln!(f, "  {status:8} {hop:13} {}", finding.detail)?;
+        writeln!(f, "  {:8} {hop:13} {}", finding.status, finding.detail)?;
         if let (Status::Warning, Some(fix)) = (finding.status, &finding.fix) {
             writeln!(f, "  {:22} {fix}", "")?;
         }

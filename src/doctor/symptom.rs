@@ -34,8 +34,9 @@ pub(crate) enum Symptom {
     Healthy,
 }
 
-const BY_TEXT: [(&str, Symptom); 32] = [
+const BY_TEXT: [(&str, Symptom); 33] = [
     ("has no tunnel", Symptom::NoTunnel),
+    ("edgegate: the access rule", Symptom::NoPodToTry),
     ("limits.streamsPerNode", Symptom::Full),
     ("limits.connections", Symptom::Full),
     ("deploy/rbac.yaml", Symptom::GatewayLacksRights),
@@ -71,6 +72,11 @@ const BY_TEXT: [(&str, Symptom); 32] = [
 ];
 
 impl Symptom {
+    /// Says whether the request failed before a gateway looked for the node's tunnel.
+    pub(crate) fn is_on_the_way(self) -> bool {
+        (Self::NotTried..Self::NoTunnel).contains(&self)
+    }
+
     /// Reads the symptom from the API server's answer.
     pub(crate) fn of(status: StatusCode, text: &str) -> Self {
         match (status, BY_TEXT.iter().find(|(marker, _)| text.contains(marker))) {

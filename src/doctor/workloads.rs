@@ -18,6 +18,7 @@ pub(super) const GATEWAY: &str = "edgegate";
 const APPROVER: &str = "edgegate-csr-approver";
 /// The annotation in which the chart gives each gateway's pod its settings file.
 const SETTINGS_ANNOTATION: &str = "edgegate/settings";
+const COMPONENT: &str = "app.kubernetes.io/name=edgegate,app.kubernetes.io/component";
 
 /// The objects that make up an install. Pods that have ended or are being deleted are left out.
 #[derive(Clone, Debug, Default)]
@@ -42,21 +43,14 @@ pub(super) struct Workloads {
 
 impl Workloads {
     pub(super) async fn read(cluster: &Cluster) -> Result<Self, ApiError> {
-        let not_edges = ListParams::default().labels(&format!("!{EDGE_LABEL}"));
-        let others = call(cluster.all::<Node>().list(&not_edges)).await?;
-        let (cloud_nodes, unlabelled_edges): (Vec<_>, _) =
-            others.into_iter().partition(|node| role_of(node) == Role::Cloud);
-        // An edge can create pods with any labels on itself, so those are left out.
+        let (cloud_nodes, unlabelled_edges) = other_nodes(cluster).await?;
         let pods = async |namespace: &str, labels: &str| {
-            let api = Api::<Pod>::namespaced(cluster.client.clone(), namespace);
-            let mut pods = call(api.list(&ListParams::default().labels(labels))).await?.items;
-            pods.retain(|pod| node_of(pod).is_none_or(|name| cloud_nodes.iter().any(|node| node.name_any() == name)));
+            let mut pods = cloud_pods(cluster, &cloud_nodes, namespace, labels).await?;
             pods.retain(|pod| pod.metadata.deletion_timestamp.is_none() && !has_ended(pod));
             Ok::<_, ApiError>(pods)
         };
         let system_maps = Api::<ConfigMap>::namespaced(cluster.client.clone(), "kube-system");
         let own = cluster.namespace.as_str();
-        let component = "app.kubernetes.io/name=edgegate,app.kubernetes.io/component";
         let cloudcore = call(cluster.own::<Deployment>().get_opt(CLOUDCORE)).await?;
         let selector = cloudcore.clone().and_then(|deployment| Selector::try_from(deployment.spec?.selector).ok());
         Ok(Self {
@@ -68,10 +62,10 @@ impl Workloads {
                 None => Vec::new(),
             },
             chart: call(cluster.own().get_opt(GATEWAY)).await?,
-            gateway_pods: pods(own, &format!("{component}=gateway")).await?,
-            relay_pods: pods(own, &format!("{component}=relay")).await?,
+            gateway_pods: pods(own, &format!("{COMPONENT}=gateway")).await?,
+            relay_pods: pods(own, &format!("{COMPONENT}=relay")).await?,
             approver: call(cluster.own().get_opt(APPROVER)).await?,
-            approver_pods: pods(own, &format!("{component}=approver")).await?,
+            approver_pods: pods(own, &format!("{COMPONENT}=approver")).await?,
             iptables_manager_pods: pods(own, "kubeedge=iptables-manager").await?,
             konnectivity_pods: [
                 pods("kube-system", "k8s-app=konnectivity-agent").await?,
@@ -98,6 +92,31 @@ impl Workloads {
         let pod = self.chart.as_ref()?.spec.as_ref()?.template.metadata.as_ref()?;
         Some(Config::parse(pod.annotations.as_ref()?.get(SETTINGS_ANNOTATION)?.as_bytes()))
     }
+}
+
+/// Returns the cloud's nodes, and the edges that lack their label.
+async fn other_nodes(cluster: &Cluster) -> Result<(Vec<Node>, Vec<Node>), ApiError> {
+    let others = call(cluster.all::<Node>().list(&ListParams::default().labels(&format!("!{EDGE_LABEL}")))).await?;
+    Ok(others.into_iter().partition(|node| role_of(node) == Role::Cloud))
+}
+
+/// An edge can create pods with any labels on itself, so those are left out.
+async fn cloud_pods(cluster: &Cluster, cloud: &[Node], namespace: &str, labels: &str) -> Result<Vec<Pod>, ApiError> {
+    let api = Api::<Pod>::namespaced(cluster.client.clone(), namespace);
+    let mut pods = call(api.list(&ListParams::default().labels(labels))).await?.items;
+    pods.retain(|pod| node_of(pod).is_none_or(|name| cloud.iter().any(|node| node.name_any() == name)));
+    Ok(pods)
+}
+
+/// Returns each gateway's pod with its admin port. Those that drain still have streams, so they are included.
+pub(crate) async fn running_gateways(cluster: &Cluster) -> Result<Vec<(Pod, u16)>, ApiError> {
+    let (cloud_nodes, _) = other_nodes(cluster).await?;
+    let pods = cloud_pods(cluster, &cloud_nodes, &cluster.namespace, &format!("{COMPONENT}=gateway")).await?;
+    let with_port = |pod: Pod| {
+        let settings = pod.annotations().get(SETTINGS_ANNOTATION).and_then(|text| Config::parse(text.as_bytes()).ok());
+        (pod, settings.unwrap_or_default().listen.admin.port())
+    };
+    Ok(pods.into_iter().filter(|pod| is_running(pod, GATEWAY)).map(with_port).collect())
 }
 
 pub(super) fn container_status<'a>(pod: &'a Pod, name: &str) -> Option<&'a ContainerStatus> {

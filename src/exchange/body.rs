@@ -47,7 +47,7 @@ pub(crate) async fn read_head(source: &mut impl Source) -> anyhow::Result<(Head,
 }
 
 pub(super) fn finished(bytes: Bytes, mut audit: RequestAudit) -> Body {
-    audit.traffic().bytes_to_caller = bytes.len() as u64;
+    audit.traffic().count_to_caller(bytes.len());
     audit.end(Ending::Complete);
     whole(bytes)
 }
@@ -164,7 +164,7 @@ impl StreamedBody {
         if !self.is_cut {
             match self.body.next().await {
                 Ok(piece) => {
-                    self.audit.traffic().bytes_to_caller += piece.as_ref().map_or(0, |piece| piece.len() as u64);
+                    self.audit.traffic().count_to_caller(piece.as_ref().map_or(0, Bytes::len));
                     if let Some((text, piece)) = self.log_text.as_mut().zip(piece.as_ref()) {
                         text.note(piece);
                     }

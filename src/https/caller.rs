@@ -79,7 +79,7 @@ impl Caller {
     pub(crate) fn audit(&self, asked: Asked) -> RequestAudit {
         let claimed_source = Some(self.source).filter(|source| *source != self.peer);
         let record = AuditRecord { peer: Some(self.peer), claimed_source, asked, ..AuditRecord::default() };
-        RequestAudit::new(AuditRecord { protocol: Some(self.protocol), ..record }, self.context.audit.clone())
+        RequestAudit::new(AuditRecord { protocol: Some(self.protocol), ..record }, self.context.clone())
     }
 
     /// Takes from `request` its chance to switch protocols.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::Departures;
+use super::{Departures, OpenStreams};
 use crate::auth::{Gatekeeper, Insiders};
 use crate::config::Limits;
 use crate::net::Places;
@@ -22,6 +22,7 @@ pub(crate) struct Context {
     pub insiders: Insiders,
     pub limits: Limits,
     pub audit: Arc<AuditLog>,
+    pub streams: Arc<OpenStreams>,
     pub metrics: Arc<Metrics>,
     /// The tasks that a drain waits for.
     pub tasks: TaskTracker,

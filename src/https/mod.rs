@@ -13,6 +13,7 @@ mod origin;
 mod refusal;
 mod server;
 mod socket;
+mod streams;
 
 pub(crate) use audit::RequestAudit;
 pub(crate) use caller::{Caller, Switch};
@@ -22,3 +23,4 @@ pub(crate) use handler::{Handler, Hello, PassOn, ServingCertificate};
 pub(crate) use origin::Departures;
 pub(crate) use refusal::{Body, Cause, Denial, Form, Refusal, failure_status, reply, whole};
 pub(crate) use server::HttpsServer;
+pub(crate) use streams::OpenStreams;

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context as _, anyhow, bail};
 use parking_lot::Mutex;
@@ -21,7 +21,7 @@ use crate::net::{
 };
 use crate::nodes::Claim;
 use crate::pki::{HTTP_1, HTTP_2, Summary, server_config};
-use crate::telemetry::{Asked, AuditRecord, Ending, Metrics, Throttle, timestamp, warn_throttled};
+use crate::telemetry::{Asked, AuditRecord, Ending, Metrics, Throttle, warn_throttled};
 use crate::tunnel::Visit;
 use crate::wire::opening::{FIRST_BYTES, Intermediary};
 use crate::wire::proxy::TRY_ANOTHER_GATEWAY;
@@ -35,6 +35,11 @@ pub(crate) struct HttpsServer {
     pending: Arc<PendingConnections>,
     warnings: Throttle,
 }
+
+/// A caller at this address was not refused, but there is nothing to show it yet.
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
+struct NoCertificate(SocketAddr, String);
 
 struct Handshake {
     tls: TlsStream<TcpStream>,
@@ -151,12 +156,12 @@ impl HttpsServer {
         let hello = Hello { server_name: start.server_name.as_deref(), origin: &origin, insiders };
         let chosen = timeout_at(deadline, handler.certificate(hello)).await;
         let ServingCertificate { key, because, claims, visit } =
-            match chosen.context("the issuer gave no certificate within limits.handshake")? {
+            match chosen.unwrap_or_else(|_| Err(anyhow!("the issuer gave no certificate within limits.handshake"))) {
                 Err(error) if error.is::<PassOn>() => {
                     start.io.try_write(&[TRY_ANOTHER_GATEWAY]).ok();
                     return Ok(None);
                 }
-                chosen => chosen?,
+                chosen => chosen.map_err(|error| NoCertificate(origin.source, format!("{error:#}")))?,
             };
 
         let finishing = timeout_at(deadline, start.accept(server_config(key.clone(), &[HTTP_2, HTTP_1])?));
@@ -177,11 +182,14 @@ impl HttpsServer {
 
     fn report_failure(&self, peer: SocketAddr, error: &anyhow::Error) {
         warn_throttled!(self.warnings, %peer, "TLS handshake failed: {error:#}");
+        let unsigned = error.downcast_ref::<NoCertificate>();
+        let ending = if unsigned.is_some() { Ending::Failed } else { Ending::Refused };
         self.context.audit.write(&AuditRecord {
-            time: timestamp(SystemTime::now()),
             peer: Some(peer),
+            claimed_source: unsigned.map(|it| it.0).filter(|source| *source != peer),
+            is_routine: unsigned.is_some(),
             asked: Asked::route("handshake"),
-            ending: Ending::Refused(format!("{error:#}")),
+            ending: ending(format!("{error:#}")),
             ..AuditRecord::default()
         });
     }

@@ -1,13 +1,19 @@
 //! Deadlines and retries for requests to the API server.
 
+use std::fmt::Debug;
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
+use kube::Api;
+use kube::api::ListParams;
+use serde::de::DeserializeOwned;
 
 use super::ApiError;
 use super::error::is_transient;
 
 pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// Bounds the memory that listing a large fleet takes.
+pub(super) const PAGE_SIZE: u32 = 250;
 /// Four more attempts, of which the first waits 100 ms.
 const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(100))
@@ -22,6 +28,23 @@ pub(crate) async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> R
     match tokio::time::timeout(CALL_TIMEOUT, request).await {
         Ok(answer) => Ok(answer?),
         Err(_) => Err(ApiError::Unreachable(format!("no answer in {CALL_TIMEOUT:?}"))),
+    }
+}
+
+/// Lists objects page by page, and gives `take` each.
+pub(crate) async fn list_each<K: Clone + DeserializeOwned + Debug>(
+    api: &Api<K>,
+    selection: ListParams,
+    mut take: impl FnMut(K),
+) -> Result<(), ApiError> {
+    let mut page = selection.limit(PAGE_SIZE);
+    loop {
+        let list = call_retrying(|| api.list(&page)).await?;
+        list.items.into_iter().for_each(&mut take);
+        page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
+        if page.continue_token.is_none() {
+            return Ok(());
+        }
     }
 }
 

@@ -33,18 +33,29 @@ impl Cluster {
     /// Makes a client from a kubeconfig. With no file, uses the pod's service account. Nothing is sent yet.
     pub(crate) fn connect(kubeconfig: Option<&Path>, namespace: &str) -> anyhow::Result<Self> {
         let config = match kubeconfig {
-            Some(path) => kubeconfig::load(&[path.to_owned()])?,
+            Some(path) => kubeconfig::load(&[path.to_owned()], None)?,
             None => Config::incluster().ok().context("no in-cluster credentials were found, so give a kubeconfig")?,
         };
         Self::new(config, namespace)
     }
 
     /// Makes a client for a command that a person runs. With no file, looks where kubectl does.
-    pub(crate) fn connect_as_kubectl(kubeconfig: Option<&Path>, namespace: &str) -> anyhow::Result<Self> {
-        match kubeconfig::default_files() {
-            files if kubeconfig.is_none() && !files.is_empty() => Self::new(kubeconfig::load(&files)?, namespace),
-            _ => Self::connect(kubeconfig, namespace)
-                .with_context(|| "cannot connect to the cluster; check --kubeconfig, KUBECONFIG or ~/.kube/config"),
+    pub(crate) fn connect_as_kubectl(
+        kubeconfig: Option<&Path>,
+        context: Option<&str>,
+        namespace: &str,
+    ) -> anyhow::Result<Self> {
+        let files = kubeconfig.map_or_else(kubeconfig::default_files, |file| vec![file.to_owned()]);
+        let connected = match (files.is_empty(), context) {
+            (false, _) => kubeconfig::load(&files, context).and_then(|config| Self::new(config, namespace)),
+            (true, Some(_)) => Err(anyhow!("--context needs a kubeconfig, and none was found")),
+            (true, None) => Self::connect(None, namespace),
+        };
+        match kubeconfig.is_some() || files.is_empty() {
+            true => {
+                connected.context("cannot connect to the cluster; check --kubeconfig, KUBECONFIG or ~/.kube/config")
+            }
+            false => connected,
         }
     }
 

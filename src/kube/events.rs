@@ -7,7 +7,7 @@ use kube::Api;
 use kube::api::{ObjectMeta, PostParams};
 use tracing::warn;
 
-use super::{Cluster, call};
+use super::{Cluster, call_retrying};
 
 const MAX_MESSAGE: usize = 1024;
 
@@ -15,7 +15,8 @@ const MAX_MESSAGE: usize = 1024;
 pub(crate) async fn record_warning(cluster: &Cluster, object: ObjectReference, reason: &str, message: &str) {
     // Events about objects without a namespace live in the default one.
     let api = Api::<Event>::namespaced(cluster.client.clone(), object.namespace.as_deref().unwrap_or("default"));
-    if let Err(error) = call(api.create(&PostParams::default(), &event(object, reason, message))).await {
+    let event = event(object, reason, message);
+    if let Err(error) = call_retrying(|| async { api.create(&PostParams::default(), &event).await }).await {
         warn!("cannot record the Event {reason}: {error}");
     }
 }

@@ -25,10 +25,12 @@ pub(super) fn default_files() -> Vec<PathBuf> {
     files
 }
 
-pub(super) fn load(files: &[PathBuf]) -> anyhow::Result<Config> {
+pub(super) fn load(files: &[PathBuf], context: Option<&str>) -> anyhow::Result<Config> {
     let names: Vec<_> = files.iter().map(|file| file.display().to_string()).collect();
     let merged = files.iter().try_fold(Kubeconfig::default(), |merged, file| anyhow::Ok(merged.merge(read(file)?)?));
-    merged.and_then(current_context).with_context(|| format!("cannot use the kubeconfig {}", names.join(", ")))
+    merged
+        .and_then(|file| choose(file, context))
+        .with_context(|| format!("cannot use the kubeconfig {}", names.join(", ")))
 }
 
 fn read(file: &PathBuf) -> anyhow::Result<Kubeconfig> {
@@ -60,10 +62,12 @@ fn tidy(tree: &mut Value, folder: &str) {
     }
 }
 
-fn current_context(file: Kubeconfig) -> anyhow::Result<Config> {
-    let name = file.current_context.context("it has no current context; set one with `kubectl config use-context`")?;
+fn choose(file: Kubeconfig, context: Option<&str>) -> anyhow::Result<Config> {
+    let which = if context.is_some() { "context" } else { "current context" };
+    let name = (context.map(String::from).or(file.current_context))
+        .context("it has no current context; set one with `kubectl config use-context`")?;
     let context = (file.contexts.into_iter().find(|context| context.name == name).and_then(|named| named.context))
-        .with_context(|| format!("its current context {name:?} does not exist; see `kubectl config get-contexts`"))?;
+        .with_context(|| format!("its {which} {name:?} does not exist; see `kubectl config get-contexts`"))?;
     let cluster = (file.clusters.into_iter().find(|named| named.name == context.cluster))
         .and_then(|named| named.cluster)
         .with_context(|| {

@@ -15,7 +15,7 @@ mod v1_identity;
 mod watch;
 
 pub(crate) use backoff::Backoff;
-pub(crate) use call::{call, call_retrying};
+pub(crate) use call::{call, call_retrying, list_each};
 pub(crate) use client::Cluster;
 pub(crate) use cloudcore::{CLOUDCORE, CloudcoreSettings, StreamPorts};
 pub(crate) use credentials::Credentials;

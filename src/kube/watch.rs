@@ -12,12 +12,11 @@ use tokio::time::timeout;
 use tracing::warn;
 
 use super::ApiError;
+use super::call::PAGE_SIZE;
 
 /// Short, so that a change is seen within 10 s of the API server's return.
 const RETRY_MILLIS: std::ops::Range<u64> = 1000..3000;
 const COMPLAIN_EVERY: Duration = Duration::from_secs(30);
-/// Bounds the memory that listing a large fleet takes.
-const PAGE_SIZE: u32 = 250;
 /// The API server is asked to end each watch after this many seconds. One that lasts 5 s more has gone silent.
 const WATCH_SECONDS: u32 = 30;
 const PAGE_WAIT: Duration = Duration::from_secs(35);

@@ -5,21 +5,28 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use http::header::UPGRADE;
 use http::request::Parts;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use rustls::sign::CertifiedKey;
 
 use super::Edged;
 use super::locate::Locator;
 use super::request::Outbound;
 use super::route::{OptionalRoutes, PodAction, Route, RouteError};
+use super::rules::AccessRules;
 use crate::config;
-use crate::exchange::{Answer, flag, query_of};
-use crate::https::{Body, Caller, Form, Handler, Hello, PassOn, Refusal, RequestAudit, ServingCertificate};
+use crate::exchange::{Answer, flag, parameter, query_of};
+use crate::https::{
+    Body, Caller, Cause, Form, Handler, Hello, OpenStreams, PassOn, Refusal, RequestAudit, ServingCertificate, reply,
+};
 use crate::nodes::Claim;
 use crate::pki::{CertificateCache, Choice, Subject, choose};
 use crate::reach::{self, Reach};
-use crate::telemetry::Asked;
+use crate::telemetry::{Asked, Ending};
 use crate::tunnel::Reception;
+use crate::wire::NodeName;
+
+/// kubectl's is a UUID.
+const MAX_SESSION: usize = 64;
 
 /// The handler of the kubelet port.
 pub(crate) struct Gateway {
@@ -31,11 +38,24 @@ pub(crate) struct Gateway {
     pub audit: config::Audit,
     pub edged: Edged,
     pub reach: Arc<Reach>,
+    pub rules: Arc<AccessRules>,
+    pub streams: Arc<OpenStreams>,
 }
 
 enum Outcome {
     Answered(Answer),
     Relayed(reach::Connection),
+    StreamEnded,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("node {0} has no open stream {1}; `edgegate streams` lists them")]
+struct NoSuchStream(NodeName, String);
+
+impl Cause for NoSuchStream {
+    fn status(&self) -> StatusCode {
+        StatusCode::NOT_FOUND
+    }
 }
 
 impl Handler for Gateway {
@@ -83,6 +103,11 @@ impl Handler for Gateway {
         match self.take_steps(&caller, &head, route, &mut audit).await {
             Ok(Outcome::Answered(answer)) => answer.into_response(switch, audit),
             Ok(Outcome::Relayed(connection)) => connection.into_response(switch, audit),
+            Ok(Outcome::StreamEnded) => {
+                audit.answered(StatusCode::OK);
+                audit.end(Ending::Complete);
+                reply(StatusCode::OK, "text/plain; charset=utf-8", "ended\n".into())
+            }
             Err(refusal) => caller.refuse(audit, refusal, form),
         }
     }
@@ -107,6 +132,7 @@ impl Gateway {
         audit.located(&node);
         let _visit = self.edged.tunnels.session(&node).map(|session| session.visit()).ok();
         let permit = caller.authorize(identity, route.access(), node, route.target()).await?;
+        let mut permit = self.rules.admit(permit, route.kind())?;
         if let Route::Relayed(_) = route {
             return Box::pin(self.reach.connect(permit, caller, head, audit)).await.map(Outcome::Relayed);
         }
@@ -116,13 +142,26 @@ impl Gateway {
             return Box::pin(self.reach.fetch(&permit, permit.user(), request, audit)).await.map(Outcome::Answered);
         }
         audit.permitted(&permit);
+        if let Route::EndStream(id) = route {
+            let is_ended = self.streams.end(permit.node(), &id, parameter(query_of(head), "reason").as_deref());
+            return if is_ended {
+                Ok(Outcome::StreamEnded)
+            } else {
+                Err(NoSuchStream(permit.node().clone(), id).into())
+            };
+        }
         let mut outbound = Outbound::new(&route, head, permit.user(), self.settings.port_of(permit.node()))?;
         let listed = self.locator.directory.node(permit.node().as_str());
         if listed.is_some_and(|node| node.stamps_whole_lines()) || flag(query_of(head), "timestamps") {
             outbound.outlive_the_tunnel();
         }
-        if !matches!(route, Route::Fixed { .. }) {
-            audit.stream_starts();
+        if let Route::Pod(PodAction::PortForward, _) = route {
+            ports_in(query_of(head)).into_iter().for_each(|port| audit.traffic().note_port(port));
+        }
+        match route {
+            Route::Fixed { label: "metrics" | "stats" | "healthz", .. } => audit.mark_routine(),
+            Route::Fixed { .. } => {}
+            _ => permit = audit.stream_starts(permit),
         }
         Ok(Outcome::Answered(self.edged.ask(&permit, &outbound).await?))
     }
@@ -130,6 +169,17 @@ impl Gateway {
     fn asked(&self, route: &Route, head: &Parts) -> Asked {
         let has_command = self.audit.exec_arguments && matches!(route, Route::Pod(PodAction::Exec, _));
         let arguments = form_urlencoded::parse(query_of(head).as_bytes()).filter(|(key, _)| key == "command");
-        Asked { command: has_command.then(|| arguments.map(|(_, word)| word.into_owned()).collect()), ..route.asked() }
+        let session = head.headers.get("kubectl-session").and_then(|value| value.to_str().ok());
+        Asked {
+            command: has_command.then(|| arguments.map(|(_, word)| word.into_owned()).collect()),
+            kubectl_session: session.map(|text| text.chars().take(MAX_SESSION).collect()),
+            ..route.asked()
+        }
     }
+}
+
+/// A port-forward over WebSocket names its ports here. Over SPDY, each stream names its own.
+fn ports_in(query: &str) -> Vec<u16> {
+    let lists: Vec<_> = form_urlencoded::parse(query.as_bytes()).filter(|(key, _)| key == "port").collect();
+    lists.iter().flat_map(|(_, list)| list.split(',')).filter_map(|port| port.parse().ok()).collect()
 }

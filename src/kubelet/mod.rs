@@ -9,7 +9,9 @@ mod locate;
 mod log_cursor;
 mod request;
 pub(crate) mod route;
+mod rules;
 
 pub(crate) use forward::Edged;
 pub(crate) use gateway::Gateway;
 pub(crate) use locate::Locator;
+pub(crate) use rules::AccessRules;

@@ -7,6 +7,7 @@ use http::{Method, StatusCode};
 use percent_encoding::percent_decode_str;
 
 use crate::auth::{Access, Target};
+use crate::config::AccessKind;
 use crate::https::Cause;
 use crate::telemetry::Asked;
 
@@ -42,6 +43,8 @@ pub enum Route {
     Reach(Target, String),
     /// A relay asks for an upgrade, and then carries a caller's connection to that port.
     Relayed(Target),
+    /// An operator ends the node's stream that has this id.
+    EndStream(String),
 }
 
 /// What a request does with a pod.
@@ -125,13 +128,16 @@ impl Route {
             ["relay", ref rest @ ..] => {
                 target(rest).filter(|(_, below)| below.is_empty()).map(|(target, _)| Self::Relayed(target))
             }
+            ["streams", id] if is_object_name(id) => Some(Self::EndStream(id.into())),
             _ => fixed(path),
         };
         let route = route.ok_or(RouteError::Unknown)?;
-        match method == Method::GET || method == if route.upgrades() { Method::POST } else { Method::HEAD } {
-            true => Ok(route),
-            false => Err(RouteError::Method),
-        }
+        let methods: &[Method] = match route {
+            Self::EndStream(_) => &[Method::DELETE],
+            _ if route.upgrades() => &[Method::GET, Method::POST],
+            _ => &[Method::GET, Method::HEAD],
+        };
+        if methods.contains(method) { Ok(route) } else { Err(RouteError::Method) }
     }
 
     /// Says whether the route switches protocols.
@@ -143,7 +149,7 @@ impl Route {
     pub fn target(&self) -> Target {
         match self {
             Self::Reach(target, _) | Self::Relayed(target) => target.clone(),
-            Self::Pod(..) | Self::Fixed { .. } | Self::NodeLogs(_) => Target::Kubelet,
+            Self::Pod(..) | Self::Fixed { .. } | Self::NodeLogs(_) | Self::EndStream(_) => Target::Kubelet,
         }
     }
 
@@ -156,8 +162,25 @@ impl Route {
             Self::NodeLogs(_) => &["log"],
             Self::Reach(..) => &["reach", "proxy"],
             Self::Relayed(_) => &["reach"],
+            Self::EndStream(_) => return Access { verb: "delete", subresources: &["streams", "proxy"] },
         };
         Access { verb: if self.upgrades() { "create" } else { "get" }, subresources }
+    }
+
+    /// Returns the kind of access that a rule must allow. Health checks and ending a stream need none.
+    pub(super) fn kind(&self) -> Option<AccessKind> {
+        Some(match self {
+            Self::Pod(PodAction::Logs, _) => AccessKind::Logs,
+            Self::Pod(PodAction::Exec, _) => AccessKind::Exec,
+            Self::Pod(PodAction::Attach, _) => AccessKind::Attach,
+            Self::Pod(PodAction::PortForward, _) => AccessKind::PortForward,
+            Self::Fixed { label: "healthz", .. } | Self::EndStream(_) => return None,
+            Self::Fixed { label: "metrics" | "stats", .. } => AccessKind::Metrics,
+            Self::Fixed { label: "configz", .. } => AccessKind::Configz,
+            Self::Fixed { .. } => AccessKind::Pods,
+            Self::NodeLogs(_) => AccessKind::NodeLogs,
+            Self::Reach(..) | Self::Relayed(_) => AccessKind::Reach,
+        })
     }
 
     /// Returns the route's name in metrics and in the audit log.
@@ -170,6 +193,7 @@ impl Route {
             Self::Reach(..) => "reachPort",
             Self::Relayed(Target::PodPort { .. }) => "relayedPod",
             Self::Relayed(_) => "relayedPort",
+            Self::EndStream(_) => "endStream",
         }
     }
 
@@ -179,6 +203,7 @@ impl Route {
         let of_pod = |namespace, pod| Asked { namespace: Some(namespace), pod: Some(pod), ..asked.clone() };
         match (self.clone(), self.target()) {
             (Self::Pod(_, pod), _) => Asked { container: pod.container, ..of_pod(pod.namespace, pod.name) },
+            (Self::EndStream(id), _) => Asked { stream: Some(id), ..asked },
             (_, Target::PodPort { namespace, name, port }) => Asked { port: Some(port), ..of_pod(namespace, name) },
             (_, Target::NodePort(port)) => Asked { port: Some(port), ..asked },
             (_, Target::Kubelet) => asked,
@@ -194,7 +219,7 @@ impl Route {
             }
             Self::Fixed { path, .. } => (*path).into(),
             Self::NodeLogs(below) => format!("/logs/{below}"),
-            Self::Reach(..) | Self::Relayed(_) => return None,
+            Self::Reach(..) | Self::Relayed(_) | Self::EndStream(_) => return None,
         })
     }
 }

@@ -27,6 +27,8 @@ pub struct Directory {
     cloud_pod_ranges: RwLock<HashMap<String, Vec<IpNet>>>,
     unlabelled_edges: RwLock<HashSet<String>>,
     service_ports: RwLock<ServicePorts>,
+    /// The labels that the nodes' entries keep.
+    label_keys: BTreeSet<String>,
     complete: watch::Sender<bool>,
 }
 
@@ -36,6 +38,16 @@ impl Directory {
         let directory = Self::default();
         directory.index.write().policy = policy;
         directory
+    }
+
+    /// Has the nodes' entries keep these labels.
+    pub(crate) fn keeping_labels(self, keys: impl Iterator<Item = String>) -> Self {
+        Self { label_keys: keys.collect(), ..self }
+    }
+
+    /// Says whether a node's entry should keep this label.
+    pub(crate) fn keeps_label(&self, key: &str) -> bool {
+        self.label_keys.contains(key)
     }
 
     /// Adds a node, or replaces the one with its name.
@@ -213,6 +225,19 @@ impl Directory {
         let mut names: Vec<_> = self.index.read().nodes.keys().cloned().collect();
         names.sort_unstable();
         names
+    }
+
+    /// Returns the edge nodes, in no order.
+    pub(crate) fn nodes(&self) -> Vec<Arc<Node>> {
+        self.index.read().nodes.values().cloned().collect()
+    }
+
+    /// Returns the names of the cloud nodes that have an API server's address.
+    pub(crate) fn api_server_nodes(&self) -> BTreeSet<String> {
+        let index = self.index.read();
+        let of_api_servers = index.holdings.iter().filter(|(owner, _)| matches!(owner, Owner::ApiServer(_)));
+        let owners = of_api_servers.flat_map(|(_, addresses)| addresses).flat_map(|address| index.owners.get(address));
+        owners.filter_map(|owner| if let Owner::CloudNode(name) = owner { Some(name.clone()) } else { None }).collect()
     }
 
     /// Returns a node with its allowed addresses and those that are left out.

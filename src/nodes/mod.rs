@@ -1,6 +1,7 @@
 //! The node directory: which edge node has which name and address. It does no I/O; `watches` fills it.
 
 mod changes;
+mod condition;
 mod directory;
 mod holder;
 mod index;
@@ -12,6 +13,7 @@ mod search;
 mod service_ports;
 
 pub(crate) use changes::{Changes, Subscription};
+pub(crate) use condition::{CONDITION_TYPE, Reason, TunnelCondition};
 pub use directory::Directory;
 pub(crate) use holder::{HOLDER_ANNOTATION, Holder};
 pub(crate) use multimap::Multimap;

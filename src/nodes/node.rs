@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use derive_more::Display;
 
-use super::{Holder, LeftOut};
+use super::{Holder, LeftOut, Reason, TunnelCondition};
 use crate::wire::{Address, NodeName};
 
 pub(crate) const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";
@@ -23,6 +23,11 @@ pub struct Node {
     pub own_ip: Option<IpAddr>,
     /// The minor number of its KubeEdge release, as in 23 for 1.23.
     pub release: Option<u8>,
+    /// `None` for a node that has no such condition.
+    pub is_ready: Option<bool>,
+    pub condition: Option<TunnelCondition>,
+    /// Only those that an access rule asks about.
+    pub labels: Box<[(String, String)]>,
     pub(crate) addresses: Vec<Address>,
     pub(super) unusable: Vec<(String, LeftOut)>,
 }
@@ -48,7 +53,28 @@ impl Node {
         let own_ip = addresses.iter().find_map(Address::ip);
         addresses.sort();
         addresses.shrink_to_fit();
-        Self { name, kubelet_port: None, holder: None, own_ip, release: None, addresses, unusable }
+        Self {
+            name,
+            kubelet_port: None,
+            holder: None,
+            own_ip,
+            release: None,
+            is_ready: None,
+            condition: None,
+            labels: Box::default(),
+            addresses,
+            unusable,
+        }
+    }
+
+    /// Says whether its condition has it as connected.
+    pub(crate) fn is_said_connected(&self) -> bool {
+        self.condition.as_ref().is_some_and(|condition| condition.reason == Reason::Connected)
+    }
+
+    /// Says whether its status updates leave other conditions alone. Older edges replace the whole status every 10 s.
+    pub(crate) fn keeps_conditions(&self) -> bool {
+        self.release.is_none_or(|minor| minor >= 12)
     }
 
     /// Says whether its edgecore is known to neither wait for a pong nor set a read deadline.

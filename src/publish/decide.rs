@@ -66,7 +66,8 @@ impl Facts<'_> {
 pub(super) fn claim(node: &Node, place: Place, shared_port: Option<u16>) -> Option<Write> {
     let write =
         Write { port: shared_port.unwrap_or(place.port), holder: Some(Holder::new(place.address, shared_port)) };
-    (node.kubelet_port != Some(write.port) || node.holder != write.holder).then_some(write)
+    let lacks_condition = node.keeps_conditions() && !node.is_said_connected();
+    (node.kubelet_port != Some(write.port) || node.holder != write.holder || lacks_condition).then_some(write)
 }
 
 /// Returns the other gateway that the Node names as its holder.
@@ -92,6 +93,7 @@ mod tests {
     fn node(port: u16, holder: Option<(u8, Option<u16>)>) -> Node {
         let mut node = Node::new("a".parse().unwrap(), []);
         node.kubelet_port = Some(port);
+        node.condition = Some(crate::nodes::TunnelCondition::connected(std::time::SystemTime::now()));
         node.holder = holder.map(|(host, shared_port)| Holder::new(Some(ip(host)), shared_port));
         node
     }
@@ -126,6 +128,15 @@ mod tests {
         ] {
             let write = decide(cluster, |facts| facts.adopt(&node, HERE));
             assert_eq!(write, is_written.then_some(Write { port: 10351, holder: None }), "{cluster} {node:?}");
+        }
+    }
+
+    #[test]
+    fn the_condition_alone_causes_a_write_unless_the_edge_would_erase_it() {
+        for (release, is_written) in [(None, true), (Some(12), true), (Some(11), false)] {
+            let mut node = node(10351, Some((3, None)));
+            (node.condition, node.release) = (None, release);
+            assert_eq!(claim(&node, HERE, None).is_some(), is_written, "{release:?}");
         }
     }
 

@@ -68,7 +68,7 @@ pub(crate) async fn report_left_out_addresses(cluster: Cluster, directory: Arc<D
 }
 
 /// Like a kubelet, with the name as the UID: `kubectl describe node` looks for that.
-fn node_reference(node: &NodeName) -> ObjectReference {
+pub(super) fn node_reference(node: &NodeName) -> ObjectReference {
     let name = Some(node.to_string());
     ObjectReference { kind: Some("Node".into()), name: name.clone(), uid: name, ..ObjectReference::default() }
 }

@@ -1,9 +1,12 @@
-//! What the gateway writes back to the cluster: each Node's kubelet port and holder, and Events.
+//! What the gateway writes back to the cluster: each Node's kubelet port, holder and condition, and Events.
 
+mod conditions;
 mod decide;
 mod events;
 mod neighbours;
+mod outage;
 mod publisher;
 
+pub(crate) use conditions::{Conditions, watch_for_no_gateway};
 pub(crate) use events::{TWO_MACHINES, report_left_out_addresses, report_tunnel_events};
 pub(crate) use publisher::{NO_PORT, Publisher};

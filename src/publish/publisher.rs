@@ -1,4 +1,4 @@
-//! Writes this gateway's kubelet port on the Nodes whose tunnels it holds.
+//! Writes this gateway's kubelet port, and the condition, on the Nodes whose tunnels it holds.
 //!
 //! kube's Controller is not used for the queue. It would keep a second copy of every Node, and most writes here
 //! are caused by a tunnel and not by a change to an object.
@@ -18,12 +18,13 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
+use super::conditions::as_entry;
 use super::decide::{Facts, Place, Write, claim, rival};
 use super::neighbours::Neighbourhood;
 use crate::config;
 use crate::kube::{ApiError, Backoff, Cluster, call};
 use crate::net::{Recent, is_local_address};
-use crate::nodes::{Directory, HOLDER_ANNOTATION, Holder, Node};
+use crate::nodes::{Directory, HOLDER_ANNOTATION, Holder, Node, TunnelCondition};
 use crate::telemetry::{Metrics, Throttle, warn_throttled};
 use crate::tunnel::Registry;
 use crate::watches::TunnelPorts;
@@ -205,10 +206,12 @@ impl Publisher {
         let due = self.due(name).filter(|(_, write)| write.holder.is_some() == planned.holder.is_some());
         let Some((node, Write { port, holder })) = due else { return Ok(()) };
         let annotations: HashMap<_, _> = holder.iter().map(|holder| (HOLDER_ANNOTATION, holder.encode())).collect();
-        let patch = Patch::Merge(json!({
-            "metadata": { "annotations": annotations },
-            "status": { "daemonEndpoints": { "kubeletEndpoint": { "Port": port } } },
-        }));
+        let mut status = serde_json::Map::new();
+        status.insert("daemonEndpoints".into(), json!({ "kubeletEndpoint": { "Port": port } }));
+        if holder.is_some() && node.keeps_conditions() && !node.is_said_connected() {
+            status.insert("conditions".into(), json!([as_entry(&TunnelCondition::connected(SystemTime::now()))]));
+        }
+        let patch = Patch::Strategic(json!({ "metadata": { "annotations": annotations }, "status": status }));
         let written = call(self.api.patch_status(name.as_str(), &PatchParams::default(), &patch)).await.map(drop);
         drop(turn);
         Metrics::count_result(&self.metrics.node_writes, &written);

@@ -62,7 +62,7 @@ impl PodPipe {
             let text = printable(String::from_utf8_lossy(&text).trim());
             bail!("edged refused to forward the port, with status {}: {text}", head.status.as_u16());
         }
-        let mut splice = Splice::new(Protocol::Spdy.dialect(&head.headers, Cargo::ForwardedPorts), input);
+        let mut splice = Splice::new(Protocol::Spdy.dialect(&head.headers, Cargo::KnownPort), input);
         let forward = PortForward::open(port, &mut splice.from_caller);
         let mut pipe =
             Self { sender: stream.sender(), stream, splice, forward, from_edge: BytesMut::new(), message: None };

@@ -65,7 +65,7 @@ pub(super) async fn carry(
         }
         Err(Failure::Caller(error)) => audit.end(Ending::Cancelled(format!("the caller's connection failed: {error}"))),
         Err(Failure::HalfClose) => audit.end(Ending::Cancelled(ENDED_BY_RUNTIME.into())),
-        Err(Failure::Edge(problem)) if audit.traffic().bytes_to_caller > 0 => {
+        Err(Failure::Edge(problem)) if audit.traffic().has_answered() => {
             audit.end(Ending::Cut(format!("{place}: {problem}")))
         }
         Err(Failure::Edge(problem)) => {
@@ -78,7 +78,7 @@ pub(super) async fn carry(
 }
 
 impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
-    async fn run(&mut self, mut pipe: PodPipe, silence: Duration, traffic: &mut Traffic) -> Result<(), Failure> {
+    async fn run(&mut self, mut pipe: PodPipe, silence: Duration, traffic: &Traffic) -> Result<(), Failure> {
         let mut ticks = interval_at(Instant::now() + TICK, TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut input = Input::Open;
@@ -89,7 +89,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
         loop {
             if self.outlet.pending.is_empty() {
                 self.outlet.pending = pipe.take_output();
-                traffic.bytes_to_caller += self.outlet.pending.len() as u64;
+                traffic.count_to_caller(self.outlet.pending.len());
                 answered_at = if self.outlet.pending.is_empty() { answered_at } else { Some(Instant::now()) };
             }
             let has_ended = cut.is_some() || pipe.ending().is_some();
@@ -114,7 +114,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                         input = Input::HeldBack;
                     } else {
                         self.opening.extend(buffer.iter().take(OPENING_SIZE - self.opening.len()));
-                        traffic.bytes_to_edge += buffer.len() as u64;
+                        traffic.count_to_edge(buffer.len());
                         pipe.write(&buffer);
                         buffer = BytesMut::with_capacity(if buffer.len() >= 1024 { PIECE } else { 0 });
                         answered_at = None;

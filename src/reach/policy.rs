@@ -93,7 +93,7 @@ impl Policy {
         loop {
             sleep(RECHECK_EVERY).await;
             if let Err(reason) = self.destination(&permit) {
-                return Revocation::OutOfReach(reason.to_string());
+                return Revocation::Withdrawn(reason.to_string());
             }
         }
     }

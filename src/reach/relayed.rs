@@ -49,13 +49,13 @@ impl Reach {
         if head.headers.get(UPGRADE).is_none_or(|asked| asked != RELAY_PROTOCOL) {
             return Err(OutOfReach::NoRelay.into());
         }
-        let (destination, permit) = self.policy.admit(&permit)?;
+        let (destination, mut permit) = self.policy.admit(&permit)?;
         audit.permitted(&permit);
         // So that anonymous callers cannot use up the places of the API server and of scrapers.
         caller.admit_anonymous(self.connections.take(caller.source.ip()).ok_or(OutOfReach::NoPlace)?);
         let mut pipe = None;
         if let Destination::Pod(pod, port) = &destination {
-            audit.stream_starts();
+            permit = audit.stream_starts(permit);
             let purpose = purpose(&destination, &caller.source.ip().to_string(), Span::Endless);
             pipe = Some(Box::new(self.open_pod(&permit, pod, *port, &purpose).await?));
         }

@@ -31,7 +31,7 @@ const UNSAFE_IN_PATH: &AsciiSet = &CONTROLS.add(b' ');
 /// A caller's GET or HEAD for a node's or a pod's port.
 pub(crate) struct Request {
     pub(super) method: &'static str,
-    path: String,
+    pub(super) path: String,
     query: String,
     headers: BTreeMap<String, Vec<String>>,
     /// Picks the headers of the answer that go to the caller.

@@ -55,6 +55,9 @@ impl Reach {
         let purpose = purpose(&destination, holder, Span::Finite);
         let answer = match &destination {
             Destination::Node(address) => {
+                if request.path == "/metrics" {
+                    audit.mark_routine();
+                }
                 self.tunnels.await_redial(permit.node(), self.limits.redial_wait).await;
                 let open = |request: &EdgeRequest| open_stream(&self.tunnels, &permit, request, &purpose);
                 let stream = open(&request.for_node(*address))?;

@@ -12,12 +12,13 @@ use tokio_util::task::TaskTracker;
 use super::capture::steering::Entrance;
 use super::hop;
 use super::introduction::Introduction;
+use super::metrics::RelayMetrics;
 use super::routes::Routes;
 use crate::config::EDGED_PORT;
 use crate::kube::Credentials;
 use crate::net::{Listener, Place, Places, original_destination};
 use crate::reach::carry_to_gateway;
-use crate::telemetry::warn_throttled;
+use crate::telemetry::{Held, warn_throttled};
 use crate::wire::NodeName;
 use crate::wire::proxy::{Notice, ProxyHeader};
 
@@ -32,6 +33,7 @@ pub(super) struct Forwarder {
     to_kubelets: Arc<Places<IpAddr>>,
     to_other_ports: Arc<Places<IpAddr>>,
     steered: Arc<Places<IpAddr>>,
+    pub metrics: Arc<RelayMetrics>,
 }
 
 impl Forwarder {
@@ -44,7 +46,15 @@ impl Forwarder {
         // Each connection takes two descriptors, and anonymous callers must leave half to the API server.
         let anonymous = MAX_CONNECTIONS.min((descriptors / 8).try_into().unwrap_or(usize::MAX));
         let [to_kubelets, to_other_ports, steered] = [MAX_CONNECTIONS, anonymous, anonymous].map(Places::new);
-        Arc::new(Self { routes, introduction, credentials, to_kubelets, to_other_ports, steered })
+        Arc::new(Self {
+            routes,
+            introduction,
+            credentials,
+            to_kubelets,
+            to_other_ports,
+            steered,
+            metrics: RelayMetrics::new(),
+        })
     }
 
     /// Tells every gateway that this relay is stopping. One that cannot be reached has none of its streams.
@@ -65,7 +75,10 @@ impl Forwarder {
             let Some(destination) = original_destination(&caller) else { return };
             let forwarder = self.clone();
             connections.spawn(async move {
+                forwarder.metrics.accepted.inc();
+                let _open = Held::new(&forwarder.metrics.open);
                 if let Err(error) = forwarder.forward(caller, peer, destination).await {
+                    forwarder.metrics.failed.inc();
                     warn_throttled!(forwarder.routes.warnings, %peer, %destination, "{error:#}");
                 }
             });

@@ -6,6 +6,7 @@ mod hop;
 mod introduction;
 mod keeper;
 mod listener;
+mod metrics;
 mod owner;
 mod routes;
 mod settings;
@@ -19,6 +20,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use arc_swap::ArcSwapOption;
 pub(crate) use firewall::run_program;
+use futures::FutureExt;
 use futures::future::{OptionFuture, join};
 pub(crate) use settings::Relay;
 use tokio::sync::watch;
@@ -84,6 +86,15 @@ impl Relay {
         let introduction = Introduction::new(self.token_file.clone()).await?;
         watches.spawn(introduction.clone().follow_token());
         let forwarder = Forwarder::new(routes.clone(), introduction, credentials, descriptors);
+        if let Some(port) = self.metrics_port {
+            let (metrics, routes, fault) = (forwarder.metrics.clone(), routes.clone(), fault.subscribe());
+            let address = (Ipv6Addr::UNSPECIFIED, port.get()).into();
+            watches.spawn(async move {
+                metrics
+                    .serve(share_port(address, "--metrics-port", "Stop the program that holds it").await, routes, fault)
+                    .await
+            });
+        }
         let closing = CancellationToken::new();
         let accept = |listener, closing| forwarder.clone().accept_from(listener, connections.clone(), closing);
         let stop = async {
@@ -97,8 +108,9 @@ impl Relay {
             });
             let listener = match alone {
                 Some(listener) => listener,
+                // The kernel sends connections to a shared port as soon as it is bound, so the directory must load first.
                 None => tokio::select! {
-                    listener = share_port(address, &routes) => listener,
+                    listener = routes.loaded().then(|()| share_port(address, "--port", OTHER_RELAY)) => listener,
                     why = &mut stop => return why,
                 },
             };
@@ -177,7 +189,7 @@ impl Relay {
             self.gateway_service.clone(),
             directory.clone(),
             ports,
-            observer,
+            observer.into_iter().collect(),
         ));
         Arc::new(Routes {
             directory,
@@ -215,12 +227,10 @@ async fn end_connections(connections: &TaskTracker, forwarder: &Forwarder, drain
     }
 }
 
-/// The directory must load first, because the kernel sends connections to a shared port as soon as it is bound.
-async fn share_port(address: SocketAddr, routes: &Routes) -> Listener {
-    routes.loaded().await;
+async fn share_port(address: SocketAddr, flag: &str, hint: &str) -> Listener {
     let mut has_warned = false;
     loop {
-        match Listener::share(address, "--port", OTHER_RELAY) {
+        match Listener::share(address, flag, hint) {
             Ok(listener) => return listener,
             Err(error) if !std::mem::replace(&mut has_warned, true) => warn!("{error:#}. Waiting for it"),
             Err(_) => {}

@@ -74,6 +74,9 @@ pub(crate) struct Relay {
     /// A token for the audience edgegate-relay, which proves to gateways that a relay is at this address
     #[arg(long, value_name = "FILE")]
     pub(super) token_file: Option<PathBuf>,
+    /// Serve /metrics on this port of the host, to anyone [default: none]
+    #[arg(long, value_name = "PORT")]
+    pub(super) metrics_port: Option<NonZeroU16>,
     /// For the chart's probes
     #[arg(long, hide = true)]
     pub(super) probe_socket: Option<PathBuf>,

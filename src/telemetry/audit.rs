@@ -1,27 +1,43 @@
 //! The audit log: a JSON line for each request or refusal, and one more when a stream starts.
+//! Routine reads share a line.
 
+use std::collections::BTreeSet;
 use std::fs::OpenOptions;
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
+use parking_lot::Mutex;
 use serde::{Serialize, Serializer};
+use smart_default::SmartDefault;
 
+use super::logging::{precise_timestamp, timestamp};
 use super::output::Output;
+use super::summary::Summaries;
 use super::{Metrics, Throttle, warn_throttled};
 use crate::config;
 use crate::wire::NodeName;
 
 /// Past this many unwritten bytes, lines are dropped and counted: a stuck disk stops no shell.
 const BACKLOG_BYTES: usize = 16 << 20;
+const SUMMARY_EVERY: Duration = Duration::from_mins(1);
+const MAX_PORTS: usize = 1024;
 
 /// One line of the audit log.
-#[derive(Debug, Default, Serialize)]
+#[derive(Clone, Debug, SmartDefault, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct AuditRecord {
-    pub time: String,
+    #[default(SystemTime::now())]
+    #[serde(serialize_with = "in_seconds")]
+    pub time: SystemTime,
+    #[default(SystemTime::now())]
+    #[serde(serialize_with = "in_milliseconds")]
+    pub start_time: SystemTime,
     /// Ties a stream's last line to the record of its start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
@@ -37,14 +53,34 @@ pub(crate) struct AuditRecord {
     pub decision: Decision,
     pub status: Option<u16>,
     #[serde(flatten)]
-    pub traffic: Traffic,
+    pub traffic: Arc<Traffic>,
     pub duration_ms: u64,
     #[serde(flatten)]
     pub ending: Ending,
+    /// Whether it may be counted in a summary, unless it is refused.
+    #[serde(skip)]
+    pub is_routine: bool,
 }
 
-/// What a request asks for, as far as its path and query tell.
+impl AuditRecord {
+    /// Returns the record of a request that is still open.
+    pub(crate) fn as_of_now(&self) -> Self {
+        let duration_ms = self.start_time.elapsed().unwrap_or_default().as_millis().try_into().unwrap_or(u64::MAX);
+        Self { time: SystemTime::now(), duration_ms, ..self.clone() }
+    }
+}
+
+fn in_seconds<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&timestamp(*time))
+}
+
+fn in_milliseconds<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&precise_timestamp(*time))
+}
+
+/// What a request asks for, as far as its head tells.
 #[derive(Clone, Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct Asked {
     pub namespace: Option<String>,
     pub pod: Option<String>,
@@ -55,6 +91,12 @@ pub(crate) struct Asked {
     pub route: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<Vec<String>>,
+    /// The header by which kubectl ties one command's requests together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubectl_session: Option<String>,
+    /// The id of the stream that is to be ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stream: Option<String>,
     /// The user is a relay, and anyone could be behind it.
     #[serde(skip)]
     pub is_anonymous: bool,
@@ -68,7 +110,7 @@ impl Asked {
 }
 
 /// Whether the request was authorized.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Decision {
     Allow,
@@ -76,16 +118,47 @@ pub(crate) enum Decision {
     Deny,
 }
 
-/// The bytes that a request has carried.
+/// What a request has carried so far.
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Traffic {
-    pub bytes_to_edge: u64,
-    pub bytes_to_caller: u64,
+    pub(super) bytes_to_edge: AtomicU64,
+    pub(super) bytes_to_caller: AtomicU64,
+    #[serde(skip_serializing_if = "has_none")]
+    ports: Mutex<BTreeSet<u16>>,
+}
+
+fn has_none(ports: &Mutex<BTreeSet<u16>>) -> bool {
+    ports.lock().is_empty()
+}
+
+impl Traffic {
+    /// Counts bytes that go to the edge.
+    pub(crate) fn count_to_edge(&self, bytes: usize) {
+        self.bytes_to_edge.fetch_add(bytes as u64, Relaxed);
+    }
+
+    /// Counts bytes that go to the caller.
+    pub(crate) fn count_to_caller(&self, bytes: usize) {
+        self.bytes_to_caller.fetch_add(bytes as u64, Relaxed);
+    }
+
+    /// Says whether the caller has been sent anything.
+    pub(crate) fn has_answered(&self) -> bool {
+        self.bytes_to_caller.load(Relaxed) > 0
+    }
+
+    /// Notes a port that a port-forward asks for.
+    pub(crate) fn note_port(&self, port: u16) {
+        let mut ports = self.ports.lock();
+        if ports.len() < MAX_PORTS {
+            ports.insert(port);
+        }
+    }
 }
 
 /// How a request ended, with the reason.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) enum Ending {
     /// Only in the record of a start.
     Open,
@@ -104,7 +177,7 @@ pub(crate) enum Ending {
 }
 
 impl Ending {
-    fn word_and_reason(&self) -> (&'static str, Option<&str>) {
+    pub(super) fn word_and_reason(&self) -> (&'static str, Option<&str>) {
         match self {
             Self::Open => ("open", None),
             Self::Complete => ("complete", None),
@@ -129,6 +202,8 @@ pub(crate) struct AuditLog {
     /// `None` when the audit log is off.
     output: Option<Output>,
     holds_starts: bool,
+    /// `None` when each read gets a line.
+    summaries: Option<Mutex<Summaries>>,
     metrics: Arc<Metrics>,
 }
 
@@ -146,15 +221,19 @@ impl AuditLog {
         let warnings = Throttle::default();
         let complain = move |error| warn_throttled!(warnings, "cannot write the audit log: {error}");
         let output = destination.map(|to| Output::spawn(to, BACKLOG_BYTES, metrics.audit_dropped.clone(), complain));
-        Ok(Arc::new(Self { output: output.transpose()?, holds_starts: settings.starts, metrics }))
+        let summaries = settings.summaries.then(Mutex::default);
+        Ok(Arc::new(Self { output: output.transpose()?, holds_starts: settings.starts, summaries, metrics }))
     }
 
     /// Queues one line, without waiting for it to be written.
     pub(crate) fn write(&self, record: &AuditRecord) {
         let is_wanted = self.holds_starts || !matches!(record.ending, Ending::Open);
         let Some(output) = self.output.as_ref().filter(|_| is_wanted) else { return };
-        let mut line = serde_json::to_vec(record).unwrap_or_default();
-        line.push(b'\n');
+        let is_routine = record.is_routine && !matches!(record.ending, Ending::Refused(_));
+        if is_routine && self.summaries.as_ref().is_some_and(|summaries| summaries.lock().add(record)) {
+            return;
+        }
+        let line = line_of(record);
         match record.user {
             Some(_) if !record.asked.is_anonymous => output.push(line),
             _ => output.push_if_roomy(line),
@@ -165,13 +244,35 @@ impl AuditLog {
     pub(crate) fn finish(&self, record: &AuditRecord) {
         let Metrics { requests, stream_bytes, .. } = &*self.metrics;
         requests.get_or_create(&[("route", record.asked.route), ("ending", record.ending.word_and_reason().0)]).inc();
-        stream_bytes.get_or_create(&[("direction", "to_edge")]).inc_by(record.traffic.bytes_to_edge);
-        stream_bytes.get_or_create(&[("direction", "to_caller")]).inc_by(record.traffic.bytes_to_caller);
+        stream_bytes.get_or_create(&[("direction", "to_edge")]).inc_by(record.traffic.bytes_to_edge.load(Relaxed));
+        stream_bytes.get_or_create(&[("direction", "to_caller")]).inc_by(record.traffic.bytes_to_caller.load(Relaxed));
         self.write(record);
     }
 
-    /// Waits for the queued lines to be written, for a second at most.
+    /// Writes the summaries once a minute, for ever.
+    pub(crate) async fn keep_summarizing(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(SUMMARY_EVERY).await;
+            self.write_summaries();
+        }
+    }
+
+    fn write_summaries(&self) {
+        if let Some((output, summaries)) = self.output.as_ref().zip(self.summaries.as_ref()) {
+            let taken = std::mem::take(&mut *summaries.lock());
+            taken.into_lines().for_each(|summary| output.push(line_of(&summary)));
+        }
+    }
+
+    /// Waits for the summaries and the queued lines to be written, for a second at most.
     pub(crate) fn flush(&self) {
+        self.write_summaries();
         self.output.iter().for_each(Output::flush);
     }
+}
+
+fn line_of(record: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(record).unwrap_or_default();
+    line.push(b'\n');
+    line
 }

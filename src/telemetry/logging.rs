@@ -68,6 +68,11 @@ pub(crate) fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
+/// Writes a time of the gateway's own clock, with its milliseconds.
+pub(super) fn precise_timestamp(time: SystemTime) -> String {
+    humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
+}
+
 /// Writes a duration in its largest unit only, as kubectl prints ages.
 pub(crate) fn rounded(duration: Duration) -> String {
     match duration.as_secs() {

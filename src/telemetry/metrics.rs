@@ -25,6 +25,9 @@ pub struct Metrics {
     pub reach_connections: Gauge,
     pub handshakes: Counters<1>,
     pub nodes: Gauge,
+    pub nodes_ready: Gauge,
+    pub nodes_unreachable: Gauge,
+    pub api_servers_without_relay: Gauge,
     pub tunnels: Gauge,
     pub tunnel_events: Counters<1>,
     pub issuances: Counters<1>,
@@ -51,44 +54,67 @@ impl Default for Metrics {
         let first_byte_seconds = Histogram::new(exponential_buckets(0.002, 2.5, 11));
         r.register("first_byte_seconds", "Time from opening a stream to the edge's answer", first_byte_seconds.clone());
         r.register("log_dropped", "Log lines lost because their output was too slow or failed", DROPPED_LINES.clone());
-        let stream_bytes = add(r, "stream_bytes", "Bytes carried by finished requests");
-        let tunnel_events = add(r, "tunnel_events", "Tunnels connected, lost and refused");
+        let stream_bytes = register(r, "stream_bytes", "Bytes carried by finished requests");
+        let tunnel_events = register(r, "tunnel_events", "Tunnels connected, lost and refused");
         Self {
             first_byte_seconds,
-            requests: add(r, "requests", "Finished requests, by route and by how they ended"),
+            requests: register(r, "requests", "Finished requests, by route and by how they ended"),
             stream_bytes: zeroed(stream_bytes, "direction", &["to_edge", "to_caller"]),
-            streams: add(r, "streams", "Open streams"),
-            spool_bytes: add(r, "spool_bytes", "Bytes on disk that wait for slow callers"),
-            connections: add(r, "connections", "Authenticated callers' connections"),
-            resting_connections: add(r, "resting_connections", "Idle HTTP/2 connections, which hold no buffer"),
-            reach_connections: add(r, "reach_connections", "Connections that relays carry to nodes' and pods' ports"),
+            streams: register(r, "streams", "Open streams"),
+            spool_bytes: register(r, "spool_bytes", "Bytes on disk that wait for slow callers"),
+            connections: register(r, "connections", "Authenticated callers' connections"),
+            resting_connections: register(r, "resting_connections", "Idle HTTP/2 connections, which hold no buffer"),
+            reach_connections: register(
+                r,
+                "reach_connections",
+                "Connections that relays carry to nodes' and pods' ports",
+            ),
             handshakes: results(r, "handshakes", "Callers' TLS handshakes"),
-            nodes: add(r, "nodes", "Edge nodes in the directory"),
-            tunnels: add(r, "tunnels", "Tunnels held by this gateway"),
+            nodes: register(r, "nodes", "Edge nodes in the directory"),
+            nodes_ready: register(r, "nodes_ready", "Edge nodes that are Ready"),
+            nodes_unreachable: register(
+                r,
+                "nodes_unreachable",
+                "Edge nodes that are Ready, and have no tunnel to any gateway",
+            ),
+            api_servers_without_relay: register(
+                r,
+                "api_servers_without_relay",
+                "Nodes with an API server and no ready relay",
+            ),
+            tunnels: register(r, "tunnels", "Tunnels held by this gateway"),
             tunnel_events: zeroed(tunnel_events, "event", &["connected", "lost", "refused", "untrusted"]),
             issuances: results(r, "issuances", "Attempts to get a serving certificate"),
-            certificate_expiry: add(
+            certificate_expiry: register(
                 r,
                 "certificate_expiry_timestamp_seconds",
                 "When the first cached certificate expires; 0 with none",
             ),
-            certificates_signed: add(r, "certificates_signed", "Current certificates in hand"),
-            certificates_waiting: add(r, "certificates_waiting", "Certificates that are needed, and not signed yet"),
-            certificates_unstored: add(r, "certificates_unstored", "Signed certificates that no Secret holds yet"),
-            certificate_store_bytes: add(r, "certificate_store_bytes", "The size of the values in the Secrets"),
+            certificates_signed: register(r, "certificates_signed", "Current certificates in hand"),
+            certificates_waiting: register(
+                r,
+                "certificates_waiting",
+                "Certificates that are needed, and not signed yet",
+            ),
+            certificates_unstored: register(r, "certificates_unstored", "Signed certificates that no Secret holds yet"),
+            certificate_store_bytes: register(r, "certificate_store_bytes", "The size of the values in the Secrets"),
             certificate_store_writes: results(r, "certificate_store_writes", "Writes of a Secret"),
-            certificate_store_written_bytes: add(
+            certificate_store_written_bytes: register(
                 r,
                 "certificate_store_written_bytes",
                 "The sum of those Secrets' sizes",
             ),
             reloads: results(r, "reloads", "Loads of a changed CA, certificate or key"),
-            node_writes: results(r, "node_writes", "Writes of a Node's kubelet port"),
-            audit_dropped: add(r, "audit_dropped", "Audit lines lost because their output was too slow or failed"),
-            ready: add(r, "ready", "1 when /readyz passes"),
-            cloud_stream_on: add(r, "cloudstream_on", "1 while the gateway leaves its ports free for cloudStream"),
-            cloud_stream_open: add(r, "cloudstream_open", "cloudcores whose cloudStream answers despite the steering"),
-            kubelet_port: add(r, "kubelet_port", "The port on Nodes that leads to this gateway; 0 with none"),
+            node_writes: results(r, "node_writes", "Writes of a Node's kubelet port or condition"),
+            audit_dropped: register(r, "audit_dropped", "Audit lines lost because their output was too slow or failed"),
+            ready: register(r, "ready", "1 when /readyz passes"),
+            cloud_stream_on: register(r, "cloudstream_on", "1 while the gateway leaves its ports free for cloudStream"),
+            cloud_stream_open: register(
+                r,
+                "cloudstream_open",
+                "cloudcores whose cloudStream answers despite the steering",
+            ),
+            kubelet_port: register(r, "kubelet_port", "The port on Nodes that leads to this gateway; 0 with none"),
             registry,
         }
     }
@@ -108,14 +134,15 @@ impl Metrics {
     }
 }
 
-fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+/// Adds a metric to `registry`, and returns it.
+pub(crate) fn register<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
     let metric = M::default();
     registry.register(name, help, metric.clone());
     metric
 }
 
 fn results(registry: &mut Registry, name: &str, help: &str) -> Counters<1> {
-    zeroed(add(registry, name, help), "result", &["ok", "failed"])
+    zeroed(register(registry, name, help), "result", &["ok", "failed"])
 }
 
 /// Starts each series at zero, so that `increase()` sees its first event.

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::delivery::Delivery;
 use super::liveness::Liveness;
+use super::meter::{LinkMeter, Reading};
 use super::mux::NeverOpened;
 use super::session::Session;
 use super::socket::EdgeSocket;
@@ -26,6 +27,9 @@ const READ_BATCH: usize = 128 << 10;
 const WRITE_BATCH: usize = 16 << 10;
 /// The Node can name the edge's old release for a moment after an upgrade.
 const RELEASE_CHECK: Duration = Duration::from_mins(1);
+/// The link's bytes are read from the kernel this often while streams move, and while only pings do.
+const MEASURE_BUSY: Duration = Duration::from_secs(1);
+const MEASURE_IDLE: Duration = Duration::from_secs(15);
 const FAREWELL: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
@@ -66,10 +70,13 @@ pub(super) struct Link {
     needs_no_pong_until: Instant,
     liveness: Liveness,
     delivery: Delivery,
+    meter: Arc<LinkMeter>,
+    reading: Reading,
+    measure_at: Instant,
 }
 
 impl Link {
-    pub(super) fn new(tls: TlsStream<EdgeSocket>, session: Arc<Session>) -> Self {
+    pub(super) fn new(tls: TlsStream<EdgeSocket>, session: Arc<Session>, meter: Arc<LinkMeter>) -> Self {
         let max_message = session.context.limits.tunnel_message.in_memory() + MAX_PREFIX;
         // The first ping measures the round trip.
         session.state.lock().ping_wanted = true;
@@ -78,6 +85,9 @@ impl Link {
             decoder: Decoder::new(Side::Client, max_message),
             liveness: Liveness::new(session.context.limits.tunnel_silence, Instant::now()),
             delivery: Delivery::new(session.clone()),
+            meter,
+            reading: Reading::new(session.peer),
+            measure_at: Instant::now(),
             session,
             input: BytesMut::new(),
             output: BytesMut::new(),
@@ -88,7 +98,7 @@ impl Link {
 
     /// Runs until the tunnel ends, and returns why it did.
     pub(super) async fn run(&mut self) -> Arc<str> {
-        match self.serve().await {
+        let reason = match self.serve().await {
             Err(error) => self.session.end(&error.to_string()),
             Ok(reason) => {
                 // Send the queued remove messages first, or idle streams would stay open on the edge.
@@ -99,7 +109,9 @@ impl Link {
                 timeout(FAREWELL, farewell).await.ok();
                 reason
             }
-        }
+        };
+        self.tls.io.measure(&mut self.reading, &self.meter);
+        reason
     }
 
     async fn serve(&mut self) -> Result<Arc<str>, LinkError> {
@@ -130,6 +142,11 @@ impl Link {
     /// Does what is due, and returns when something next will be.
     fn keep_time(&mut self) -> Result<Instant, LinkError> {
         let now = Instant::now();
+        // The edge's pings wake this task, so measuring needs no timer.
+        if now >= self.measure_at {
+            self.tls.io.measure(&mut self.reading, &self.meter);
+            self.measure_at = now + MEASURE_IDLE;
+        }
         let mut state = self.session.state.lock();
         state.pushing_back = self.delivery.is_blocked();
         if state.pushing_back {
@@ -224,7 +241,9 @@ impl Link {
             self.input = BytesMut::new();
         }
         if has_answered {
-            self.liveness.heard_answer(Instant::now());
+            let now = Instant::now();
+            self.liveness.heard_answer(now);
+            self.measure_at = self.measure_at.min(now + MEASURE_BUSY);
             self.session.answered.notify_waiters();
         }
         Ok(())

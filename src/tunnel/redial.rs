@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{Registry, Session, Visit};
 use crate::config::Config;
 use crate::net::{Place, Places, is_local_address};
-use crate::nodes::Directory;
+use crate::nodes::{Directory, Node};
 use crate::wire::NodeName;
 
 /// Requests, connections and followed logs that may wait at once. One node's can take three quarters.
@@ -88,14 +88,21 @@ impl Waiting {
     }
 
     fn is_held_elsewhere(&self, node: &NodeName) -> bool {
-        let holder = self.directory.node(node.as_str()).and_then(|node| node.holder?.address);
-        holder.is_some_and(|ip| {
-            Some(ip) != self.advertised && self.directory.is_gateway(&ip.into()) && !is_local_address(ip)
-        })
+        self.directory.node(node.as_str()).and_then(|node| node.holder?.address).is_some_and(|ip| self.is_another(ip))
+    }
+
+    fn is_another(&self, gateway: IpAddr) -> bool {
+        Some(gateway) != self.advertised && self.directory.is_gateway(&gateway.into()) && !is_local_address(gateway)
     }
 }
 
 impl Registry {
+    /// Returns the other gateway that has the node's tunnel, going by the Node.
+    pub(crate) fn other_holder(&self, node: &Node) -> Option<IpAddr> {
+        let may_be_up = node.condition.is_none() || node.is_said_connected();
+        node.holder?.address.filter(|ip| may_be_up && self.waiting.is_another(*ip))
+    }
+
     /// Wakes those who wait whenever their Node changes, since it may name another gateway now.
     pub(crate) async fn follow_directory(self: Arc<Self>) {
         let mut changes = self.waiting.directory.changes();

@@ -1,17 +1,21 @@
 //! Which session holds each node's tunnel, and what became of the last one.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast;
 use tracing::{info, warn};
 
 use super::Rejection;
+use super::meter::LinkMeter;
 use super::redial::Waiting;
-use super::{OpenError, Purpose, Session, Stream};
+use super::{OpenError, Purpose, SHUTTING_DOWN, Session, Stream};
 use crate::auth::Permit;
 use crate::config::Config;
 use crate::nodes::Directory;
@@ -20,7 +24,6 @@ use crate::telemetry::{Metrics, rounded, timestamp};
 use crate::wire::NodeName;
 use crate::wire::opening::Intermediary;
 use crate::wire::tunnel::EdgeRequest;
-use std::net::IpAddr;
 
 /// A refused edge redials every 2 s; it is reported this often.
 const REFUSAL_REPEAT: Duration = Duration::from_mins(1);
@@ -29,6 +32,11 @@ const TWO_MACHINES: &str = "Two machines seem to claim this node, as clones of o
 /// What an operator does about two machines that claim one node.
 pub(crate) const CLONE_FIX: &str =
     "Give one of them another hostnameOverride, delete its /etc/kubeedge/certs, and join it again";
+/// What an operator does about an edge that does not dial.
+pub(crate) const NEVER_DIALLED: &str = "Check that the node is up, that modules.edgeStream.enable is true in its \
+    edgecore.yaml, that edgeStream.server reaches this gateway's tunnel port, and that the gateway's log does not show \
+    its address as an untrusted peer";
+const REPLACED: &str = "the edge connected again";
 
 /// What is known of a node that has no tunnel here.
 #[derive(Clone, Debug, Default)]
@@ -41,7 +49,7 @@ pub(crate) struct Absence {
 
 impl Absence {
     /// Says whether the edge has dialled since its tunnel ended, and was refused.
-    pub(super) fn is_refused(&self) -> bool {
+    pub(crate) fn is_refused(&self) -> bool {
         self.refused.as_ref().map(|(when, _)| when) > self.lost.as_ref().map(|(when, _)| when)
     }
 }
@@ -59,11 +67,7 @@ impl fmt::Display for Absence {
             (None, Some(seen)) => {
                 write!(f, "If the node is up, its tunnel may be one that fails at the tunnel port, where {seen}")
             }
-            (None, None) => f.write_str(
-                "Check that the node is up, that modules.edgeStream.enable is true in its edgecore.yaml, that \
-                 edgeStream.server reaches this gateway's tunnel port, and that the gateway's log does not show its \
-                 address as an untrusted peer",
-            ),
+            (None, None) => f.write_str(NEVER_DIALLED),
         }
     }
 }
@@ -85,6 +89,17 @@ pub(crate) enum TunnelChange {
 struct Entry {
     session: Option<Arc<Session>>,
     absence: Absence,
+    breaks: u64,
+    meter: Arc<LinkMeter>,
+}
+
+/// What one gateway has counted for a node since it started.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Totals {
+    pub breaks: u64,
+    pub link_bytes_to_edge: u64,
+    pub link_bytes_from_edge: u64,
 }
 
 /// The tunnels that this gateway holds, by node.
@@ -138,6 +153,20 @@ impl Registry {
         })
     }
 
+    /// Returns the node's counts of breaks and bytes.
+    pub(crate) fn totals(&self, node: &NodeName) -> Totals {
+        self.entries.get(node).map_or_else(Totals::default, |entry| Totals {
+            breaks: entry.breaks,
+            link_bytes_to_edge: entry.meter.to_edge.load(Relaxed),
+            link_bytes_from_edge: entry.meter.from_edge.load(Relaxed),
+        })
+    }
+
+    /// `None` for a node that has been neither admitted nor refused.
+    pub(super) fn meter(&self, node: &NodeName) -> Option<Arc<LinkMeter>> {
+        Some(self.entries.get(node)?.meter.clone())
+    }
+
     pub(super) fn record_intermediary(&self, intermediary: Intermediary) {
         *self.intermediary.lock() = Some((Instant::now(), intermediary));
     }
@@ -164,11 +193,13 @@ impl Registry {
             return Err(duplicate(rival));
         }
         entry.absence = Absence::default();
-        match entry.session.replace(new.clone()) {
-            Some(old) => drop(old.end("the edge connected again")),
+        let replaced = entry.session.replace(new.clone());
+        entry.breaks += u64::from(replaced.is_some());
+        drop(entry);
+        match replaced {
+            Some(old) => self.report_loss(&old, old.end(REPLACED)),
             None => drop(self.metrics.tunnels.inc()),
         }
-        drop(entry);
         info!(node = %new.node, peer = %new.peer, "tunnel connected");
         self.announce(&new.node, TunnelChange::Connected);
         Ok(())
@@ -180,8 +211,13 @@ impl Registry {
             return;
         }
         entry.absence.lost = Some((SystemTime::now(), reason.clone()));
+        entry.breaks += u64::from(&*reason != SHUTTING_DOWN);
         drop(entry);
         self.metrics.tunnels.dec();
+        self.report_loss(session, reason);
+    }
+
+    fn report_loss(&self, session: &Session, reason: Arc<str>) {
         info!(node = %session.node, peer = %session.peer, "tunnel lost: {reason}");
         self.announce(&session.node, TunnelChange::Lost(reason));
     }

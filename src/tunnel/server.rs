@@ -16,6 +16,7 @@ use tracing::warn;
 use super::TunnelChange;
 use super::admission::{Rejection, TunnelTls, admit};
 use super::link::Link;
+use super::meter::Reading;
 use super::session::SHUTTING_DOWN;
 use super::socket::EdgeSocket;
 use super::{Context, Registry, Session};
@@ -156,12 +157,17 @@ impl TunnelServer {
         };
         // This fits in the socket's buffer, and the link notices if it failed.
         tls.write_all(response.as_bytes()).await.ok();
+        let meter = self.registry.meter(&greeting.node).unwrap_or_default();
+        // An edge that is refused dials every 2 s, and pays for each handshake.
+        if matches!(installed, Err(Rejection::OfEdge(_) | Rejection::Duplicate(_))) {
+            tls.io.measure(&mut Reading::new(peer), &meter);
+        }
         let session = installed.ok()?;
         // The CA may have gone since the certificate was verified, while `follow_ca` could not see this session.
         if !self.tls.trusts(&session.credential.ca_digest) {
             session.end(CA_REMOVED);
         }
-        Some((Box::new(Link::new(tls, session.clone())), session))
+        Some((Box::new(Link::new(tls, session.clone(), meter)), session))
     }
 
     /// `None` for a probe.

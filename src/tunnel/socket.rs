@@ -15,6 +15,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep};
 
+use super::meter::{LinkMeter, Reading};
+
 const NAP: Duration = Duration::from_millis(8);
 /// Reads are not batched for this long after a write, so that an echo is not delayed. On a link with a longer
 /// round trip, the delay hardly matters.
@@ -59,6 +61,15 @@ impl EdgeSocket {
             Mode::Broken => Some(io::ErrorKind::NotConnected.into()),
         };
         pending.map_or(Ok(()), Err)
+    }
+
+    /// Adds to `meter` what has passed since `reading` was last brought up to date.
+    pub(super) fn measure(&self, reading: &mut Reading, meter: &LinkMeter) {
+        match &self.mode {
+            Mode::Alert(socket) => reading.advance(socket, meter),
+            Mode::Napping(socket, _) => reading.advance(socket, meter),
+            Mode::Broken => {}
+        }
     }
 
     /// Whether a read would find the end at once. It is only asked during the handshake, before any nap.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{self as core, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use kube::Api;
 use kube::runtime::watcher::Config;
+use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -42,7 +42,7 @@ pub(crate) async fn feed_directory(
     gateway_service: Option<String>,
     directory: Arc<Directory>,
     ports: watch::Sender<TunnelPorts>,
-    observer: Option<Arc<dyn FeedObserver>>,
+    observers: Vec<Arc<dyn FeedObserver>>,
 ) {
     directory.reserve(&Owner::ApiServer(String::new()), &addresses([&cluster.host]));
     let listed = [(); 4].map(|()| CancellationToken::new());
@@ -54,8 +54,8 @@ pub(crate) async fn feed_directory(
     };
     let behind_service = Mutex::new(ServiceEndpoints::default());
     let publish_service = || {
-        let pods = behind_service.lock().gateways(|node| directory.is_cloud_node(node));
-        observer.iter().for_each(|observer| observer.gateways(&pods));
+        let pods = behind_service.lock().pods(|node| directory.is_cloud_node(node));
+        observers.iter().for_each(|observer| observer.gateways(&pods));
         // Pods that are not ready count too, since one that drains still has tunnels. All share edged's own port.
         publish(pods.iter().map(|pod| (pod.ip, EDGED_PORT)).collect());
     };
@@ -64,11 +64,11 @@ pub(crate) async fn feed_directory(
     let nodes = follow(cluster.all(), Config::default(), |update| {
         match update {
             Update::Changed(name, node) => {
-                observer.iter().for_each(|observer| observer.node(&name, node.as_ref()));
+                observers.iter().for_each(|observer| observer.node(&name, node.as_ref()));
                 put_node(&directory, &mut roles, name, node.as_ref());
             }
             Update::Listed => {
-                observer.iter().for_each(|observer| observer.nodes_listed());
+                observers.iter().for_each(|observer| observer.nodes_listed());
                 nodes_listed.cancel();
             }
         }
@@ -79,7 +79,7 @@ pub(crate) async fn feed_directory(
     let services = follow(cluster.all(), Config::default(), |update: Update<Service>| {
         let Update::Changed(key, service) = update else { return services_listed.cancel() };
         let service = service.unwrap_or_default();
-        observer.iter().for_each(|observer| observer.service(&key, &service));
+        observers.iter().for_each(|observer| observer.service(&key, &service));
         put_service(&directory, key, service);
     });
     let slices = Api::<EndpointSlice>::namespaced(cluster.client.clone(), "default");
@@ -137,7 +137,9 @@ fn put_node(directory: &Directory, roles: &mut Roles, name: String, node: Option
     directory.set_cloud_pod_ranges(&name, pod_ranges.filter_map(|range| range.parse().ok()).collect());
     let held = addresses(held);
     directory.reserve(&Owner::CloudNode(name), &held);
-    if let Some(edge) = edge {
+    if let Some((mut edge, node)) = edge.zip(node) {
+        let kept = node.labels().iter().filter(|(key, _)| directory.keeps_label(key));
+        edge.labels = kept.map(|(key, value)| (key.clone(), value.clone())).collect();
         directory.upsert(edge);
     }
 }

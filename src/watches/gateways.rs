@@ -17,6 +17,14 @@ pub(crate) struct GatewayPod {
     pub node: String,
     /// Whether it takes new tunnels.
     pub is_ready: bool,
+    pub is_stopping: bool,
+}
+
+impl GatewayPod {
+    /// Says whether it can have tunnels, as one that drains does.
+    pub(crate) fn may_hold_tunnels(&self) -> bool {
+        self.is_ready || self.is_stopping
+    }
 }
 
 /// The pods in each of the Service's EndpointSlices.
@@ -33,15 +41,22 @@ impl ServiceEndpoints {
         let endpoints = slice.endpoints.into_iter().filter_map(|endpoint| {
             // The Service publishes pods that are not ready, so the condition `ready` is always true.
             let conditions = endpoint.conditions.unwrap_or_default();
-            let is_ready = conditions.serving != Some(false) && conditions.terminating != Some(true);
-            Some(GatewayPod { ip: endpoint.addresses.first()?.parse().ok()?, node: endpoint.node_name?, is_ready })
+            let is_stopping = conditions.terminating == Some(true);
+            let is_ready = conditions.serving != Some(false) && !is_stopping;
+            let ip = endpoint.addresses.first()?.parse().ok()?;
+            Some(GatewayPod { ip, node: endpoint.node_name?, is_ready, is_stopping })
         });
         self.0.insert(key, endpoints.collect());
     }
 
+    /// A Service with no pod still has one slice.
+    pub(super) fn exists(&self) -> bool {
+        !self.0.is_empty()
+    }
+
     /// An edge can create a pod on itself with the gateway's labels, and report any address for
     /// it. So only pods on cloud nodes count.
-    pub(super) fn gateways(&self, is_cloud_node: impl Fn(&str) -> bool) -> Vec<GatewayPod> {
+    pub(super) fn pods(&self, is_cloud_node: impl Fn(&str) -> bool) -> Vec<GatewayPod> {
         let mut pods: Vec<_> = self.0.values().flatten().filter(|pod| is_cloud_node(&pod.node)).cloned().collect();
         pods.sort_unstable();
         pods
@@ -59,7 +74,7 @@ pub(crate) async fn pods_behind(
     for slice in call(api.list(&ListParams::default().labels(&ServiceEndpoints::selector(service)))).await? {
         endpoints.put(slice.name_any(), Some(slice));
     }
-    Ok(endpoints.gateways(|node| directory.is_cloud_node(node)).iter().map(|pod| pod.ip).collect())
+    Ok(endpoints.pods(|node| directory.is_cloud_node(node)).iter().map(|pod| pod.ip).collect())
 }
 
 #[cfg(test)]
@@ -79,10 +94,10 @@ mod tests {
         ]});
         let mut endpoints = ServiceEndpoints::default();
         endpoints.put("a".into(), serde_json::from_value(slice).ok());
-        let pods = endpoints.gateways(|node| node == "cloud");
+        let pods = endpoints.pods(|node| node == "cloud");
         let seen: Vec<_> = pods.iter().map(|pod| format!("{} {}", pod.ip, pod.is_ready)).collect();
         assert_eq!(seen, ["10.0.0.3 false", "10.0.0.4 false", "10.0.0.5 true"]);
         endpoints.put("a".into(), None);
-        assert!(endpoints.gateways(|_| true).is_empty());
+        assert!(endpoints.pods(|_| true).is_empty());
     }
 }

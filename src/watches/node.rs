@@ -5,11 +5,12 @@
 
 use std::collections::HashSet;
 
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use kube::ResourceExt;
 
 use crate::kube::{CLOUDCORE, addresses_of};
-use crate::nodes::{self, EDGE_LABEL, HOLDER_ANNOTATION, Holder, Role};
+use crate::nodes::{self, CONDITION_TYPE, EDGE_LABEL, HOLDER_ANNOTATION, Holder, Reason, Role, TunnelCondition};
+use crate::telemetry::printable;
 
 /// Not KubeEdge's proposed `EdgeTunnelIP`, which holds cloudcore's address.
 const OWN_ADDRESS_TYPES: [&str; 5] = ["InternalIP", "ExternalIP", "Hostname", "InternalDNS", "ExternalDNS"];
@@ -26,7 +27,18 @@ pub(crate) fn edge_node(node: &Node) -> Option<nodes::Node> {
     let version =
         node.status.as_ref().and_then(|it| it.node_info.as_ref()?.kubelet_version.split_once("-kubeedge-v1."));
     edge.release = version.and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
+    let condition = |kind| node.status.as_ref()?.conditions.as_ref()?.iter().find(|it| it.type_ == kind);
+    edge.is_ready = condition("Ready").map(|ready| ready.status == "True");
+    edge.condition = condition(CONDITION_TYPE).and_then(tunnel_condition);
     Some(edge)
+}
+
+/// `None` for one that no gateway would have written, so that it is written again.
+fn tunnel_condition(condition: &NodeCondition) -> Option<TunnelCondition> {
+    let reason = condition.reason.as_ref()?.parse().ok().filter(|it: &Reason| it.status() == condition.status)?;
+    let message = condition.message.as_deref().filter(|_| reason != Reason::Connected).unwrap_or_default();
+    let since = condition.last_transition_time.as_ref()?.0.into();
+    Some(TunnelCondition { reason, since, message: printable(message).into() })
 }
 
 /// Returns the addresses that a Node gives as its own.

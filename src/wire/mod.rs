@@ -10,6 +10,7 @@ pub(crate) mod pem;
 pub(crate) mod port_forward;
 pub(crate) mod proxy;
 pub(crate) mod spdy;
+pub(crate) mod spdy_headers;
 pub mod tunnel;
 mod upgrade;
 pub mod websocket;

@@ -1,4 +1,4 @@
-//! SPDY/3 frames. Header blocks stay compressed and unread.
+//! SPDY/3 frames. Header blocks stay compressed.
 
 use bytes::{Buf, BufMut, BytesMut};
 
@@ -7,6 +7,7 @@ pub(crate) const SYN_REPLY: u16 = 2;
 pub(crate) const RST_STREAM: u16 = 3;
 pub(crate) const PING: u16 = 6;
 pub(crate) const GOAWAY: u16 = 7;
+const HEADERS: u16 = 8;
 pub const FIN: u8 = 1;
 
 const HEADER: usize = 8;
@@ -20,7 +21,7 @@ const ZLIB_START: &[u8] = b"\x78\x01";
 /// Why a SPDY frame cannot be read.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct SpdyError(&'static str);
+pub struct SpdyError(pub(super) &'static str);
 
 /// One SPDY frame.
 #[derive(Debug, PartialEq, Eq)]
@@ -41,6 +42,15 @@ impl Frame {
         output.put_u8(*flags);
         output.put_uint(body.len() as u64, 3);
         output.put_slice(body);
+    }
+
+    /// Returns the frame's compressed headers, if it is of a kind that has some.
+    pub(crate) fn header_block(&self) -> Option<&[u8]> {
+        match self {
+            Self::Control { kind: SYN_STREAM, body, .. } => Some(body.get(10..).unwrap_or_default()),
+            Self::Control { kind: SYN_REPLY | HEADERS, body, .. } => Some(body.get(4..).unwrap_or_default()),
+            _ => None,
+        }
     }
 
     /// Returns a ping.

@@ -60,6 +60,13 @@ def sh(script: str, status: int = 0) -> str:
     return output
 
 
+def command_in(page: str, words: str) -> str:
+    """Returns the one code block in a page of the manual that has these words."""
+    blocks: list[str] = re.findall(r"(?s)```[a-z]+\n(.*?)```", (REPO / "docs" / page).read_text())
+    [block] = [block for block in blocks if words in block]
+    return block
+
+
 def fail(script: str, what: str, output: str) -> None:
     __tracebackhide__ = True
     raise AssertionError(f"`{script.strip()}` {what}:\n{output[-3000:]}")

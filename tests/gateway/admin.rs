@@ -1,9 +1,13 @@
 //! Health, metrics, node status and the audit log.
 
-use edgegate::internals::Protocol;
+use bytes::BytesMut;
+use edgegate::internals::{PortForward, Protocol};
+use hyper_util::rt::TokioIo;
+use rustix::process::Signal;
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::fixture::{A, Fleet, LOGS, assert_contains};
+use crate::fixture::{A, B, Fleet, LOGS, assert_contains};
 use crate::support::{eventually, json_lines, plain_get};
 
 async fn audit(fleet: &Fleet, count: usize) -> Vec<Value> {
@@ -71,4 +75,42 @@ async fn a_streams_start_is_recorded_and_tied_to_its_end() {
     drop(shell);
     let end = audit(&fleet, 2).await.remove(1);
     assert!(end["id"] == start["id"] && end["ending"] == "cancelled", "{end}");
+}
+
+#[tokio::test]
+async fn routine_reads_share_a_line_and_nothing_else_does() {
+    for (summaries, lines) in [(true, 5), (false, 9)] {
+        let mut fleet = Fleet::with(json!({ "audit": { "starts": false, "summaries": summaries } })).await;
+        for _ in 0..3 {
+            fleet.get("/metrics/resource").await;
+            assert_eq!(fleet.caller().get(B, "/healthz").await.unwrap().status, 502);
+        }
+        fleet.anonymous().get(A, "/metrics").await.unwrap();
+        fleet.get("/pods").await;
+        fleet.get(LOGS).await;
+        fleet.signal(Signal::TERM);
+        fleet.gateway.exited().await;
+        let lines = audit(&fleet, lines).await;
+        let counted = lines.iter().filter(|line| line["count"] == 3 && line["nodes"] == 1);
+        let mut counted: Vec<_> = counted.map(|line| format!("{} {}", line["route"], line["ending"])).collect();
+        counted.sort();
+        assert_eq!(counted, [r#""healthz" "failed""#, r#""metrics" "complete""#][..if summaries { 2 } else { 0 }]);
+    }
+}
+
+#[tokio::test]
+async fn a_port_forward_is_recorded_with_its_start_its_session_and_its_ports() {
+    let fleet = Fleet::new().await;
+    let mut connection = fleet.caller().connect(A).await.unwrap();
+    let headers = [("Connection", "Upgrade"), ("Upgrade", "SPDY/3.1"), ("Kubectl-Session", "0a1b")];
+    let response = connection.send("POST", "/portForward/default/web?port=81,82", &headers).await.unwrap();
+    let mut socket = TokioIo::new(hyper::upgrade::on(response).await.unwrap());
+    let mut frames = BytesMut::new();
+    PortForward::open(8080, &mut frames);
+    socket.write_all(&frames).await.unwrap();
+    socket.read_u8().await.unwrap();
+    drop((socket, connection));
+    let [start, end] = &audit(&fleet, 2).await[..] else { panic!() };
+    assert_eq!((&end["ports"], &end["kubectlSession"]), (&json!([81, 82, 8080]), &json!("0a1b")));
+    assert!(start["startTime"] == end["startTime"] && end["startTime"].as_str().unwrap().len() == 24, "{end}");
 }

@@ -100,7 +100,7 @@ async fn a_request_behind_a_refused_upgrade_never_reaches_edged() {
 
 #[tokio::test]
 async fn credentials_reach_neither_the_edge_nor_the_logs() {
-    let fleet = Fleet::with(json!({ "log": { "level": "debug" } })).await;
+    let fleet = Fleet::with(json!({ "log": { "level": "debug" }, "audit": { "summaries": false } })).await;
     let headers = [("Authorization", "Bearer s3cret"), ("Cookie", "s3cret"), ("Accept", "text/plain")];
     assert_eq!(fleet.caller().connect(A).await.unwrap().get("/metrics", &headers).await.unwrap().status, 200);
     let at_edge = fleet.edge.0.observed.last_request.lock().to_string();

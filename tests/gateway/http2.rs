@@ -25,7 +25,7 @@ async fn closed(connection: &Http2) {
 
 #[tokio::test]
 async fn the_node_is_found_for_each_request_and_a_refusal_spares_open_streams() {
-    let fleet = Fleet::new().await;
+    let fleet = Fleet::with(json!({ "audit": { "summaries": false } })).await;
     let _edges = [fleet.gateway.edge("edge-b").await, fleet.gateway.edge("edge-c").await];
     let pooled = Http2::connect(&fleet.caller(), "192.168.2.100").await.unwrap();
     let via = |node| format!("/api/v1/nodes/{node}/proxy/");
@@ -116,11 +116,16 @@ async fn a_connection_rests_between_requests_and_keeps_its_window_its_deadline_a
     closed(&narrow).await;
     resting(&fleet, 0).await;
 
-    let mut last = connect(&fleet).await;
-    last.get("/healthz", &[]).await.unwrap();
-    resting(&fleet, 1).await;
+    // The order in which a woken connection notices things is random, so one alone could be lucky.
+    let mut last = futures::future::join_all((0..32).map(|_| connect(&fleet))).await;
+    for connection in &last {
+        connection.get("/healthz", &[]).await.unwrap();
+    }
+    resting(&fleet, 32).await;
     fleet.signal(Signal::TERM);
-    (&mut last.connection).await.unwrap().unwrap();
+    for caller in &mut last {
+        (&mut caller.connection).await.unwrap().unwrap();
+    }
     assert!(fleet.gateway.exited().await.success());
 }
 

@@ -10,6 +10,7 @@ mod commands;
 mod crowding;
 mod fairness;
 mod fixture;
+mod fleet;
 mod flow;
 mod http2;
 mod layout;

@@ -29,6 +29,7 @@ async fn reaching(limits: Value) -> (ApiServer, Fleet) {
     let (api, fleet) = cluster(|api, settings| {
         settings["reach"] = json!({ "nodePorts": [9100, 9101, 9102, 9103], "pods": true });
         settings["limits"] = limits;
+        settings["audit"]["summaries"] = false.into();
         for name in ["web", "echo", "late", "paused", "flooding", "closed", "too-old"] {
             api.put("pods", pod(name, "edge-a", "true"));
         }

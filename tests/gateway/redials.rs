@@ -16,14 +16,14 @@ use crate::support::cable::{Cable, Line};
 use crate::support::http2::{Http2, read_to_end};
 use crate::support::{Gateway, eventually, kubelet, plain_get};
 
-fn of_release(name: &str, address: &str, release: &str) -> Value {
+pub(crate) fn of_release(name: &str, address: &str, release: &str) -> Value {
     let mut node = edge_node(name, address);
     node["status"]["nodeInfo"] = json!({ "kubeletVersion": format!("v1.32.6-kubeedge-v{release}.1") });
     node
 }
 
 /// edge-a has KubeEdge 1.23, and a link that starts as `line`.
-async fn behind_a_cable(line: Line, limits: Value) -> (ApiServer, Fleet, Cable) {
+pub(crate) async fn behind_a_cable(line: Line, limits: Value) -> (ApiServer, Fleet, Cable) {
     let mut setup = Setup::new(&[]).unwrap();
     let api = join_cluster(&mut setup).await;
     api.put("nodes", of_release("edge-a", "192.168.1.100", "1.23"));

@@ -246,7 +246,14 @@ impl State {
 
     fn patch(&mut self, plural: &str, name: &str, patch: &Value) -> Result<Value, u16> {
         let mut object = self.matching(plural, Some(name)).pop().ok_or(404u16)?;
-        merge(&mut object, patch);
+        // As in a strategic merge patch, conditions are merged by their type.
+        let mut patch = patch.clone();
+        if let Some(new) = patch.pointer_mut("/status/conditions").and_then(Value::as_array_mut) {
+            let old = object["status"]["conditions"].as_array().cloned().unwrap_or_default();
+            let kept: Vec<_> = old.into_iter().filter(|old| new.iter().all(|it| it["type"] != old["type"])).collect();
+            new.extend(kept);
+        }
+        merge(&mut object, &patch);
         if object["status"]["conditions"][0]["type"] == "Approved" {
             object["status"]["certificate"] = self.sign(text(&object["spec"]["request"])).into();
         }

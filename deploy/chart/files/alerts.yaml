@@ -1,3 +1,4 @@
+# Replicas are joined with `without (instance, pod)`, so a label that tells clusters apart is kept.
 groups:
   - name: edgegate
     rules:
@@ -8,7 +9,9 @@ groups:
         annotations:
           summary: The gateway cannot serve. Its /readyz says why.
       - alert: EdgegateAbsent
-        expr: absent(edgegate_ready)
+        expr: |
+          (group without (instance, pod) (max_over_time(edgegate_ready[1d])) unless group without (instance, pod) (edgegate_ready))
+          or on () absent(edgegate_ready)
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -31,12 +34,40 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No relay steers edges away from cloudStream, so it holds their tunnels and serves anonymous callers. Run `edgegate doctor`.
+      - alert: EdgegateNoRelayAtApiServer
+        expr: min without (instance, pod) (edgegate_api_servers_without_relay) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No ready relay runs beside an API server, so logs and exec through it fail. Run `edgegate doctor`.
+      - alert: EdgegateRelayNotReady
+        expr: edgegate_relay_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A relay cannot keep its packet rules. Its log says why.
+      - alert: EdgegateNoTunnels
+        expr: sum without (instance, pod) (edgegate_tunnels) == 0 and max without (instance, pod) (edgegate_nodes_ready) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Edge nodes are Ready, and none has a tunnel. Run `edgegate doctor`.
       - alert: EdgegateNodesWithoutTunnel
-        expr: sum(edgegate_tunnels) < 0.8 * max(edgegate_nodes)
+        expr: min without (instance, pod) (edgegate_nodes_unreachable) > 0.01 * max without (instance, pod) (edgegate_nodes_ready)
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Over a fifth of the edge nodes have no tunnel. Run `edgegate nodes`.
+          summary: Over 1% of the Ready edge nodes have no tunnel. Run `edgegate nodes --unreachable`.
+      - alert: EdgegateLinksFlapping
+        expr: |
+          count without (node) (
+            sum without (instance, pod) (increase(edgegate_node_tunnel_breaks_total[30m])) >= 5
+            and max without (instance, pod) (edgegate_node_ready) == 1
+          )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The tunnels of some Ready nodes have broken five times in half an hour. Run `edgegate nodes -o wide`.
       - alert: EdgegateTunnelsRefused
         expr: increase(edgegate_tunnel_events_total{event="refused"}[5m]) > 0
         for: 10m

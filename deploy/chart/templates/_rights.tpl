@@ -103,6 +103,8 @@ cluster:
   {{- include "edgegate.directoryRules" . | nindent 2 }}
   {{- include "edgegate.approvalRules" . | nindent 2 }}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list, watch]}
+  # For the condition EdgeTunnel, while no gateway runs.
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 {{ quote .Release.Namespace }}:
   {{- include "edgegate.serviceRules" . | nindent 2 }}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-cloud-nodes], verbs: [get, patch]}

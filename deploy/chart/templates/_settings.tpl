@@ -54,6 +54,8 @@
 {{- get $listen (last .) | toString | regexFind "[0-9]+$" -}}
 {{- end }}
 
+{{- define "edgegate.relayMetricsPort" -}}{{ .Values.relay.metricsPort | default 10008 | int }}{{- end }}
+
 {{/* settings.limits.drain in whole seconds, rounded up. */}}
 {{- define "edgegate.drainSeconds" -}}
 {{- $drain := ((include "edgegate.settings" . | fromJson).limits | default dict).drain | default "25s" -}}

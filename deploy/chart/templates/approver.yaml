@@ -37,6 +37,7 @@ spec:
             - approve
             - --requester=system:serviceaccount:{{ .Release.Namespace }}:edgegate
             - --cloud-nodes=edgegate-cloud-nodes
+            - --tunnel-conditions
             - {{ print "--signer-name=" $issuer.signerName | quote }}
             {{- with $issuer.lifetime }}
             - {{ print "--max-lifetime=" . | quote }}

@@ -70,6 +70,9 @@ spec:
             - --gateway-port={{ include "edgegate.port" (list . "kubelet") }}
             - --gateway-tunnel-port={{ include "edgegate.port" (list . "tunnel") }}
             {{- include "edgegate.directoryArgs" . | nindent 12 }}
+            {{- if .Values.monitoring.serviceMonitor.enabled }}
+            - --metrics-port={{ include "edgegate.relayMetricsPort" . }}
+            {{- end }}
             {{- if .Values.relay.capture10250 }}
             - --capture-10250
             {{- end }}

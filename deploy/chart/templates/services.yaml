@@ -13,6 +13,19 @@ spec:
   ports:
     - {name: kubelet, port: {{ include "edgegate.port" (list . "kubelet") }}}
     - {name: admin, port: {{ include "edgegate.port" (list . "admin") }}}
+---
+# Gateways see in this Service's EndpointSlices which hosts have a relay, and Prometheus finds the relays there.
+apiVersion: v1
+kind: Service
+metadata:
+  name: edgegate-host-relay
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "edgegate.labels" (list . "relay") | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{- include "edgegate.selector" "relay" | nindent 4 }}
+  ports:
+    - {name: metrics, port: {{ include "edgegate.relayMetricsPort" . }}}
 {{- if .Values.service.enabled }}
 ---
 apiVersion: v1

@@ -2,7 +2,8 @@
 
 use super::{NO_EGRESS_PROXY, SYNC_CLOCKS, passed, restore_rights};
 use crate::config::EDGED_PORT;
-use crate::doctor::facts::{ClusterFacts, NodeFacts};
+use crate::doctor::facts::ClusterFacts;
+use crate::doctor::node_facts::NodeFacts;
 use crate::doctor::report::Finding;
 use crate::doctor::symptom::Symptom;
 use crate::nodes::SECOND_ADDRESS;
@@ -10,7 +11,7 @@ use crate::nodes::SECOND_ADDRESS;
 const SKEW_SECONDS: u64 = 60;
 
 pub(super) fn no_pod_to_try(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
-    let detail = "the node was not tried, because doctor may only ask for logs here, and no pod runs on it";
+    let detail = "the node was not tried, because doctor may only ask for logs here, and it has none that may be read";
     let fix = "Start a pod on it, or run `edgegate doctor` with a kubeconfig that may get nodes/proxy.";
     facts.answer_if(Symptom::NoPodToTry).map(|_| Finding::warning("no-pod-to-try", detail, fix))
 }

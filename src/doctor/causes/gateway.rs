@@ -1,10 +1,13 @@
 //! Causes at the gateway and behind it: who answers, its rights, the caller's rights, the tunnel and edged.
 
 use super::{passed, replace_cloud_stream, restore_rights};
-use crate::doctor::facts::{ClusterFacts, NodeFacts};
+use crate::doctor::facts::ClusterFacts;
+use crate::doctor::fleet::OFFLINE;
+use crate::doctor::node_facts::NodeFacts;
 use crate::doctor::probe::Probe;
 use crate::doctor::report::Finding;
 use crate::doctor::symptom::Symptom;
+use crate::telemetry::timestamp;
 use crate::tunnel::CLONE_FIX;
 
 /// The words by which the gateway's answer tells why an edge was refused, and the cause for each.
@@ -29,7 +32,9 @@ pub(super) fn cloud_stream_on(cluster: &ClusterFacts, facts: &NodeFacts) -> Opti
 }
 
 pub(super) fn answers(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
-    let Some((target, probe)) = &facts.gateway else { return Some(Finding::unseen("no gateway's address is known")) };
+    let Some((target, probe)) = &facts.gateway else {
+        return Some(Finding::unseen("no gateway was probed for this node"));
+    };
     Some(match probe.failure() {
         Some(error) => Finding::unseen(format!("{target} cannot be reached from here: {error}")),
         None if facts.edgegate_answers() => Finding::ok(format!("edgegate answers at {target}")),
@@ -78,6 +83,15 @@ pub(super) fn client_accepted(_: &ClusterFacts, facts: &NodeFacts) -> Option<Fin
 pub(super) fn limit_reached(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
     let fix = "Close streams that are not needed, or raise the limit that is named.";
     Some(Finding::broken("limit-reached", facts.answer_if(Symptom::Full)?, fix))
+}
+
+pub(super) fn offline(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    let is_refused = REFUSALS.iter().any(|(marker, cause)| facts.answer.contains(marker) && *cause != "proxy-in-front");
+    facts.answer_if(Symptom::NoTunnel).filter(|_| !facts.is_ready && !is_refused && !cluster.is_about_one_node)?;
+    let since =
+        facts.node.condition.as_ref().filter(|it| it.is_down()).map(|it| format!(", since {}", timestamp(it.since)));
+    let detail = format!("it is not Ready, and has no tunnel{}", since.unwrap_or_default());
+    Some(Finding::warning(OFFLINE, detail, "Check the site's power and link, and that edgecore runs."))
 }
 
 pub(super) fn no_tunnel(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {

@@ -12,7 +12,8 @@ mod platform;
 mod tests;
 mod workloads;
 
-use super::facts::{ClusterFacts, NodeFacts};
+use super::facts::ClusterFacts;
+use super::node_facts::NodeFacts;
 use super::report::{Finding, Hop};
 use super::symptom::Symptom;
 
@@ -67,7 +68,10 @@ const PATH: &[(&str, &[NodeCause])] = &[
     ),
     ("verification", &[certificate::verification_off]),
     ("client", &[gateway::client_rejected, gateway::client_forbidden, gateway::client_accepted]),
-    ("tunnel", &[gateway::limit_reached, gateway::no_tunnel, gateway::two_machines, gateway::holds_tunnel]),
+    (
+        "tunnel",
+        &[gateway::limit_reached, gateway::offline, gateway::no_tunnel, gateway::two_machines, gateway::holds_tunnel],
+    ),
     ("edged", &[gateway::edged_failed, gateway::edged_answers]),
 ];
 

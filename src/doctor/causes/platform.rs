@@ -7,6 +7,7 @@ use super::NO_EGRESS_PROXY;
 use crate::doctor::facts::ClusterFacts;
 use crate::doctor::report::Finding;
 use crate::nodes::EDGE_LABEL;
+use crate::nodes::some_names;
 
 const OLDEST_MINOR: u32 = 22;
 /// From this KubeEdge release on, an edge's certificate names its node.
@@ -61,7 +62,7 @@ pub(super) fn old_edges(facts: &ClusterFacts) -> Option<Finding> {
     let kubeedge =
         |node: &Node| release(node.status.as_ref()?.node_info.as_ref()?.kubelet_version.split_once("-kubeedge-")?.1);
     let old = facts.edges.iter().filter(|node| kubeedge(node).is_some_and(|(minor, _)| minor < FIRST_NAMED_EDGE));
-    let names = old.map(ResourceExt::name_any).collect::<Vec<_>>().join(", ");
+    let names = some_names(&old.filter_map(|node| node.name_any().parse().ok()).collect::<Vec<_>>());
     let detail = format!(
         "edges older than KubeEdge 1.{FIRST_NAMED_EDGE} all have one identity, so their tunnels are refused: {names}"
     );

@@ -12,8 +12,9 @@ use crate::config::{Config, EDGED_PORT};
 use crate::doctor::api_server::ApiServerProcess;
 use crate::doctor::before::BEFORE_ANNOTATION;
 use crate::doctor::cloud_stream::OpenCloudStream;
-use crate::doctor::facts::{ClusterFacts, NodeFacts, PendingRequest};
+use crate::doctor::facts::{ClusterFacts, PendingRequest};
 use crate::doctor::local::Rules;
+use crate::doctor::node_facts::NodeFacts;
 use crate::doctor::pod_health::{Health, PodHealth};
 use crate::doctor::probe::Probe;
 use crate::doctor::report::Status;
@@ -133,6 +134,9 @@ const ROWS: &[Row] = &[
     ("client: missing-rights!", |_, n| n.symptom = Symptom::ClientForbidden),
     ("tunnel: limit-reached!", |_, n| n.symptom = Symptom::Full),
     ("tunnel: no-tunnel!", |_, n| no_tunnel(n, "none has connected")),
+    ("node: node-not-ready, tunnel: offline", |_, n| { no_tunnel(n, "it was last seen"); n.is_ready = false; }),
+    ("node: node-not-ready, tunnel: no-tunnel!", |c, n| { no_tunnel(n, "it was last seen"); n.is_ready = false; c.is_about_one_node = true; }),
+    ("node: node-not-ready, tunnel: tunnel-refused!", |_, n| { no_tunnel(n, "it was refused"); n.is_ready = false; }),
     ("tunnel: proxy-in-front!", |_, n| no_tunnel(n, "TLS fails at the tunnel port")),
     ("tunnel: shared-identity!", |_, n| no_tunnel(n, "it was refused. Set tunnel.allowSharedIdentity")),
     ("tunnel: expired-identity!", |_, n| no_tunnel(n, "it was refused: it has expired")),

@@ -27,7 +27,10 @@ use crate::wire::websocket::FrameError;
 pub enum Cargo {
     /// Exec or attach, which ends in an outcome.
     Command,
+    /// A caller's port-forward, whose frames are read for the ports that they ask for.
     ForwardedPorts,
+    /// The gateway's own port-forward, for reach.
+    KnownPort,
 }
 
 impl Protocol {
@@ -43,7 +46,7 @@ impl Protocol {
             _ => OutcomeFormat::StatusAlways,
         });
         match self {
-            Self::Spdy => Box::new(spdy::Spdy::new(outcome)),
+            Self::Spdy => Box::new(spdy::Spdy::new(outcome, cargo)),
             Self::WebSocket => Box::new(websocket::WebSocket::new(outcome, version)),
         }
     }
@@ -118,6 +121,11 @@ pub trait Dialect: Send + Sync {
     /// Whether the caller's next frame waits for that.
     fn holds_input(&self) -> bool {
         false
+    }
+
+    /// The ports that the caller's frames have asked for since the last call.
+    fn take_ports(&mut self) -> Vec<u16> {
+        Vec::new()
     }
 
     /// The last frames for the caller: `failure` as the command's outcome, and a close.

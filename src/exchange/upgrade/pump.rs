@@ -64,7 +64,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
         mut stream: Stream,
         patience: Duration,
         caller_silence: Duration,
-        traffic: &mut Traffic,
+        traffic: &Traffic,
     ) -> Result<Option<String>, CallerGone> {
         let sender = stream.sender();
         let mut ticks = interval_at(Instant::now() + TICK, TICK);
@@ -79,13 +79,14 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                 if let Err(garbled) = self.splice.take_from_edge(bytes, &mut self.outlet.pending) {
                     return Ok(Some(format!("the node sent {garbled}")));
                 }
-                traffic.bytes_to_caller += (self.outlet.pending.len() - before) as u64;
+                traffic.count_to_caller(self.outlet.pending.len() - before);
                 if self.splice.has_ended_early() {
                     return Ok(None);
                 }
             }
             if message.is_none() {
                 message = self.splice.next_for_edge()?;
+                self.splice.take_ports().into_iter().for_each(|port| traffic.note_port(port));
             }
             if self.outlet.pending.is_empty() {
                 self.splice.take_answers(&mut self.outlet.pending);
@@ -94,7 +95,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
             stream.note_input(self.splice.input_flow());
             tokio::select! {
                 () = sender.send(message.clone().unwrap_or_default()), if message.is_some() => {
-                    traffic.bytes_to_edge += message.take().map_or(0, |sent| sent.len() as u64);
+                    traffic.count_to_edge(message.take().map_or(0, |sent| sent.len()));
                     last_sent = Instant::now();
                 }
                 read = self.inlet.advance((!held_up).then_some(&mut self.splice.from_caller)) => {

@@ -5,8 +5,9 @@
 
 use bytes::BytesMut;
 
-use super::{BadFrame, Dialect, OutcomeFormat, Progress, Step};
+use super::{BadFrame, Cargo, Dialect, OutcomeFormat, Progress, Step};
 use crate::wire::spdy::{Decoder, FIN, Frame, GOAWAY, Opener, PING, RST_STREAM, SYN_REPLY, SYN_STREAM, stream_of};
+use crate::wire::spdy_headers::HeaderReader;
 
 /// The runtime echoes only odd ids, and clients keep theirs below 2^31.
 const OUR_PINGS: u32 = 1 << 31 | 1;
@@ -28,11 +29,15 @@ pub(super) struct Spdy {
     /// here.
     held: Option<Frame>,
     finished: bool,
+    /// Only for a port-forward.
+    headers: Option<HeaderReader>,
+    ports: Vec<u16>,
 }
 
 impl Spdy {
-    pub(super) fn new(outcome: Option<OutcomeFormat>) -> Self {
-        Self { outcome, progress: Progress::at_start(outcome), ..Self::default() }
+    pub(super) fn new(outcome: Option<OutcomeFormat>, cargo: Cargo) -> Self {
+        let headers = (cargo == Cargo::ForwardedPorts).then(HeaderReader::default);
+        Self { outcome, progress: Progress::at_start(outcome), headers, ..Self::default() }
     }
 
     fn rules_out_an_outcome(&self, frame: &Frame) -> bool {
@@ -52,6 +57,9 @@ impl Dialect for Spdy {
             held => held,
         };
         let Some(frame) = frame else { return Ok(Step::NeedMore) };
+        if let Some((reader, block)) = self.headers.as_mut().zip(frame.header_block()).filter(|_| !self.finished) {
+            self.ports.extend(reader.values(block, "port")?.iter().filter_map(|port| port.parse::<u16>().ok()));
+        }
         match &frame {
             Frame::Data { .. } if self.is_opening() => {
                 self.held = Some(frame);
@@ -136,6 +144,10 @@ impl Dialect for Spdy {
 
     fn holds_input(&self) -> bool {
         self.is_opening() && self.held.is_some()
+    }
+
+    fn take_ports(&mut self) -> Vec<u16> {
+        std::mem::take(&mut self.ports)
     }
 
     fn finish(&mut self, failure: Option<&str>, output: &mut BytesMut) {

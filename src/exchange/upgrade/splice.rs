@@ -82,6 +82,11 @@ impl Splice {
         Ok(self.spend(message))
     }
 
+    /// Returns the ports that a port-forward's frames have asked for since the last call.
+    pub fn take_ports(&mut self) -> Vec<u16> {
+        self.dialect.take_ports()
+    }
+
     /// Returns a ping for the runtime's idle timer. It stands in for the caller's pings, which the gateway answers
     /// itself.
     pub fn keepalive(&mut self) -> Option<Bytes> {

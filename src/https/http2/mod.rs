@@ -94,6 +94,10 @@ async fn serve_until_idle(
     let last_replayed = replay.last_stream;
     let preface = settings(caller)?.handshake(Watched::new(socket, notes, replay));
     let mut connection = timeout(caller.idle_limit(), preface).await??;
+    // h2's answer to a replay is discarded by its length, so it must be written before any frame that is real.
+    if let Poll::Ready(closed) = futures::poll!(poll_fn(|cx| connection.poll_closed(cx))) {
+        return Ok(closed.map(|()| None)?);
+    }
     // Each stream holds a clone while its answer is under way.
     let answering = Arc::new(());
     let mut streams = FuturesUnordered::new();

@@ -208,7 +208,7 @@ mod tests {
 
     fn gateway(ip: &str, node: &str) -> GatewayPod {
         let is_ready = true;
-        GatewayPod { ip: ip.parse().unwrap(), node: node.into(), is_ready }
+        GatewayPod { ip: ip.parse().unwrap(), node: node.into(), is_ready, is_stopping: false }
     }
 
     fn plan(facts: &Facts) -> Steering {

@@ -35,7 +35,7 @@ def test_a_healthy_node():
     assert (report["ok"], report["nodes"][0]["cause"], len(report["nodes"][0]["hops"])) == (True, None, 12)
     prints("unseen +verification", "on cloud edgegate doctor edge-a")
     fails_with("there is no node nowhere", "on cp edgegate doctor nowhere")
-    prints("edge-a +connected .*ms +0 +10351 +in (29|30)d", "on cloud edgegate nodes", wait=10)
+    prints("edge-a +\\S+ +connected .*ms +0 +10351 +in (29|30)d", "on cloud edgegate nodes", wait=10)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_an_edge_that_has_no_tunnel():
     sh("edge_certificate shared /O=kubeEdge/CN=kubeedge.io; start_edge edge-a cloud shared")
     names("shared-identity")
     prints("TunnelRefused", "k describe node edge-a", wait=10)
-    prints("edge-a +refused.*shared identity", "on cloud edgegate nodes")
+    prints("edge-a +\\S+ +refused.*shared identity", "on cloud edgegate nodes")
     sh("start_edge edge-a cloud expired")
     names("expired-identity")
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from harness import REAL, answers_everywhere, fails_with, lacks, logged, prints, sh, unchanged, works
+from harness import LAB, REAL, answers_everywhere, command_in, fails_with, lacks, logged, prints, sh, unchanged, works
 
 ON_WORKER = os.environ.get("HUB", "cloud") == "cloud"
 AUDIT = "cloud logs deployment/edgegate -c edgegate"
@@ -50,9 +50,11 @@ def test_one_command_ends_the_x509_error_and_one_removes_everything(not_installe
         prints("hello", ANONYMOUS_LOG, wait=10)
     lacks("edgegate|EDGEGATE", "rules")
     prints("pod/edgegate-doctor.*edgegate/holder", "objects; k get nodes -o yaml")
-    sh("cloud delete pod edgegate-doctor; k annotate nodes --all edgegate/holder-")
+    prints("EdgeTunnel", "k get nodes -o yaml")
+    (LAB / "tidy.sh").write_text(command_in("install.md", "holder-"))
+    sh("on cp bash -e $LAB/tidy.sh")
     lacks("edgegate", "objects", wait=30)
-    lacks("edgegate/", "k get nodes -o yaml")
+    lacks("edgegate/|EdgeTunnel", "k get nodes -o yaml")
 
 
 def test_only_the_cloud_is_shown_a_nodes_certificate(installed):

@@ -10,7 +10,7 @@ from harness import LAB, REAL, REPO, fails_with, lacks, logged, needs, prints, r
 DIRECT = "on cloud curl -sS --max-time 8 -w ' status %{http_code}'"
 PROXIED = "k get --raw /api/v1"
 CAPTURED = "on cloud nft list set inet edgegate edges4"
-ONLY_THE_KUBELET = "elements = . 192.168.1.100 . 10350 }"
+ONLY_THE_KUBELET = r"elements = .(\s+192.168.1.100 . 10[23]50,?){2} }"
 UPGRADE = "chart upgrade -f $LAB/reach.yaml --set settings.limits.drain=4s"
 LABELS = {"edgegate/reach": "true"}
 

@@ -33,7 +33,7 @@ def test_an_upgrade_and_a_rollback_fail_no_request_and_log_no_warning(replicas):
 
 def test_a_change_to_the_relay_leaves_the_gateway_alone(installed):
     with unchanged("gateway_pods"), steady_load() as failures:
-        sh("chart upgrade --set relay.capture10250=true")
+        sh("chart upgrade --set relay.capture10250=false")
     assert failures == []
 
 

@@ -1,0 +1,237 @@
+//! Writes the condition `EdgeTunnel` on Nodes that have no tunnel. The publisher writes it for those that have one.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures::future::join_all;
+use k8s_openapi::api::core::v1 as core;
+use kube::api::{Patch, PatchParams};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+
+use super::events::node_reference;
+use super::outage::{Part, condition_for};
+use crate::kube::{ApiError, Cluster, call, record_warning};
+use crate::net::is_local_address;
+use crate::nodes::{CONDITION_TYPE, Directory, Node, Reason, TunnelCondition};
+use crate::telemetry::{Metrics, Throttle, printable, timestamp, warn_throttled};
+use crate::tunnel::Registry;
+use crate::watches::{GatewayPod, Peers, TunnelPorts};
+use crate::wire::NodeName;
+
+/// A break that is shorter than this writes nothing.
+const DAMPING: Duration = Duration::from_secs(20);
+const WRITES_A_SECOND: usize = 50;
+const SECOND: Duration = Duration::from_secs(1);
+/// A gateway that crashes is back before this.
+const NO_GATEWAY_AFTER: Duration = Duration::from_mins(1);
+/// How long the last gateway spends on the conditions when it stops.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+/// Returns the condition as an entry of a strategic merge patch, which leaves the Node's other conditions alone.
+pub(super) fn as_entry(TunnelCondition { reason, since, message }: &TunnelCondition) -> Value {
+    json!({
+        "type": CONDITION_TYPE,
+        "status": reason.status(),
+        "reason": reason.to_string(),
+        "message": if *reason == Reason::Connected { "A gateway holds the node's tunnel".into() } else { printable(message) },
+        "lastTransitionTime": timestamp(*since),
+        "lastHeartbeatTime": timestamp(SystemTime::now()),
+    })
+}
+
+async fn write(cluster: &Cluster, node: &NodeName, condition: &TunnelCondition) -> Result<(), ApiError> {
+    let patch = Patch::Strategic(json!({ "status": { "conditions": [as_entry(condition)] } }));
+    call(cluster.all::<core::Node>().patch_status(node.as_str(), &PatchParams::default(), &patch)).await.map(drop)
+}
+
+/// Reports the outages that last.
+pub(crate) struct Conditions {
+    pub cluster: Cluster,
+    pub directory: Arc<Directory>,
+    pub tunnels: Arc<Registry>,
+    /// `None` without the chart.
+    pub peers: Option<Arc<Peers>>,
+    pub record: watch::Receiver<TunnelPorts>,
+    pub advertised: Option<IpAddr>,
+    pub metrics: Arc<Metrics>,
+}
+
+/// The gateways that speak for their own nodes, and whether this one speaks for the rest.
+struct Duties {
+    own: Vec<IpAddr>,
+    others: Vec<IpAddr>,
+    stands_in: bool,
+}
+
+impl Conditions {
+    /// Follows the tunnels, the Nodes and the gateways for ever.
+    pub(crate) async fn run(self: Arc<Self>) {
+        self.directory.completed().await;
+        let mut nodes = self.directory.changes();
+        let mut tunnels = self.tunnels.changes();
+        let mut record = self.record.clone();
+        let mut pods = self.peers.clone().unwrap_or_default().subscribe();
+        record.mark_changed();
+        let mut ticks = interval(SECOND);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut sweep = Sweep { duties: self.duties(), noticed: BTreeMap::new(), unwritten: HashMap::new() };
+        let warnings = Throttle::default();
+        loop {
+            let changed: Vec<_> = tokio::select! {
+                changed = nodes.next() => changed.into_iter().collect(),
+                changed = tunnels.next() => changed.into_iter().collect(),
+                Ok(()) = record.changed() => self.with_new_duties(&mut sweep),
+                Ok(()) = pods.changed() => self.with_new_duties(&mut sweep),
+                _ = ticks.tick(), if !sweep.noticed.is_empty() => self.write_due(&mut sweep, &warnings).await,
+            };
+            changed.into_iter().for_each(|name| self.look_at(name, &mut sweep));
+        }
+    }
+
+    /// Sets the condition of this gateway's nodes to `Unknown`, unless another gateway is there to take them.
+    pub(crate) async fn leave(&self) {
+        let duties = self.duties();
+        if self.peers.iter().flat_map(|peers| peers.ready()).all(|ip| duties.own.contains(&ip)) {
+            let is_ours = |node: &Node| self.part(node, &duties) == Part::Holder;
+            timeout(FAREWELL, mark_unknown(&self.cluster, &self.directory, is_ours, Duration::ZERO)).await.ok();
+        }
+    }
+
+    fn with_new_duties(&self, sweep: &mut Sweep) -> Vec<NodeName> {
+        sweep.duties = self.duties();
+        self.directory.names()
+    }
+
+    fn duties(&self) -> Duties {
+        let is_own = |ip: &IpAddr| Some(*ip) == self.advertised || is_local_address(*ip);
+        let (own, mut others): (Vec<_>, Vec<_>) =
+            self.record.borrow().keys().copied().chain(self.advertised).partition(is_own);
+        let Some(peers) = &self.peers else { return Duties { own, others, stands_in: true } };
+        others.retain(|ip| peers.subscribe().borrow().iter().any(|pod| pod.ip == *ip && pod.may_hold_tunnels()));
+        Duties { stands_in: peers.ready().iter().min().is_none_or(|first| own.contains(first)), own, others }
+    }
+
+    fn part(&self, node: &Node, duties: &Duties) -> Part {
+        match node.holder.map(|holder| holder.address) {
+            Some(None) => Part::Holder,
+            Some(Some(ip)) if duties.own.contains(&ip) => Part::Holder,
+            Some(Some(ip)) if duties.others.contains(&ip) => Part::Bystander,
+            _ if !duties.stands_in => Part::Bystander,
+            Some(_) => Part::StandIn,
+            None => Part::Greeter,
+        }
+    }
+
+    fn look_at(&self, name: NodeName, sweep: &mut Sweep) {
+        match self.directory.node(name.as_str()) {
+            Some(node) if node.keeps_conditions() => drop(sweep.unwritten.remove(&name)),
+            Some(_) if let Ok(session) = self.tunnels.session(&name) => {
+                sweep.unwritten.insert(name.clone(), TunnelCondition::connected(session.since));
+            }
+            Some(_) => {}
+            None => drop(sweep.unwritten.remove(&name)),
+        }
+        match self.outdated(&name, sweep, SystemTime::now()) {
+            Some(_) => drop(sweep.noticed.entry(name).or_insert_with(SystemTime::now)),
+            None => drop(sweep.noticed.remove(&name)),
+        }
+    }
+
+    fn outdated(&self, name: &NodeName, sweep: &Sweep, noticed: SystemTime) -> Option<Change> {
+        let absence = self.tunnels.session(name).err()?;
+        let node = self.directory.node(name.as_str())?;
+        let current = if node.keeps_conditions() { node.condition.as_ref() } else { sweep.unwritten.get(name) };
+        let new = condition_for(current, &absence, self.part(&node, &sweep.duties), noticed)?;
+        Some(Change {
+            is_new_outage: new.reason != Reason::NeverConnected
+                && current.is_none_or(|old| !old.is_down() || old.since != new.since),
+            since: absence.lost.map_or(noticed, |(when, _)| when.max(noticed)),
+            node,
+            new,
+        })
+    }
+
+    /// Returns the nodes to look at again.
+    async fn write_due(&self, sweep: &mut Sweep, warnings: &Throttle) -> Vec<NodeName> {
+        let has_lasted = |since: &SystemTime| since.elapsed().is_ok_and(|age| age >= DAMPING);
+        let old = sweep.noticed.iter().filter(|(_, noticed)| has_lasted(noticed));
+        let due: Vec<_> = (old.map(|(name, noticed)| (name.clone(), self.outdated(name, sweep, *noticed))))
+            .filter(|(_, change)| change.as_ref().is_none_or(|change| has_lasted(&change.since)))
+            .take(WRITES_A_SECOND)
+            .collect();
+        let apply = async |Change { node, new, is_new_outage, .. }: &Change| {
+            if node.keeps_conditions() {
+                let written = write(&self.cluster, &node.name, new).await;
+                Metrics::count_result(&self.metrics.node_writes, &written);
+                if let Err(error) = written {
+                    warn_throttled!(warnings, node = %node.name, "cannot write its condition: {error}");
+                    return Some(node.name.clone());
+                }
+            }
+            if *is_new_outage {
+                let message = format!("The node has had no tunnel since {}. {}", timestamp(new.since), new.message);
+                record_warning(&self.cluster, node_reference(&node.name), "TunnelDown", &message).await;
+            }
+            None
+        };
+        let failed = join_all(due.iter().filter_map(|(_, change)| change.as_ref()).map(apply)).await;
+        for (name, change) in due {
+            sweep.noticed.remove(&name);
+            sweep.unwritten.extend(change.filter(|it| !it.node.keeps_conditions()).map(|it| (name, it.new)));
+        }
+        failed.into_iter().flatten().collect()
+    }
+}
+
+struct Sweep {
+    duties: Duties,
+    /// The nodes whose condition is outdated, and since when.
+    noticed: BTreeMap<NodeName, SystemTime>,
+    /// The conditions of the edges that would erase them. They still decide on Events.
+    unwritten: HashMap<NodeName, TunnelCondition>,
+}
+
+struct Change {
+    node: Arc<Node>,
+    new: TunnelCondition,
+    since: SystemTime,
+    is_new_outage: bool,
+}
+
+/// Sets the condition of every connected node to `Unknown` whenever there has been no gateway for a while.
+pub(crate) async fn watch_for_no_gateway(cluster: Cluster, directory: Arc<Directory>, peers: Arc<Peers>) {
+    directory.completed().await;
+    let mut pods = peers.subscribe();
+    let has_gateway = |pods: &Vec<GatewayPod>| pods.iter().any(GatewayPod::may_hold_tunnels);
+    loop {
+        pods.wait_for(|pods| !has_gateway(pods)).await.ok();
+        let marking = async {
+            loop {
+                sleep(NO_GATEWAY_AFTER).await;
+                mark_unknown(&cluster, &directory, |_| true, SECOND).await;
+            }
+        };
+        tokio::select! {
+            () = marking => {}
+            _ = pods.wait_for(has_gateway) => {}
+        }
+    }
+}
+
+async fn mark_unknown(cluster: &Cluster, directory: &Directory, is_meant: impl Fn(&Node) -> bool, pause: Duration) {
+    let message = "No gateway is running. Run `edgegate doctor`".into();
+    let unknown = TunnelCondition { reason: Reason::NoGateway, since: SystemTime::now(), message };
+    let mut names = directory.names();
+    names.retain(|name| directory.node(name.as_str()).is_some_and(|node| node.is_said_connected() && is_meant(&node)));
+    for batch in names.chunks(WRITES_A_SECOND) {
+        let written = join_all(batch.iter().map(|name| write(cluster, name, &unknown))).await;
+        if let Some(error) = written.into_iter().filter_map(Result::err).find(|error| error.code() != Some(404)) {
+            return tracing::warn!("cannot set the condition {CONDITION_TYPE} to Unknown: {error}");
+        }
+        sleep(pause).await;
+    }
+}

@@ -1,0 +1,67 @@
+//! The bytes that a node's tunnels have put on its link.
+//!
+//! An idle edge sends more bytes of packet headers than of data, and only the kernel knows how many packets there were.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use nix::sys::socket::getsockopt;
+use nix::{getsockopt_impl, libc, sockopt_impl};
+
+/// The IP header, and the TCP header with timestamps.
+const HEADERS_IPV4: u64 = 20 + 32;
+const HEADERS_IPV6: u64 = 40 + 32;
+
+sockopt_impl!(
+    /// Reads Linux's `struct tcp_info`.
+    TcpInfo,
+    GetOnly,
+    libc::IPPROTO_TCP,
+    libc::TCP_INFO,
+    Counts
+);
+
+/// The start of that struct, which has had these fields since Linux 4.2.
+#[repr(C)]
+#[allow(unreachable_pub, reason = "the option above is public, and names this type")]
+#[derive(Clone, Copy)]
+pub struct Counts {
+    _others: [u64; 15],
+    bytes_acked: u64,
+    bytes_received: u64,
+    segments_out: u32,
+    segments_in: u32,
+}
+
+/// One node's totals, over all its tunnels to this gateway.
+#[derive(Default)]
+pub(crate) struct LinkMeter {
+    pub to_edge: AtomicU64,
+    pub from_edge: AtomicU64,
+}
+
+/// How much of one socket's traffic a meter has been given.
+pub(super) struct Reading {
+    headers: u64,
+    bytes: [u64; 2],
+    segments: [u32; 2],
+}
+
+impl Reading {
+    pub(super) fn new(peer: std::net::SocketAddr) -> Self {
+        Self { headers: if peer.is_ipv4() { HEADERS_IPV4 } else { HEADERS_IPV6 }, bytes: [0; 2], segments: [0; 2] }
+    }
+
+    /// Adds what has passed since the last call.
+    pub(super) fn advance(&mut self, socket: &impl AsFd, meter: &LinkMeter) {
+        let Ok(now) = getsockopt(socket, TcpInfo) else { return };
+        let [bytes_out, bytes_in] = std::mem::replace(&mut self.bytes, [now.bytes_acked, now.bytes_received]);
+        let [segments_out, segments_in] = std::mem::replace(&mut self.segments, [now.segments_out, now.segments_in]);
+        let total = |bytes: u64, segments: u32| bytes + u64::from(segments) * self.headers;
+        let sent = total(now.bytes_acked.saturating_sub(bytes_out), now.segments_out.wrapping_sub(segments_out));
+        let received = total(now.bytes_received.saturating_sub(bytes_in), now.segments_in.wrapping_sub(segments_in));
+        meter.to_edge.fetch_add(sent, Relaxed);
+        meter.from_edge.fetch_add(received, Relaxed);
+    }
+}
