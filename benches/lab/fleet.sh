@@ -6,6 +6,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/lib.sh"
 NODES=${NODES:-10000}
 # This keeps the gateway, with its tunnels, under a limit of 20,000 open files.
 KEPT=8000
+# shellcheck disable=SC2034 # for the scripts that source this one
 FLEET_SETTINGS=('tunnel: {allowSharedIdentity: true}' "audit: {file: $LAB/audit.log}")
 
 make_fleet() {

@@ -1,6 +1,7 @@
 //! What the gateway knows of each node. `edgegate nodes -o json` prints it as it is.
 
 use std::net::{IpAddr, SocketAddr};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -123,21 +124,20 @@ impl Admin {
         let condition = node.condition.as_ref();
         // The condition is the same for every replica, and outlives a restart.
         let down = condition.filter(|condition| condition.is_down());
-        let (state, since, reason) =
-            match (absence.refused.as_ref().filter(|_| absence.is_refused()), down, &absence.lost) {
-                _ if self.tunnels.other_holder(node).is_some() => (CONNECTED, condition.map(|it| it.since), None),
-                (Some((when, why)), ..) => ("refused", Some(down.map_or(*when, |it| it.since)), Some(&**why)),
-                (None, Some(down), _) => {
-                    let state = match down.reason {
-                        Reason::Refused => "refused",
-                        Reason::NeverConnected => "absent",
-                        _ => "lost",
-                    };
-                    (state, Some(down.since), Some(&*down.message))
-                }
-                (None, None, Some((when, why))) => ("lost", Some(*when), Some(&**why)),
-                (None, None, None) => ("absent", None, None),
-            };
+        let (state, since, reason) = match (absence.refusal_at(SystemTime::now()), down, &absence.lost) {
+            _ if self.tunnels.other_holder(node).is_some() => (CONNECTED, condition.map(|it| it.since), None),
+            (Some((when, why)), ..) => ("refused", Some(down.map_or(*when, |it| it.since)), Some(&**why)),
+            (None, Some(down), _) => {
+                let state = match down.reason {
+                    Reason::Refused => "refused",
+                    Reason::NeverConnected => "absent",
+                    _ => "lost",
+                };
+                (state, Some(down.since), Some(&*down.message))
+            }
+            (None, None, Some((when, why))) => ("lost", Some(*when), Some(&**why)),
+            (None, None, None) => ("absent", None, None),
+        };
         let (since, reason) = (since.map(timestamp), reason.map(String::from));
         TunnelStatus { state: state.into(), since, reason, ..TunnelStatus::default() }
     }

@@ -78,7 +78,7 @@ impl Parts {
             tunnels: tunnels.clone(),
             peers: service.as_ref().map(|_| self.peers.clone()),
             record: record.clone(),
-            advertised: config.cluster.advertise_address,
+            settings: config.cluster.clone(),
             metrics: metrics.clone(),
         });
         Some((Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()), conditions))

@@ -241,6 +241,7 @@ pub enum LogLevel {
 /// The audit log.
 #[derive(Clone, Debug, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[expect(clippy::struct_excessive_bools, reason = "each is a switch in the file")]
 pub struct Audit {
     #[serde(deserialize_with = "units::switch")]
     #[default(true)]

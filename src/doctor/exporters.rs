@@ -67,7 +67,7 @@ mod tests {
             ]);
             let pod = json!({
                 "metadata": { "namespace": "monitoring", "name": "exporter" },
-                "spec": { "hostNetwork": true, "containers": [{ "args": Vec::from_iter(arguments.split(' ')), "env": env }] },
+                "spec": { "hostNetwork": true, "containers": [{ "args": arguments.split(' ').collect::<Vec<_>>(), "env": env }] },
                 "status": { "podIP": "192.168.1.100", "podIPs": [{ "ip": "192.168.1.100" }] },
             });
             assert_eq!(examine(&from_value(pod).unwrap()).is_some(), is_named, "{arguments}");

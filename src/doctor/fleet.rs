@@ -79,11 +79,15 @@ impl fmt::Display for EdgeStreamJob {
         writeln!(
             f,
             "If edgeStream is off on the Ready nodes that have no tunnel, this job turns it on and restarts edgecore.\n\
-             It needs KubeEdge's taskManager, in cloudcore and on those edges.\n"
+             Give it to `kubectl create -f`. It needs KubeEdge's taskManager, in cloudcore and on those edges.\n"
         )?;
         match self.0.len() > NAMES_IN_TEXT {
-            true => writeln!(f, "  edgegate doctor -o json | jq .configUpdateJob | kubectl create -f -\n"),
-            false => writeln!(f, "  echo '{}' | kubectl create -f -\n", self.object()),
+            true => writeln!(
+                f,
+                "  It is for {} nodes. Add `-o json | jq .configUpdateJob >job.json` to this command to save it.\n",
+                self.0.len()
+            ),
+            false => writeln!(f, "  {}\n", self.object()),
         }
     }
 }

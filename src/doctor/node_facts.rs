@@ -78,11 +78,16 @@ impl NodeFacts {
                 Attempt { symptom: Some(Symptom::NoTunnel), answer: condition.message.to_string() }
             }
             (_, Depth::Quick) => Attempt::plain(&doctor.cluster, facts.node.name.as_str(), ATTEMPT).await,
-            (_, Depth::Thorough) => return Some(facts.probed(doctor, cluster).await),
+            (_, Depth::Thorough) => Attempt { symptom: None, answer: String::new() },
         };
-        Some(match symptom.filter(|symptom| !symptom.is_on_the_way()) {
+        let facts = match symptom.filter(|symptom| !symptom.is_on_the_way()) {
             Some(symptom) => Self { symptom, answer, ..facts },
-            None => facts.probed(doctor, cluster).await,
+            None => Box::pin(facts.probed(doctor, cluster)).await,
+        };
+        // The condition still tells of a node that could not be tried.
+        Some(match facts.node.condition.as_ref().filter(|it| it.is_down() && facts.symptom == Symptom::NoPodToTry) {
+            Some(down) => Self { symptom: Symptom::NoTunnel, answer: down.message.to_string(), ..facts },
+            None => facts,
         })
     }
 

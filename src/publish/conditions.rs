@@ -10,24 +10,24 @@ use k8s_openapi::api::core::v1 as core;
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+use tokio::time::{MissedTickBehavior, interval, timeout};
 
 use super::events::node_reference;
-use super::outage::{Part, condition_for};
+use super::no_gateway::mark_unknown;
+use super::outage::{Duties, Part, condition_for};
+use crate::config::{self, Port};
 use crate::kube::{ApiError, Cluster, call, record_warning};
 use crate::net::is_local_address;
 use crate::nodes::{CONDITION_TYPE, Directory, Node, Reason, TunnelCondition};
 use crate::telemetry::{Metrics, Throttle, printable, timestamp, warn_throttled};
 use crate::tunnel::Registry;
-use crate::watches::{GatewayPod, Peers, TunnelPorts};
+use crate::watches::{Peers, TunnelPorts};
 use crate::wire::NodeName;
 
 /// A break that is shorter than this writes nothing.
 const DAMPING: Duration = Duration::from_secs(20);
-const WRITES_A_SECOND: usize = 50;
-const SECOND: Duration = Duration::from_secs(1);
-/// A gateway that crashes is back before this.
-const NO_GATEWAY_AFTER: Duration = Duration::from_mins(1);
+pub(super) const WRITES_A_SECOND: usize = 50;
+pub(super) const SECOND: Duration = Duration::from_secs(1);
 /// How long the last gateway spends on the conditions when it stops.
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -43,7 +43,7 @@ pub(super) fn as_entry(TunnelCondition { reason, since, message }: &TunnelCondit
     })
 }
 
-async fn write(cluster: &Cluster, node: &NodeName, condition: &TunnelCondition) -> Result<(), ApiError> {
+pub(super) async fn write(cluster: &Cluster, node: &NodeName, condition: &TunnelCondition) -> Result<(), ApiError> {
     let patch = Patch::Strategic(json!({ "status": { "conditions": [as_entry(condition)] } }));
     call(cluster.all::<core::Node>().patch_status(node.as_str(), &PatchParams::default(), &patch)).await.map(drop)
 }
@@ -56,15 +56,8 @@ pub(crate) struct Conditions {
     /// `None` without the chart.
     pub peers: Option<Arc<Peers>>,
     pub record: watch::Receiver<TunnelPorts>,
-    pub advertised: Option<IpAddr>,
+    pub settings: config::Cluster,
     pub metrics: Arc<Metrics>,
-}
-
-/// The gateways that speak for their own nodes, and whether this one speaks for the rest.
-struct Duties {
-    own: Vec<IpAddr>,
-    others: Vec<IpAddr>,
-    stands_in: bool,
 }
 
 impl Conditions {
@@ -78,7 +71,12 @@ impl Conditions {
         record.mark_changed();
         let mut ticks = interval(SECOND);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut sweep = Sweep { duties: self.duties(), noticed: BTreeMap::new(), unwritten: HashMap::new() };
+        let mut sweep = Sweep {
+            duties: self.duties(),
+            noticed: BTreeMap::new(),
+            unwritten: HashMap::new(),
+            overruled: HashMap::new(),
+        };
         let warnings = Throttle::default();
         loop {
             let changed: Vec<_> = tokio::select! {
@@ -96,38 +94,36 @@ impl Conditions {
     pub(crate) async fn leave(&self) {
         let duties = self.duties();
         if self.peers.iter().flat_map(|peers| peers.ready()).all(|ip| duties.own.contains(&ip)) {
-            let is_ours = |node: &Node| self.part(node, &duties) == Part::Holder;
+            let is_ours = |node: &Node| duties.part(node) == Part::Holder;
             timeout(FAREWELL, mark_unknown(&self.cluster, &self.directory, is_ours, Duration::ZERO)).await.ok();
         }
     }
 
     fn with_new_duties(&self, sweep: &mut Sweep) -> Vec<NodeName> {
         sweep.duties = self.duties();
+        sweep.overruled.clear();
         self.directory.names()
     }
 
     fn duties(&self) -> Duties {
-        let is_own = |ip: &IpAddr| Some(*ip) == self.advertised || is_local_address(*ip);
-        let (own, mut others): (Vec<_>, Vec<_>) =
-            self.record.borrow().keys().copied().chain(self.advertised).partition(is_own);
-        let Some(peers) = &self.peers else { return Duties { own, others, stands_in: true } };
-        others.retain(|ip| peers.subscribe().borrow().iter().any(|pod| pod.ip == *ip && pod.may_hold_tunnels()));
-        Duties { stands_in: peers.ready().iter().min().is_none_or(|first| own.contains(first)), own, others }
-    }
-
-    fn part(&self, node: &Node, duties: &Duties) -> Part {
-        match node.holder.map(|holder| holder.address) {
-            Some(None) => Part::Holder,
-            Some(Some(ip)) if duties.own.contains(&ip) => Part::Holder,
-            Some(Some(ip)) if duties.others.contains(&ip) => Part::Bystander,
-            _ if !duties.stands_in => Part::Bystander,
-            Some(_) => Part::StandIn,
-            None => Part::Greeter,
-        }
+        let advertised = self.settings.advertise_address;
+        let mut own: Vec<_> = self.record.borrow().keys().copied().filter(|ip| is_local_address(*ip)).collect();
+        own.extend(advertised);
+        let pods = self.peers.as_ref().map(|peers| peers.subscribe().borrow().clone());
+        Duties::new(own, self.settings.kubelet_port.map(Port::get), pods.as_deref())
     }
 
     fn look_at(&self, name: NodeName, sweep: &mut Sweep) {
-        match self.directory.node(name.as_str()) {
+        let node = self.directory.node(name.as_str());
+        // A gateway that is not ready can still have tunnels. It shows that by putting its condition back.
+        if let Some((node, (holder, since))) = node.as_ref().zip(sweep.overruled.get(&name))
+            && node.holder.is_some_and(|it| it.address == Some(*holder))
+            && node.is_said_connected()
+            && node.condition.as_ref().is_some_and(|it| it.since > *since)
+        {
+            sweep.duties.leave_alone(*holder);
+        }
+        match node {
             Some(node) if node.keeps_conditions() => drop(sweep.unwritten.remove(&name)),
             Some(_) if let Ok(session) = self.tunnels.session(&name) => {
                 sweep.unwritten.insert(name.clone(), TunnelCondition::connected(session.since));
@@ -145,7 +141,7 @@ impl Conditions {
         let absence = self.tunnels.session(name).err()?;
         let node = self.directory.node(name.as_str())?;
         let current = if node.keeps_conditions() { node.condition.as_ref() } else { sweep.unwritten.get(name) };
-        let new = condition_for(current, &absence, self.part(&node, &sweep.duties), noticed)?;
+        let new = condition_for(current, &absence, sweep.duties.part(&node), noticed)?;
         Some(Change {
             is_new_outage: new.reason != Reason::NeverConnected
                 && current.is_none_or(|old| !old.is_down() || old.since != new.since),
@@ -181,6 +177,11 @@ impl Conditions {
         let failed = join_all(due.iter().filter_map(|(_, change)| change.as_ref()).map(apply)).await;
         for (name, change) in due {
             sweep.noticed.remove(&name);
+            if let Some(Change { node, new, .. }) = &change
+                && sweep.duties.part(node) == Part::StandIn
+            {
+                sweep.overruled.extend(node.holder.and_then(|it| it.address).map(|ip| (name.clone(), (ip, new.since))));
+            }
             sweep.unwritten.extend(change.filter(|it| !it.node.keeps_conditions()).map(|it| (name, it.new)));
         }
         failed.into_iter().flatten().collect()
@@ -193,6 +194,8 @@ struct Sweep {
     noticed: BTreeMap<NodeName, SystemTime>,
     /// The conditions of the edges that would erase them. They still decide on Events.
     unwritten: HashMap<NodeName, TunnelCondition>,
+    /// The holders that this gateway has spoken for, by node, and the time that it gave the outage.
+    overruled: HashMap<NodeName, (IpAddr, SystemTime)>,
 }
 
 struct Change {
@@ -200,38 +203,4 @@ struct Change {
     new: TunnelCondition,
     since: SystemTime,
     is_new_outage: bool,
-}
-
-/// Sets the condition of every connected node to `Unknown` whenever there has been no gateway for a while.
-pub(crate) async fn watch_for_no_gateway(cluster: Cluster, directory: Arc<Directory>, peers: Arc<Peers>) {
-    directory.completed().await;
-    let mut pods = peers.subscribe();
-    let has_gateway = |pods: &Vec<GatewayPod>| pods.iter().any(GatewayPod::may_hold_tunnels);
-    loop {
-        pods.wait_for(|pods| !has_gateway(pods)).await.ok();
-        let marking = async {
-            loop {
-                sleep(NO_GATEWAY_AFTER).await;
-                mark_unknown(&cluster, &directory, |_| true, SECOND).await;
-            }
-        };
-        tokio::select! {
-            () = marking => {}
-            _ = pods.wait_for(has_gateway) => {}
-        }
-    }
-}
-
-async fn mark_unknown(cluster: &Cluster, directory: &Directory, is_meant: impl Fn(&Node) -> bool, pause: Duration) {
-    let message = "No gateway is running. Run `edgegate doctor`".into();
-    let unknown = TunnelCondition { reason: Reason::NoGateway, since: SystemTime::now(), message };
-    let mut names = directory.names();
-    names.retain(|name| directory.node(name.as_str()).is_some_and(|node| node.is_said_connected() && is_meant(&node)));
-    for batch in names.chunks(WRITES_A_SECOND) {
-        let written = join_all(batch.iter().map(|name| write(cluster, name, &unknown))).await;
-        if let Some(error) = written.into_iter().filter_map(Result::err).find(|error| error.code() != Some(404)) {
-            return tracing::warn!("cannot set the condition {CONDITION_TYPE} to Unknown: {error}");
-        }
-        sleep(pause).await;
-    }
 }

@@ -4,9 +4,11 @@ mod conditions;
 mod decide;
 mod events;
 mod neighbours;
+mod no_gateway;
 mod outage;
 mod publisher;
 
-pub(crate) use conditions::{Conditions, watch_for_no_gateway};
+pub(crate) use conditions::Conditions;
 pub(crate) use events::{TWO_MACHINES, report_left_out_addresses, report_tunnel_events};
+pub(crate) use no_gateway::watch_for_no_gateway;
 pub(crate) use publisher::{NO_PORT, Publisher};

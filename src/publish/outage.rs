@@ -1,12 +1,12 @@
-//! What the condition of a node with no tunnel here should be, as a plain function.
+//! What the condition of a node with no tunnel here should be, and which gateway says so.
 
+use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use crate::nodes::{Reason, TunnelCondition};
+use crate::nodes::{Node, Reason, TunnelCondition};
 use crate::tunnel::{Absence, NEVER_DIALLED};
+use crate::watches::GatewayPod;
 
-/// An edge that is refused dials again every 2 s, and that is noted once a minute.
-const REFUSAL_HOLDS: Duration = Duration::from_mins(2);
 /// A condition's time is in whole seconds.
 const ROUNDING: Duration = Duration::from_secs(1);
 const GATEWAY_GONE: &str = "The gateway that held the tunnel has stopped, and the edge has not reached another";
@@ -24,6 +24,47 @@ pub(super) enum Part {
     Bystander,
 }
 
+/// Which gateway speaks for which nodes.
+pub(super) struct Duties {
+    pub own: Vec<IpAddr>,
+    own_port: Option<u16>,
+    /// The others that speak for their own nodes. Without the chart nobody knows which are gone, so all do.
+    alive: Option<Vec<IpAddr>>,
+    /// Whether this gateway speaks for the rest.
+    stands_in: bool,
+}
+
+impl Duties {
+    pub(super) fn new(own: Vec<IpAddr>, own_port: Option<u16>, pods: Option<&[GatewayPod]>) -> Self {
+        let first_ready = pods.into_iter().flatten().filter(|pod| pod.is_ready).map(|pod| pod.ip).min();
+        Self {
+            alive: pods.map(|pods| pods.iter().filter(|pod| pod.may_hold_tunnels()).map(|pod| pod.ip).collect()),
+            stands_in: first_ready.is_none_or(|first| own.contains(&first)),
+            own,
+            own_port,
+        }
+    }
+
+    pub(super) fn leave_alone(&mut self, gateway: IpAddr) {
+        self.alive.iter_mut().filter(|alive| !alive.contains(&gateway)).for_each(|alive| alive.push(gateway));
+    }
+
+    pub(super) fn part(&self, node: &Node) -> Part {
+        let Some(holder) = node.holder else { return if self.stands_in { Part::Greeter } else { Part::Bystander } };
+        let is_own = match holder.address {
+            Some(ip) => self.own.contains(&ip),
+            None => holder.shared_port.is_some() || self.own_port.is_none_or(|port| node.kubelet_port == Some(port)),
+        };
+        let is_gone = node.condition.as_ref().is_some_and(|condition| condition.reason == Reason::NoGateway)
+            || self.alive.as_ref().is_some_and(|alive| holder.address.is_none_or(|ip| !alive.contains(&ip)));
+        match (is_own, is_gone && self.stands_in) {
+            (true, _) => Part::Holder,
+            (false, true) => Part::StandIn,
+            (false, false) => Part::Bystander,
+        }
+    }
+}
+
 /// Returns the condition to write, if `current` is outdated. `noticed` is when that was first seen.
 pub(super) fn condition_for(
     current: Option<&TunnelCondition>,
@@ -32,9 +73,8 @@ pub(super) fn condition_for(
     noticed: SystemTime,
 ) -> Option<TunnelCondition> {
     let down = current.filter(|current| current.is_down());
-    let is_fresh = |when: &SystemTime| absence.is_refused() && *when + REFUSAL_HOLDS > noticed;
     let lost = absence.lost.as_ref().filter(|_| matches!(part, Part::Holder | Part::Greeter));
-    let (reason, since, message) = match (absence.refused.as_ref().filter(|(when, _)| is_fresh(when)), lost, down) {
+    let (reason, since, message) = match (absence.refusal_at(noticed), lost, down) {
         // Only the gateway that an edge dials knows of a refusal, so any may add it.
         (Some(_), _, Some(down)) if down.reason == Reason::Refused => return None,
         (Some((_, why)), _, Some(down)) => (Reason::Refused, down.since, why.to_string()),
@@ -58,6 +98,34 @@ mod tests {
     use Reason::{Connected, Lost, NeverConnected, NoGateway, Refused};
 
     use super::*;
+
+    #[test]
+    fn one_gateway_speaks_for_a_node() {
+        let ip = |host| IpAddr::from([10, 0, 0, host]);
+        let pod = |host, is_ready, is_stopping| GatewayPod { ip: ip(host), node: String::new(), is_ready, is_stopping };
+        let pods = [pod(1, false, true), pod(2, true, false), pod(3, true, false), pod(4, false, false)];
+        let part = |duties: &Duties, holder: Option<u8>, reason| {
+            let mut node = Node::new("a".parse().unwrap(), []);
+            node.holder = holder.map(|host| crate::nodes::Holder::new(Some(ip(host)), None));
+            node.condition = Some(TunnelCondition { reason, ..TunnelCondition::connected(SystemTime::now()) });
+            duties.part(&node)
+        };
+        let [mut first, second] = [2, 3].map(|host| Duties::new(vec![ip(host)], None, Some(&pods)));
+        let on_a_host = Duties::new(vec![ip(2)], None, None);
+        for (holder, reason, parts) in [
+            (None, NeverConnected, [Greeter, Bystander, Greeter]),
+            (Some(1), Connected, [Bystander, Bystander, Bystander]),
+            (Some(1), NoGateway, [StandIn, Bystander, StandIn]),
+            (Some(2), Connected, [Holder, Bystander, Holder]),
+            (Some(3), Connected, [Bystander, Holder, Bystander]),
+            (Some(4), Connected, [StandIn, Bystander, Bystander]),
+            (Some(9), Connected, [StandIn, Bystander, Bystander]),
+        ] {
+            assert_eq!([&first, &second, &on_a_host].map(|it| part(it, holder, reason)), parts, "{holder:?} {reason}");
+        }
+        first.leave_alone(ip(4));
+        assert_eq!(part(&first, Some(4), Connected), Bystander);
+    }
 
     #[test]
     fn a_condition_is_written_once_for_each_outage_and_by_one_gateway() {

@@ -58,6 +58,9 @@ impl Reach {
             permit = audit.stream_starts(permit);
             let purpose = purpose(&destination, &caller.source.ip().to_string(), Span::Endless);
             pipe = Some(Box::new(self.open_pod(&permit, pod, *port, &purpose).await?));
+        } else {
+            // Each request on it has a record of its own, and a scraper dials anew after each failure.
+            audit.mark_routine();
         }
         Ok(Connection { reach: self.clone(), permit, caller: caller.clone(), destination, pipe })
     }

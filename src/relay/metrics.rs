@@ -1,5 +1,6 @@
 //! The relay's metrics. Anyone who reaches the host can read them, so they name no node and give no fleet's size.
 
+use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,9 +12,9 @@ use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
 use super::routes::Routes;
+use super::share_port;
 use crate::admin::{OPEN_METRICS, PlainServer};
 use crate::https::{Denial, Form, Refusal, reply};
-use crate::net::Listener;
 use crate::telemetry::register;
 
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -42,12 +43,9 @@ impl RelayMetrics {
     }
 
     /// Serves `/metrics` for ever. `fault` says why the relay is not ready.
-    pub(super) async fn serve(
-        self: Arc<Self>,
-        listener: Listener,
-        routes: Arc<Routes>,
-        fault: watch::Receiver<Option<String>>,
-    ) {
+    pub(super) async fn serve(self: Arc<Self>, port: u16, routes: Arc<Routes>, fault: watch::Receiver<Option<String>>) {
+        let listener =
+            share_port((Ipv6Addr::UNSPECIFIED, port).into(), "--metrics-port", "Stop the program that holds it").await;
         let server = PlainServer::new(DEADLINE, move |request| {
             if request.uri().path() != "/metrics" {
                 return Refusal::from(Denial::NoSuchRoute).into_response(Form::Text);

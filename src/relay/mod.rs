@@ -87,13 +87,7 @@ impl Relay {
         watches.spawn(introduction.clone().follow_token());
         let forwarder = Forwarder::new(routes.clone(), introduction, credentials, descriptors);
         if let Some(port) = self.metrics_port {
-            let (metrics, routes, fault) = (forwarder.metrics.clone(), routes.clone(), fault.subscribe());
-            let address = (Ipv6Addr::UNSPECIFIED, port.get()).into();
-            watches.spawn(async move {
-                metrics
-                    .serve(share_port(address, "--metrics-port", "Stop the program that holds it").await, routes, fault)
-                    .await
-            });
+            watches.spawn(forwarder.metrics.clone().serve(port.get(), routes.clone(), fault.subscribe()));
         }
         let closing = CancellationToken::new();
         let accept = |listener, closing| forwarder.clone().accept_from(listener, connections.clone(), closing);

@@ -49,8 +49,13 @@ pub(crate) struct Absence {
 
 impl Absence {
     /// Says whether the edge has dialled since its tunnel ended, and was refused.
-    pub(crate) fn is_refused(&self) -> bool {
+    pub(super) fn is_refused(&self) -> bool {
         self.refused.as_ref().map(|(when, _)| when) > self.lost.as_ref().map(|(when, _)| when)
+    }
+
+    /// Returns the refusal, if the edge was still being refused at that time.
+    pub(crate) fn refusal_at(&self, time: SystemTime) -> Option<&(SystemTime, Arc<str>)> {
+        self.refused.as_ref().filter(|(when, _)| self.is_refused() && *when + REFUSAL_REPEAT * 2 > time)
     }
 }
 

@@ -96,6 +96,8 @@ bare_node() {
 }
 bare_edge() { bare_node "$1" '{"node-role.kubernetes.io/edge": ""}' "${@:2}"; }
 
+not_ready() { k patch node "$1" --subresource status -p '{"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}' >/dev/null; }
+
 record() { k -n kubeedge get configmap tunnelport -o 'jsonpath={.metadata.annotations.tunnelportrecord\.kubeedge\.io}'; }
 
 # edit_record JQ_FILTER

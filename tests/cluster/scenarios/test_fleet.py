@@ -14,7 +14,7 @@ OPEN = "on cloud edgegate streams -o json | jq -r '.streams[].id' | grep ."
 
 def test_the_condition_follows_a_lasting_outage_and_doctor_groups_the_fleet():
     sh("k wait --for=condition=EdgeTunnel node/edge-a; k delete events --all; EDGE_STREAM=false start_edge edge-a")
-    sh("for n in $(seq 30); do bare_edge off-$n 192.168.8.$n & done; wait")
+    sh("for n in $(seq 30); do { bare_edge off-$n 192.168.8.$n; not_ready off-$n; } & done; wait")
     if not REAL:
         ready = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
         sh(f"k patch node edge-a --subresource status -p '{json.dumps(ready)}'")

@@ -9,7 +9,9 @@ STORED = "$LAB/cloud/root/var/lib/edgegate/certificates/*.json"
 
 
 def request(name, account, node, address):
-    sh(f"certificate_request {name} {node} {address} | k --kubeconfig $LAB/{account}.kubeconfig create --validate=false -f -")
+    sh(
+        f"certificate_request {name} {node} {address} | k --kubeconfig $LAB/{account}.kubeconfig create --validate=false -f -"
+    )
 
 
 def verdict(name):

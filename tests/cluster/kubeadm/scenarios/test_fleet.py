@@ -19,7 +19,9 @@ def test_the_plugin_sees_every_replica_and_an_offline_site_fails_no_test():
     for pod in sh("gateway_pods").split():
         prints(r"edge-a +\S+ +connected", f"cloud exec {pod} -- edgegate nodes")
     sh("k label node away site=far")
-    lacks("edge-a", f"{PLUGIN} nodes -l site=far --context $(k config current-context) | tee /dev/stderr | grep -q away")
+    lacks(
+        "edge-a", f"{PLUGIN} nodes -l site=far --context $(k config current-context) | tee /dev/stderr | grep -q away"
+    )
     fails_with('context "none" does not exist', f"{PLUGIN} nodes --context none")
 
     [shell] = json.loads(sh(f"{PLUGIN} streams -o json"))["streams"]
@@ -27,6 +29,7 @@ def test_the_plugin_sees_every_replica_and_an_offline_site_fails_no_test():
     logged("cp/shell", "an operator ended it: maintenance starts\nexit 1")
     prints('"route":"endStream"', f"cd $LAB; on cp {command_in('fleet.md', '--tail=-1')} cat gateway.log")
 
+    sh("not_ready away")
     prints("NeverConnected", "k get node away -o yaml", wait=30)
     prints(r"offline \(1\): away.*0 of 2 edge nodes have a fault", "h test edgegate --logs", wait=30)
 

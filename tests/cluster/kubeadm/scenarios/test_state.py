@@ -50,6 +50,8 @@ def test_a_stolen_token_gets_no_certificate_for_the_api_server_or_a_cloud_node(i
         return f"k get csr {name} -o 'jsonpath=[{{.status.conditions[*].type}}] {{.status.conditions[*].message}}'"
 
     undo("k delete csr -l lab")
+    # kubectl reads what it patches.
+    sh("bind edgegate get nodes/status")
     fails_with(r"\bno$", f"k auth can-i patch certificatesigningrequests --subresource approval {THIEF}")
     # No kubelet puts this Node's address back, so the thief wins every race.
     sh("""bare_node worker '{}' 10.77.0.9; bare_edge accomplice 192.168.9.9
