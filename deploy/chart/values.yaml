@@ -40,7 +40,7 @@ state:
   # A state folder on the gateway's node, whose certificates are copied into the Secrets. It is only read.
   hostPath: ""
 
-# The gateway's. docs/performance.md has figures for sizing.
+# The gateway's. 10,000 scraped nodes take about 300 MiB; docs/performance.md has more on sizing.
 resources:
   requests: {cpu: 50m, memory: 64Mi}
   limits: {memory: 1Gi}
@@ -93,8 +93,9 @@ relay:
   # None by default, so that it never preempts cloudcore.
   priorityClassName: ""
   resources:
-    requests: {cpu: 10m, memory: 32Mi}
-    # Room for as many connections as it accepts.
+    # 10,000 scraped nodes fit in this.
+    requests: {cpu: 10m, memory: 64Mi}
+    # Room for as many stalled connections as it accepts.
     limits: {memory: 1536Mi}
 
 # Approves the gateway's certificate requests under another account, so that a stolen gateway token cannot get
