@@ -6,6 +6,14 @@
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// This is here and not in the library, so that a new commit does not compile the library again.
+const VERSION: &str = git_version::git_version!(
+    args = ["--always", "--abbrev=12", "--dirty", "--exclude=*"],
+    prefix = concat!(env!("CARGO_PKG_VERSION"), " (commit "),
+    suffix = ")",
+    fallback = env!("CARGO_PKG_VERSION"),
+);
+
 fn main() -> std::process::ExitCode {
-    edgegate::main()
+    edgegate::main(VERSION)
 }

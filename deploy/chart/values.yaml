@@ -1,7 +1,7 @@
 image:
-  # Where you pushed the image, as in example.com/edgegate. Required.
+  # Where the image is, as in example.com/edgegate. Default: where its release pushed it.
   repository: ""
-  # Default: the chart's appVersion.
+  # Default: the release's own image, by its digest. The chart in a checkout needs both of these values.
   tag: ""
   pullPolicy: IfNotPresent
 

@@ -56,11 +56,11 @@ enum Command {
     },
 }
 
-/// Runs the `edgegate` command on the process's arguments.
+/// Runs the `edgegate` command on the process's arguments. `version` is what `--version` prints.
 #[must_use]
-pub fn main() -> ExitCode {
+pub fn main(version: &'static str) -> ExitCode {
     let name = if is_kubectl_plugin() { "kubectl edgegate" } else { "edgegate" };
-    let matches = Arguments::command().bin_name(name).get_matches();
+    let matches = Arguments::command().bin_name(name).version(version).get_matches();
     let command = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
     let ran = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let ran = runtime.block_on(command.run());

@@ -106,7 +106,9 @@ fn the_demo_shows_the_fault_and_the_fix_and_ends() {
 
 #[test]
 fn version_help_and_completions_print() {
-    assert_contains(&run(&["--version"]).1, &[env!("CARGO_PKG_VERSION")]);
+    let head = std::process::Command::new("git").args(["rev-parse", "--short=12", "HEAD"]).output().unwrap();
+    let commit = String::from_utf8(head.stdout).unwrap();
+    assert_contains(&run(&["--version"]).1, &[env!("CARGO_PKG_VERSION"), commit.trim()]);
     assert_contains(&run(&["serve", "--help"]).1, &["Examples:"]);
     assert_contains(&run(&["completions", "bash"]).1, &["--kubeconfig"]);
 }

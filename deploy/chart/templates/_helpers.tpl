@@ -25,8 +25,13 @@ helm.sh/chart: {{ include "edgegate.labelValue" (print $.Chart.Name "-" $.Chart.
 
 {{/* Helm reads a tag such as 20261226 as a float. */}}
 {{- define "edgegate.image" -}}
-{{- $tag := .Values.image.tag | toString | eq "" | ternary .Chart.AppVersion .Values.image.tag -}}
-{{- $repository := required "give the image with --set image.repository=REPOSITORY --set image.tag=TAG" .Values.image.repository -}}
+{{- $released := .Chart.Annotations | default dict -}}
+{{- $missing := "this chart is not from a release, so give its image with --set image.repository=REPOSITORY --set image.tag=TAG" -}}
+{{- $repository := .Values.image.repository | default (get $released "edgegate/image-repository") | required $missing -}}
+{{- $tag := .Values.image.tag -}}
+{{- if eq (toString $tag) "" -}}
+{{- $tag = printf "%s@%s" .Chart.AppVersion (get $released "edgegate/image-digest" | required $missing) -}}
+{{- end -}}
 image: {{ printf "%s:%v" $repository (kindIs "float64" $tag | ternary (int64 $tag) $tag) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}

@@ -17,8 +17,9 @@ use super::node_facts::NodeFacts;
 use super::report::{Finding, Hop};
 use super::symptom::Symptom;
 
-const INSTALL: &str = "Install the chart, as the README shows: helm install edgegate deploy/chart -n kubeedge …";
-const UPGRADE: &str = "helm upgrade edgegate deploy/chart -n kubeedge --reuse-values";
+const INSTALL: &str = "Install the chart: helm install edgegate oci://REGISTRY/charts/edgegate -n kubeedge";
+const UPGRADE: &str =
+    "helm upgrade edgegate oci://REGISTRY/charts/edgegate --version VERSION -n kubeedge --reuse-values";
 const SYNC_CLOCKS: &str = "Synchronize the clocks of the API server, the gateway and the edge, with NTP for example.";
 const NO_EGRESS_PROXY: &str =
     "On k3s and RKE2, put `egress-selector-mode: disabled` in every server's config.yaml and restart it.";

@@ -40,7 +40,7 @@ cloudcore_images() {
 # With the tags 1 and 2, so that an upgrade replaces every pod.
 edgegate_image() {
   local name
-  "$REPO/docker/build-archive" "$BUILD/edgegate" "$IMAGES/edgegate.tar" "$IMAGE:1" >/dev/null
+  edgegate_archive "$BUILD/edgegate" "$IMAGES/edgegate.tar" "$IMAGE:1"
   for name in cp cloud; do
     import "$name" edgegate
     on "$name" ctr -n k8s.io images tag --force "$IMAGE:1" "$IMAGE:2" >/dev/null

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# containerd on a host, and images for it. There is no registry, so images are built here and imported.
+# containerd on a host, and images for it. Images are built here and imported.
 
 IMAGES=$LAB/images
 
@@ -30,6 +30,12 @@ image() {
   rm -rf "$dir"
 }
 
+# edgegate_archive PROGRAM ARCHIVE NAME: edgegate's own image, without a debug build's symbols
+edgegate_archive() {
+  strip -o "$LAB/stripped" "$1"
+  "$REPO/docker/build-archive" "$LAB/stripped" "${@:2}" >/dev/null
+}
+
 # import HOST NAME...
 import() {
   local name
@@ -54,6 +60,7 @@ version = 2
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "lab.invalid/busybox:1"
 restrict_oom_score_adj = true
+registry = { config_path = "$LAB/registries" }
 cni = { bin_dir = "/usr/lib/cni", conf_dir = "$dir/cni" }
 TOML
   start "$1" containerd containerd --config "$dir/containerd.toml"

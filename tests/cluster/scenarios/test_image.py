@@ -13,7 +13,7 @@ def image(undo):
     sh(f"""[[ -d $LAB/cloud/root/var/lib/containerd ]] || private cloud /var/lib/containerd /opt/containerd
       printf '%s\\n' 'version = 2' 'disabled_plugins = ["io.containerd.grpc.v1.cri"]' >$LAB/cloud/containerd.toml
       start cloud containerd containerd --config $LAB/cloud/containerd.toml
-      [[ -f $LAB/edgegate.tar ]] || $REPO/docker/build-archive $BUILD/edgegate $LAB/edgegate.tar {IMAGE}
+      [[ -f $LAB/edgegate.tar ]] || edgegate_archive $BUILD/edgegate $LAB/edgegate.tar {IMAGE}
       await 30 on cloud ctr -n k8s.io images import $LAB/edgegate.tar""")
     # ctr passes the signal on, and then removes the container.
     undo("stop cloud contained")
@@ -41,7 +41,7 @@ def test_it_serves_an_edge_as_non_root(state):
 @pytest.mark.parametrize("backend", ["nftables", "iptables", "iptables-legacy"])
 def test_it_relays(backend):
     # The image's files as root, since this ctr cannot override an image's user.
-    sh(f"""[[ -d $LAB/cloud/rootfs ]] || $REPO/docker/assemble $BUILD/edgegate $LAB/cloud/rootfs $REPO/target/debian-root
+    sh(f"""[[ -d $LAB/cloud/rootfs ]] || $REPO/docker/assemble $LAB/stripped $LAB/cloud/rootfs $REPO/target/debian/$(dpkg --print-architecture)
       start cloud contained {RUN} --read-only --cap-add CAP_NET_ADMIN --env PATH=/usr/bin:/usr/sbin \
         --mount type=bind,src=$LAB,dst=$LAB,options=rbind:ro --mount type=tmpfs,src=tmpfs,dst=/run \
         --rootfs $LAB/cloud/rootfs relay edgegate relay --kubeconfig $KUBECONFIG --backend {backend}""")

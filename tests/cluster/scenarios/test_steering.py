@@ -102,7 +102,9 @@ def test_a_relay_whose_nft_crashes_is_not_ready():
 
 
 def test_the_images_nft_and_an_older_one_work_side_by_side(undo):
-    root = sh("$REPO/docker/debian-root $REPO/target/debian-root >&/dev/null; echo $REPO/target/debian-root")
+    root = sh(
+        "root=$REPO/target/debian/$(dpkg --print-architecture); $REPO/docker/debian-root $root >&/dev/null; echo $root"
+    )
     current = f"chroot {root} /usr/sbin/nft"
     undo(f"on cloud {current} flush ruleset")
     sh(f"on cloud {current} 'add table inet newer; add set inet newer addresses {{ type ipv4_addr; }}'")

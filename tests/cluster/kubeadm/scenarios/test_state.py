@@ -75,7 +75,7 @@ def test_a_stolen_token_gets_no_certificate_for_the_api_server_or_a_cloud_node(i
 def test_the_upgrade_from_a_chart_with_a_host_path(not_installed, undo):
     undo("rm -rf $LAB/{cp,cloud}/root/var/lib/edgegate/chart")
     undo("upgrade_cloudcore --set cloudCore.modules.cloudStream.enable=true; replace_cloudcore")
-    sh("""docker=$REPO/docker; $docker/build-archive $EARLIER_BIN $IMAGES/earlier.tar $IMAGE:0
+    sh("""edgegate_archive $EARLIER_BIN $IMAGES/earlier.tar $IMAGE:0
       import cp earlier; import cloud earlier
       h install edgegate $EARLIER_CHECKOUT/deploy/chart --set image.repository=$IMAGE --set-string image.tag=0""")
     works("reachable", 60)

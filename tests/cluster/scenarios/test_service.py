@@ -1,0 +1,41 @@
+"""A release's program under real systemd on the host `cloud`, set up with the manual's commands as written."""
+
+import os
+import re
+from pathlib import Path
+
+from harness import LAB, command_in, needs, prints, sh, works
+
+INSIDE = "on cloud nsenter --all --target $(on cloud pgrep -xo systemd)"
+
+
+@needs("RELEASE_FILES")
+def test_the_unit_serves_and_restarts_the_gateway(undo):
+    architecture = sh("dpkg --print-architecture")
+    [archive] = Path(os.environ["RELEASE_FILES"]).glob(f"*-linux-{architecture}.tar.gz")
+    blocks = command_in("releases.md", "tar -xzf") + command_in("host.md", "systemctl enable")
+    placeholders = {
+        "edgegate-VERSION-linux-ARCH": archive.name.removesuffix(".tar.gz"),
+        "API_SERVER": "10.77.0.2",
+        "CA_FILE": sh("echo $PKI/server-ca.crt"),
+        "serviceaccount cloudcore": "serviceaccount cloudcore || true",
+    }
+    (LAB / "install.sh").write_text(re.sub("|".join(placeholders), lambda name: placeholders[name[0]], blocks))
+
+    root = "$LAB/cloud/system"
+    sh(f"""mmdebstrap --quiet --variant=essential --include=systemd,passwd,gzip trixie {root}
+      cp {archive} {root}/; cp $(command -v kubectl) {root}/usr/bin/; mkdir -p {root}/etc/kubeedge/config
+      echo 'modules: {{cloudStream: {{enable: false}}}}' >{root}/etc/kubeedge/config/cloudcore.yaml
+      stop cloud gateway
+      start cloud system systemd-nspawn --directory {root} --register no --keep-unit --bind-ro $LAB:$LAB:norbind \
+        --console pipe --kill-signal SIGKILL --boot""")
+    undo(f"stop cloud system; rm -rf --one-file-system {root}")
+    prints("running|degraded", f"{INSIDE} systemctl is-system-running || true", wait=60)
+    sh(f"{INSIDE} bash -e $LAB/install.sh")
+    works("reachable && exec_works", 60)
+    prints("^edgegate$", "on cloud stat -c %u /proc/$(on cloud pgrep -x edgegate) | xargs " + f"{INSIDE} id -nu")
+
+    sh(f"{INSIDE} systemctl kill --signal KILL edgegate")
+    prints("^1$", f"{INSIDE} systemctl show --value --property NRestarts edgegate", wait=10)
+    works("reachable", 30)
+    prints("^success$", f"{INSIDE} sh -c 'systemctl stop edgegate; systemctl show --value --property Result edgegate'")
