@@ -5,7 +5,7 @@ import pytest
 from harness import works
 
 # These run only when they are named.
-collect_ignore = ["test_faults.py", "test_image.py", "test_record.py", "test_service.py"]
+collect_ignore = ["test_downloads.py", "test_faults.py", "test_image.py", "test_record.py"]
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""A release's program under real systemd on the host `cloud`, set up with the manual's commands as written."""
+"""A release's programs on the host `cloud`: under real systemd, set up as the manual says, and on arm64."""
 
 import os
 import re
@@ -9,10 +9,29 @@ from harness import LAB, command_in, needs, prints, sh, works
 INSIDE = "on cloud nsenter --all --target $(on cloud pgrep -xo systemd)"
 
 
-@needs("RELEASE_FILES")
-def test_the_unit_serves_and_restarts_the_gateway(undo):
-    architecture = sh("dpkg --print-architecture")
+pytestmark = needs("RELEASE_FILES")
+
+
+def download(architecture):
     [archive] = Path(os.environ["RELEASE_FILES"]).glob(f"*-linux-{architecture}.tar.gz")
+    return archive
+
+
+def test_the_arm64_program_and_image_under_emulation():
+    root = "$LAB/cloud/arm64"
+    sh(f"""rm -rf {root} $LAB/edgegate-*-arm64; tar -xzf {download("arm64")} -C $LAB
+      $REPO/docker/debian-root $REPO/target/debian/arm64 arm64
+      $REPO/docker/assemble $LAB/edgegate-*-arm64/edgegate {root} $REPO/target/debian/arm64""")
+    emulated = f"qemu-aarch64 -L {root} {root}"
+    prints("nftables v", f"{emulated}/usr/sbin/nft --version")
+    prints("hello from edge-a", f"on cloud {emulated}/usr/bin/edgegate demo")
+    sh(f'forget_certificates; PROGRAM="{emulated}/usr/bin/edgegate" gateway cloud')
+    works("reachable && exec_works", 60)
+    prints("qemu-aarch64", "readlink $(proc cloud gateway exe)")
+
+
+def test_the_unit_serves_and_restarts_the_gateway(undo):
+    archive = download(sh("dpkg --print-architecture"))
     blocks = command_in("releases.md", "tar -xzf") + command_in("host.md", "systemctl enable")
     placeholders = {
         "edgegate-VERSION-linux-ARCH": archive.name.removesuffix(".tar.gz"),
@@ -33,7 +52,7 @@ def test_the_unit_serves_and_restarts_the_gateway(undo):
     prints("running|degraded", f"{INSIDE} systemctl is-system-running || true", wait=60)
     sh(f"{INSIDE} bash -e $LAB/install.sh")
     works("reachable && exec_works", 60)
-    prints("^edgegate$", "on cloud stat -c %u /proc/$(on cloud pgrep -x edgegate) | xargs " + f"{INSIDE} id -nu")
+    prints("^edgegate$", f"{INSIDE} id -nu $(on cloud ps -o uid= -C edgegate)")
 
     sh(f"{INSIDE} systemctl kill --signal KILL edgegate")
     prints("^1$", f"{INSIDE} systemctl show --value --property NRestarts edgegate", wait=10)
