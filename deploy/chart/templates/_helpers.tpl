@@ -25,12 +25,11 @@ helm.sh/chart: {{ include "edgegate.labelValue" (print $.Chart.Name "-" $.Chart.
 
 {{/* Helm reads a tag such as 20261226 as a float. */}}
 {{- define "edgegate.image" -}}
-{{- $released := .Chart.Annotations | default dict -}}
 {{- $missing := "this chart is not from a release, so give its image with --set image.repository=REPOSITORY --set image.tag=TAG" -}}
-{{- $repository := .Values.image.repository | default (get $released "edgegate/image-repository") | required $missing -}}
+{{- $repository := .Values.image.repository | default (index .Chart.Annotations "edgegate/image-repository") | required $missing -}}
 {{- $tag := .Values.image.tag -}}
 {{- if eq (toString $tag) "" -}}
-{{- $tag = printf "%s@%s" .Chart.AppVersion (get $released "edgegate/image-digest" | required $missing) -}}
+{{- $tag = printf "%s@%s" .Chart.AppVersion (index .Chart.Annotations "edgegate/image-digest" | required $missing) -}}
 {{- end -}}
 image: {{ printf "%s:%v" $repository (kindIs "float64" $tag | ternary (int64 $tag) $tag) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
