@@ -42,7 +42,8 @@ class Inventory:
         now = Inventory.take()
         for host in now.hosts - self.hosts:
             sh(f"remove_host {host}; rm -rf --one-file-system $LAB/{host}")
-        for service in now.services.keys() - self.services.keys():
+        # Relays go last, because one that stops waits for the connections that it carries.
+        for service in sorted(now.services.keys() - self.services.keys(), key=lambda it: it.endswith("/relay")):
             host, name = service.split("/")
             # A relay removes its rules only when it stops in order.
             sh(f"{'stop' if name == 'relay' else 'abort'} {host} {name}")

@@ -102,7 +102,7 @@ def test_clones_behind_one_address_do_not_fight():
     try:
         sh("k exec web -- sleep 5")
         assert tunnels_so_far() == 1
-        prints("edge-a +connected.*Two machines", "on cloud edgegate nodes")
+        prints(r"edge-a +\S+ +connected.*Two machines", "on cloud edgegate nodes")
         fails_with(r"\(two-machines\)", "on cp edgegate doctor edge-a")
     finally:
         sh("stop edge-a clone; k delete events --all")
