@@ -88,9 +88,14 @@ pub(crate) struct Departures(watch::Sender<VecDeque<(RelayId, Notice)>>);
 
 impl Departures {
     fn announce(&self, relay: RelayId, notice: Notice) {
-        self.0.send_modify(|departed| {
-            departed.truncate(REMEMBERED_DEPARTURES - 1);
-            departed.push_front((relay, notice));
+        self.0.send_if_modified(|departed| {
+            // A relay repeats its notice.
+            let is_news = !departed.contains(&(relay, notice));
+            if is_news {
+                departed.truncate(REMEMBERED_DEPARTURES - 1);
+                departed.push_front((relay, notice));
+            }
+            is_news
         });
     }
 

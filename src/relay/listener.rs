@@ -2,10 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::anyhow;
 use futures::future::join_all;
 use tokio::net::TcpStream;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -24,6 +26,7 @@ use crate::wire::proxy::{Notice, ProxyHeader};
 
 /// For each kind of connection. The gateway ends idle and unauthorized ones, which frees their places here.
 const MAX_CONNECTIONS: usize = 16_384;
+const NOTICE_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Forwarder {
     routes: Arc<Routes>,
@@ -57,10 +60,15 @@ impl Forwarder {
         })
     }
 
-    /// Tells every gateway that this relay is stopping. One that cannot be reached has none of its streams.
-    pub(super) async fn tell_gateways(&self, notice: Notice) {
+    /// Tells every gateway that this relay is stopping, again and again: one that starts later can still be passed
+    /// its connections.
+    pub(super) async fn keep_telling_gateways(&self, notice: Notice) -> ! {
         let tell = async |gateway| hop::connect(&[gateway], &self.introduction.notice(notice).encode()?).await;
-        join_all(self.routes.facts().gateways_for(&[], 0).into_iter().map(tell)).await;
+        loop {
+            let gateways = self.routes.facts().gateways_for(&[], 0);
+            join_all(gateways.into_iter().map(tell)).await;
+            sleep(NOTICE_EVERY).await;
+        }
     }
 
     /// Serves the connections to `listener`, up to the last one that arrives before `closing`.

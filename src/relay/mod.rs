@@ -21,7 +21,7 @@ use anyhow::{Context, anyhow};
 use arc_swap::ArcSwapOption;
 pub(crate) use firewall::run_program;
 use futures::FutureExt;
-use futures::future::{OptionFuture, join};
+use futures::future::OptionFuture;
 pub(crate) use settings::Relay;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -208,11 +208,11 @@ async fn end_connections(connections: &TaskTracker, forwarder: &Forwarder, drain
     connections.close();
     let draining = async {
         tokio::select! {
-            _ = join(forwarder.tell_gateways(Notice::Draining), std::future::pending::<()>()) => {}
+            _ = forwarder.keep_telling_gateways(Notice::Draining) => {}
             () = drain => {}
         }
         // The gateways end the remaining streams with the reason. If the relay closed them, an exec would exit 0.
-        timeout(LAST_WORDS, join(forwarder.tell_gateways(Notice::Leaving), std::future::pending::<()>())).await.ok();
+        timeout(LAST_WORDS, forwarder.keep_telling_gateways(Notice::Leaving)).await.ok();
     };
     tokio::select! {
         biased;

@@ -45,6 +45,16 @@ def test_an_exec_fails_with_the_reason_when_its_relay_stops():
     logged("cloud/gateway", '"ending":"cut".*relay that carries it')
 
 
+def test_a_draining_relay_ends_though_its_caller_rests_at_a_gateway_that_began_later():
+    caller = "openssl s_client -quiet -connect 192.168.1.100:10351 -cert $PKI/kubelet-client.crt -key $PKI/kubelet-client.key"
+    sh(f"""relay --drain 5m; signal cloud gateway STOP
+      start cp caller sh -c "printf 'GET /healthz HTTP/1.1\\r\\nHost: edge-a\\r\\n\\r\\n' | {caller}" """)
+    prints("ESTAB", "on cp ss -Htn dst 10.77.0.3:10003", wait=5)
+    sh("signal cp relay TERM; sleep 0.5; stop cloud gateway KILL; gateway cloud")
+    logged("cp/caller", "HTTP/1.1 ")
+    works("not running cp relay", 10)
+
+
 def test_names_that_kubernetes_takes_and_tls_does_not(reach):
     sh(f"{REACHING}; mkdir -p $LAB/exporter; echo node_exporter >$LAB/exporter/metrics")
     for number, name in ((21, "123"), (22, "a.svc.1")):
