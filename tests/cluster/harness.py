@@ -156,13 +156,15 @@ def panics(service: str) -> list[str]:
 
 @contextmanager
 def steady_load() -> Iterator[list[str]]:
-    """Reads logs and runs execs, ten a second each. The list then has a line for each failure."""
+    """Reads logs and runs execs all the while. The list then has a line for each failure."""
     failures: list[str] = []
     # containerd 1.6 hangs when one container gets dozens of execs at once, as it would after a wait.
     pods = [f"load-{number}" for number in range(8)] if REAL else ["web"]
     if REAL:
         sh("".join(f"pod {pod} edge-a & " for pod in pods) + "wait")
-    environment = f"EXEC_PODS={','.join(pods)} RECORD_EXECS={'/tmp/ran' if REAL else ''}"
+    # Ten a second, the rate of the manual's figures, take all of a slow machine's CPU with a debug build.
+    every = "100ms" if REAL else "300ms"
+    environment = f"LOAD_EVERY={every} EXEC_PODS={','.join(pods)} RECORD_EXECS={'/tmp/ran' if REAL else ''}"
     sh(f"start cp load env {environment} $CLIENTS/go.test -test.run TestSteadyLoad")
     logged("cp/load", "ok exec")
     yield failures

@@ -99,19 +99,18 @@ async fn one_namespaces_log_followers_leave_room_for_every_other_request() {
 #[tokio::test]
 async fn a_full_pipe_for_the_logs_stops_neither_service_nor_sigterm() {
     // `head` passes on the line with the ports, and nothing reads the pipe after it.
-    let setup = setup(&json!({ "log": { "level": "info" }, "audit": { "file": null } }));
+    let setup = setup(&json!({ "log": { "level": "info" }, "audit": { "file": null, "execArguments": true } }));
     let shell = format!(
         "mkfifo {pipe} && {{ head -n 1 <{pipe} >&2 & }} && exec 2<>{pipe} >&2",
         pipe = setup.path("pipe").display()
     );
     let mut fleet = Fleet::around(Gateway::start_after(setup, &shell).await).await;
-    let mut connection = fleet.caller().connect(A).await.unwrap();
-    let long_path = format!("/containerLogs/{0}/{0}/{0}", "x".repeat(250));
+    // Long lines fill the backlog with few requests.
+    let argument = "x".repeat(60_000);
     let filling = async {
         while fleet.metric("audit_dropped_total").await == 0 {
-            for _ in 0..200 {
-                assert_eq!(connection.get(&long_path, &[]).await.unwrap().status, 200);
-            }
+            let exec = fleet.exec(Protocol::Spdy, &["echo", &argument]).await;
+            assert_eq!(exec.finish().await.unwrap().exit, Ok(0));
         }
     };
     tokio::time::timeout(Duration::from_mins(2), filling).await.unwrap();

@@ -18,7 +18,8 @@ import (
 	"k8s.io/client-go/tools/remotecommand"
 )
 
-// TestSteadyLoad sends ten log reads, ten execs and one scrape a second until SIGTERM, and prints a line for each.
+// TestSteadyLoad sends a log read and an exec every LOAD_EVERY, and a scrape with every tenth, until SIGTERM.
+// It prints a line for each.
 // The execs take turns among EXEC_PODS. With RECORD_EXECS set, each adds its number to that file in its pod.
 func TestSteadyLoad(t *testing.T) {
 	config, _ := admin()
@@ -42,7 +43,7 @@ func TestSteadyLoad(t *testing.T) {
 		}()
 	}
 	pods := strings.Split(os.Getenv("EXEC_PODS"), ",")
-	ticks := time.Tick(100 * time.Millisecond)
+	ticks := time.Tick(must(time.ParseDuration(os.Getenv("LOAD_EVERY"))))
 	for number := 0; stopped.Err() == nil; number++ {
 		<-ticks
 		try("logs", number, "hello from edge-a", client.Pods("default").GetLogs("web", &core.PodLogOptions{}).DoRaw)

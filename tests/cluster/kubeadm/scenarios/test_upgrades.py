@@ -1,4 +1,4 @@
-"""Rollouts and drains under ten log reads and ten execs a second."""
+"""Rollouts and drains under steady log reads and execs."""
 
 import os
 
