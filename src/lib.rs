@@ -3,7 +3,6 @@
 //! The product is the `edgegate` command. This library exists for it, and has no other API.
 //! `docs/architecture.md` says what each module does, and which may import which.
 
-#![forbid(unsafe_code)]
 // With the feature, the lint applies. Without it, what only `internals` exports is unreachable.
 #![cfg_attr(not(feature = "internals"), allow(unreachable_pub))]
 

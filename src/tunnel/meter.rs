@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::Get;
 use nix::{getsockopt_impl, libc, sockopt_impl};
 
 /// The IP header, and the TCP header with timestamps.
@@ -19,19 +20,45 @@ sockopt_impl!(
     GetOnly,
     libc::IPPROTO_TCP,
     libc::TCP_INFO,
-    Counts
+    Counts,
+    Zeroed
 );
 
 /// The start of that struct, which has had these fields since Linux 4.2.
 #[repr(C)]
 #[allow(unreachable_pub, reason = "the option above is public, and names this type")]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Counts {
     _others: [u64; 15],
     bytes_acked: u64,
     bytes_received: u64,
     segments_out: u32,
     segments_in: u32,
+}
+
+/// Room for the counts, which stay zero where an old kernel or an emulator gives fewer. nix's own would panic there.
+struct Zeroed {
+    counts: Counts,
+    length: libc::socklen_t,
+}
+
+impl Get<Counts> for Zeroed {
+    fn uninit() -> Self {
+        Self { counts: Counts::default(), length: size_of::<Counts>().try_into().unwrap_or(0) }
+    }
+
+    fn ffi_ptr(&mut self) -> *mut libc::c_void {
+        (&raw mut self.counts).cast()
+    }
+
+    fn ffi_len(&mut self) -> *mut libc::socklen_t {
+        &raw mut self.length
+    }
+
+    #[expect(unsafe_code, reason = "the trait declares it so, but the counts are initialized from the start")]
+    unsafe fn assume_init(self) -> Counts {
+        self.counts
+    }
 }
 
 /// One node's totals, over all its tunnels to this gateway.
@@ -63,5 +90,27 @@ impl Reading {
         let received = total(now.bytes_received.saturating_sub(bytes_in), now.segments_in.wrapping_sub(segments_in));
         meter.to_edge.fetch_add(sent, Relaxed);
         meter.from_edge.fetch_add(received, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    sockopt_impl!(
+        /// Answers with four bytes, as `TCP_INFO` does under qemu-user.
+        Short,
+        GetOnly,
+        libc::IPPROTO_TCP,
+        libc::TCP_MAXSEG,
+        Counts,
+        Zeroed
+    );
+
+    #[test]
+    fn a_short_answer_counts_nothing() {
+        let socket = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let counts = getsockopt(&socket, Short).unwrap();
+        assert_eq!((counts.bytes_acked, counts.segments_in), (0, 0));
     }
 }

@@ -23,7 +23,8 @@ def test_the_arm64_program_and_image_under_emulation():
       $REPO/docker/debian-root $REPO/target/debian/arm64 arm64
       $REPO/docker/assemble $LAB/edgegate-*-arm64/edgegate {root} $REPO/target/debian/arm64""")
     emulated = f"qemu-aarch64 -L {root} {root}"
-    prints("nftables v", f"{emulated}/usr/sbin/nft --version")
+    # The emulator has no netlink for packet rules, which nft opens even to print its version.
+    prints("iptables v", f"{emulated}/usr/sbin/iptables-legacy --version")
     prints("hello from edge-a", f"on cloud {emulated}/usr/bin/edgegate demo")
     sh(f'forget_certificates; PROGRAM="{emulated}/usr/bin/edgegate" gateway cloud')
     works("reachable && exec_works", 60)
