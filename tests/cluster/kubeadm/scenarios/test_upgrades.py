@@ -27,7 +27,8 @@ def test_an_upgrade_and_a_rollback_fail_no_request_and_log_no_warning(replicas):
     assert failures == []
     logs = "".join(path.read_text() for path in LAB.glob("cp/pod-*.log"))
     assert "draining" in logs
-    assert [line for line in logs.splitlines() if " WARN " in line or " ERROR " in line] == []
+    warnings = [line for line in logs.splitlines() if " WARN " in line or " ERROR " in line]
+    assert not warnings, "\n".join(warnings)
     prints("^0$", """metric 'issuances_total{result="ok"}'""")
 
 
