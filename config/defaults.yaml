@@ -10,6 +10,7 @@
 
 cluster:
   namespace: kubeedge
+  # cloudcoreNamespace: NAME    # default: the same
   # kubeletPort: 10351          # default: this host's entry in the tunnelport record
   # advertiseAddress: 10.0.0.3
   # gatewayService: edgegate    # default: gateways are found in the tunnelport record

@@ -24,6 +24,7 @@ mod publish;
 mod reach;
 mod relay;
 mod sim;
+mod takeover;
 mod telemetry;
 #[cfg(test)]
 mod testing;

@@ -21,7 +21,7 @@ service:
   enabled: false
   # LoadBalancer, NodePort or ClusterIP.
   type: LoadBalancer
-  # The port that edges dial.
+  # The port that edges dial. On k3s and RKE2, a LoadBalancer needs another than cloudcore's 10000 to 10004.
   port: 10004
   # A fixed node port. Default: Kubernetes picks one.
   nodePort:
@@ -30,6 +30,20 @@ service:
 
 # Labels that pick out cloudcore's pods. Default: {kubeedge: cloudcore}.
 cloudcoreLabels: {}
+# Where cloudcore runs, if that is not this release's namespace. Install the chart in kubeedge all the same,
+# since cloudcore keeps its Secrets there.
+cloudcoreNamespace: ""
+
+# Policies that admit what the chart's pods need, so that they work where traffic is denied by default.
+networkPolicy:
+  enabled: true
+  # The ports of the Service kubernetes and of the API server behind it.
+  apiServerPorts: [443, 6443, 8443, 16443]
+  # The gateway and doctor dial these, to check that cloudStream cannot be reached.
+  cloudStreamPorts: {kubelet: 10003, tunnel: 10004}
+  # The CIDR ranges from which cloud nodes and the API server dial pods. On an overlay network these include
+  # addresses in the pods' own range. Default: anywhere, since no policy can select hosts in another way.
+  hostRanges: []
 
 # Where the gateways keep certificates and their keys, so that a new pod has none signed again.
 state:
@@ -45,11 +59,11 @@ resources:
   requests: {cpu: 50m, memory: 64Mi}
   limits: {memory: 1Gi}
 
-# For the gateway, the approver and doctor. They always tolerate the control plane's taint.
+# For every pod but the relay's. They always tolerate the control plane's taint.
 tolerations: []
-# For the gateway, the approver and doctor. They never run on an edge node.
+# For every pod but the relay's. They never run on an edge node.
 nodeSelector: {}
-# For the gateway and the approver. Leave it below cloudcore's, which must never be preempted for it.
+# For the Deployments. Leave it below cloudcore's, which must never be preempted for it.
 priorityClassName: ""
 # For the gateway's pods.
 podAnnotations: {}
@@ -71,7 +85,7 @@ podDisruptionBudget:
 relay:
   # auto, nftables, iptables or iptables-legacy.
   backend: auto
-  # The port on each host that captured connections are redirected to.
+  # The port that the relay listens on. No firewall needs to open it.
   port: 10007
   # With monitoring.serviceMonitor, the port on each host at which the relay serves its metrics.
   metricsPort: 10008
@@ -90,11 +104,11 @@ relay:
     - operator: Exists
   # Narrows the cloud nodes that it runs on.
   nodeSelector: {}
-  # None by default, so that it never preempts cloudcore.
-  priorityClassName: ""
+  # A kubelet that is short of disk or memory evicts any pod of a lower class, and the rules would stay without it.
+  priorityClassName: system-node-critical
   resources:
-    # 10,000 scraped nodes fit in this.
-    requests: {cpu: 10m, memory: 64Mi}
+    # At that priority, any request could have cloudcore preempted on a full node.
+    requests: {cpu: "0", memory: "0"}
     # Room for as many stalled connections as it accepts.
     limits: {memory: 1536Mi}
 
@@ -102,6 +116,12 @@ relay:
 # a certificate for the API server or a cloud node.
 approver:
   enabled: true
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 256Mi}
+
+# The pod that has the relays take the edges over from cloudStream, once a trial has worked. It then idles.
+takeover:
   resources:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 256Mi}

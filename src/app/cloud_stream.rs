@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::ConfigMap;
+use kube::Api;
 use kube::api::ListParams;
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -64,15 +65,14 @@ async fn tunnel_listeners(
     assumed_port: u16,
     directory: &Directory,
 ) -> Result<Vec<SocketAddr>, ApiError> {
-    let maps = cluster.own::<ConfigMap>();
-    let map = async |name| {
+    let map = async |maps: Api<ConfigMap>, name| {
         let listed = call(maps.list(&ListParams::default().fields(&format!("metadata.name={name}")))).await?;
         Ok::<_, ApiError>(listed.items.into_iter().next())
     };
-    let settings = map(CLOUDCORE).await?.and_then(|map| CloudcoreSettings::of(&map).ok());
+    let settings = map(cluster.of_cloudcore(), CLOUDCORE).await?.and_then(|map| CloudcoreSettings::of(&map).ok());
     let port = settings.map_or(assumed_port, |settings| settings.stream_ports.tunnel);
-    let record = map(RECORD_NAME).await?.and_then(|map| parse_record(&map).ok()).unwrap_or_default();
-    let pods = pods_behind(cluster, CLOUDCORE, directory).await?;
+    let record = map(cluster.own(), RECORD_NAME).await?.and_then(|map| parse_record(&map).ok()).unwrap_or_default();
+    let pods = pods_behind(&cluster.of_cloudcore(), CLOUDCORE, directory).await?;
     let ips: BTreeSet<IpAddr> = record.into_keys().chain(pods).collect();
     Ok(ips.into_iter().map(|ip| SocketAddr::new(ip, port)).collect())
 }

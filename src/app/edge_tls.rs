@@ -53,9 +53,7 @@ impl TunnelTls for EdgeTls {
 
     fn verify(&self, chain: &[CertificateDer<'_>]) -> Result<VerifiedEdge, Rejection> {
         let stranger = |reason: &str| Rejection::OfStranger(reason.into());
-        let (leaf, intermediates) = (chain.split_first()).ok_or_else(|| {
-            stranger("it showed no certificate. If it is an edge, check edgeStream.tlsTunnelCertFile")
-        })?;
+        let (leaf, intermediates) = chain.split_first().ok_or_else(|| stranger("it showed no certificate"))?;
         let summary = Summary::of(leaf).ok_or_else(|| stranger("its certificate cannot be parsed"))?;
         let verified = self.ca.get().ok_or(Distrust::NoCaYet).and_then(|ca| ca.verify_client(leaf, intermediates));
         let distrust = match verified {
@@ -75,7 +73,7 @@ impl TunnelTls for EdgeTls {
             Distrust::NoCaYet => Rejection::OfStranger(reason("Start cloudcore, or set tunnel.caFile")),
             _ => Rejection::OfStranger(reason(
                 "If this is your edge and KubeEdge's CA was replaced, delete /etc/kubeedge/ca and /etc/kubeedge/certs \
-                 on it and join it again",
+                 on it and join it again. If it is a proxy that ends TLS, have it pass TCP through",
             )),
         })
     }

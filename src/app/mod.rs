@@ -30,13 +30,15 @@ use self::parts::Parts;
 use self::ports::Ports;
 use crate::admin::{Admin, Listening};
 use crate::config::{Config, Listen};
+use crate::https::StandIn;
 use crate::kube::Cluster;
 use crate::net::{answer_probes, raise_descriptor_limit};
 use crate::nodes::{Directory, NamePolicy};
 use crate::pki::{CertificateCache, SecretStore};
 use crate::publish::{Conditions, report_left_out_addresses, report_tunnel_events};
 use crate::telemetry::{AuditLog, Metrics};
-use crate::tunnel::{Registry, TunnelServer};
+use crate::tunnel::{Departures, Registry, Relays, TunnelServer};
+use crate::watches::takeover::Record;
 
 const RELEASE_EVERY: Duration = Duration::from_secs(1);
 
@@ -77,19 +79,23 @@ impl App {
             streams: Arc::default(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
+            departures: Departures::default(),
+            stand_in: StandIn::new(config.limits.handshake)?,
             config,
             cluster,
             metrics,
         };
         background.spawn(parts.tunnels.clone().follow_directory());
+        background.spawn(parts.tunnels.clone().follow_relays(parts.departures.clone()));
         background.spawn(parts.audit.clone().keep_summarizing());
         let (publisher, conditions) = parts.fill_directory(&mut background).unzip();
         let secrets = parts.secrets();
         let certificates = parts.certificates(secrets.as_ref(), &mut background)?;
         let edge_tls =
             Arc::new(EdgeTls::new(parts.material.trust.edges.clone(), parts.material.tunnel_certificate.clone())?);
-        let callers = parts.callers();
-        let edges = parts.edges(edge_tls.clone())?;
+        let (insiders, gatekeeper) = parts.identities();
+        let callers = parts.callers(insiders.clone(), gatekeeper.clone());
+        let edges = parts.edges(edge_tls.clone(), Relays::new(insiders, gatekeeper))?;
         let server = callers.clone();
         let gateway = parts.gateway(certificates.clone(), ports.addresses().kubelet.port(), &mut background)?;
         serving
@@ -97,9 +103,14 @@ impl App {
         // Only a gateway that edges can reach writes to their Nodes.
         let server = edges.clone();
         let writers = publisher.clone().zip(conditions.clone());
+        let takeover = await_takeover(parts.cluster.clone().filter(|_| parts.config.cluster.steered)).boxed().shared();
+        let taken_over = takeover.clone();
         accepting.spawn(ports.tunnel.clone().keep(move |listener| {
-            let publishing =
-                OptionFuture::from(writers.clone().map(|(ports, conditions)| join(ports.run(), conditions.run())));
+            let publishing = OptionFuture::from(
+                writers
+                    .clone()
+                    .map(|(ports, conditions)| join(ports.run(), taken_over.clone().then(|()| conditions.run()))),
+            );
             join(server.clone().accept_from(listener), publishing).map(drop)
         }));
         accepting.spawn(release_edges(ports.clone(), edges.clone()));
@@ -110,7 +121,8 @@ impl App {
             if parts.config.cluster.steered {
                 let port = parts.config.listen.tunnel.port();
                 let directory = parts.directory.clone();
-                accepting.spawn(cloud_stream::watch_for_gaps(cluster.clone(), port, directory, parts.metrics.clone()));
+                let watching = cloud_stream::watch_for_gaps(cluster.clone(), port, directory, parts.metrics.clone());
+                accepting.spawn(takeover.then(|()| watching));
             }
         }
 
@@ -174,13 +186,19 @@ pub(crate) fn connect(config: &Config) -> anyhow::Result<Option<Cluster>> {
     if config.nodes.is_some() {
         return Ok(None);
     }
-    let cluster = Cluster::connect(config.kubeconfig.as_deref(), &config.cluster.namespace);
+    let cluster = Cluster::connect(config.kubeconfig.as_deref(), &config.cluster.namespace)
+        .map(|cluster| cluster.with_cloudcore_in(config.cluster.cloudcore_namespace.clone()));
     match config.kubeconfig {
         Some(_) => cluster.map(Some),
         None => cluster
             .map(Some)
             .context("no cluster to serve (set `kubeconfig`, or list `nodes:`, in the file given to --config)"),
     }
+}
+
+/// Until the takeover it is no fault that cloudStream answers, or that a node has no tunnel here.
+async fn await_takeover(cluster: Option<Cluster>) {
+    OptionFuture::from(cluster.as_ref().map(|cluster| Record::wait_for(cluster, |record| record.taken_over))).await;
 }
 
 fn reservations(

@@ -15,7 +15,7 @@ use super::edge_tls::EdgeTls;
 use super::material::Material;
 use crate::auth::{Gatekeeper, Insiders, Reviewer};
 use crate::config::{Config, Port};
-use crate::https::{self, HttpsServer, OpenStreams};
+use crate::https::{self, HttpsServer, OpenStreams, StandIn};
 use crate::kube::Cluster;
 use crate::kubelet::{AccessRules, Edged, Gateway, Locator};
 use crate::net::{HandshakeLimiter, PendingConnections, Places};
@@ -27,7 +27,7 @@ use crate::pods::{PodTable, Pods};
 use crate::publish::{Conditions, Publisher};
 use crate::reach::Reach;
 use crate::telemetry::{AuditLog, Metrics, Throttle};
-use crate::tunnel::{self, Registry, SpoolSpace, TunnelChange, TunnelServer};
+use crate::tunnel::{self, Departures, Registry, SpoolSpace, TunnelChange, TunnelServer};
 use crate::watches::{Peers, Relays, TunnelPorts, feed_directory, feed_labelled_pods};
 
 /// A client sends its ClientHello right behind its connection, however long the round trip is.
@@ -46,6 +46,8 @@ pub(super) struct Parts {
     pub peers: Arc<Peers>,
     pub leaving: CancellationToken,
     pub draining: CancellationToken,
+    pub departures: Departures,
+    pub stand_in: Arc<StandIn>,
 }
 
 /// Fills the directory with the nodes that the settings list.
@@ -141,16 +143,23 @@ impl Parts {
         Ok(cache)
     }
 
-    pub(super) fn callers(&self) -> Arc<HttpsServer> {
+    /// Returns what decides who a peer is. Both ports share it, and so its caches.
+    pub(super) fn identities(&self) -> (Arc<Insiders>, Arc<Gatekeeper>) {
         let config = &self.config;
         let gatekeeper = match &self.cluster {
             Some(cluster) => Gatekeeper::Cluster(Box::new(Reviewer::new(cluster.client.clone(), &config.clients))),
             None => Gatekeeper::Subjects(config.clients.allowed_subjects.iter().cloned().collect()),
         };
+        (Arc::new(Insiders::new(&config.clients, self.directory.clone(), self.pods())), Arc::new(gatekeeper))
+    }
+
+    pub(super) fn callers(&self, insiders: Arc<Insiders>, gatekeeper: Arc<Gatekeeper>) -> Arc<HttpsServer> {
+        let config = &self.config;
         let context = https::Context {
             trust: self.material.trust.clone(),
-            gatekeeper: Arc::new(gatekeeper),
-            insiders: Insiders::new(&config.clients, self.directory.clone(), self.pods()),
+            gatekeeper,
+            insiders,
+            stand_in: self.stand_in.clone(),
             limits: config.limits.clone(),
             audit: self.audit.clone(),
             streams: self.streams.clone(),
@@ -158,13 +167,13 @@ impl Parts {
             tasks: self.tasks.clone(),
             leaving: self.leaving.clone(),
             draining: self.draining.clone(),
-            departures: https::Departures::default(),
+            departures: self.departures.clone(),
             connections: Places::new(config.limits.connections),
         };
         HttpsServer::new(context, PendingConnections::new(config.limits.unauthenticated_connections, HELLO_GRACE))
     }
 
-    pub(super) fn edges(&self, tls: Arc<EdgeTls>) -> anyhow::Result<Arc<TunnelServer>> {
+    pub(super) fn edges(&self, tls: Arc<EdgeTls>, relays: Arc<tunnel::Relays>) -> anyhow::Result<Arc<TunnelServer>> {
         let limits = self.config.limits.clone();
         let spool = SpoolSpace::new(self.config.spool_dir(), &limits, self.metrics.spool_bytes.clone())?;
         Ok(Arc::new(TunnelServer {
@@ -172,6 +181,7 @@ impl Parts {
             settings: self.config.tunnel.clone(),
             directory: self.directory.clone(),
             registry: self.tunnels.clone(),
+            relays,
             context: Arc::new(tunnel::Context {
                 limits,
                 directory: self.directory.clone(),
@@ -212,6 +222,7 @@ impl Parts {
             locator,
             certificates,
             for_outsiders: Arc::new(pki::self_signed(&OUTSIDER_NAMES)?),
+            stand_in: self.stand_in.clone(),
             settings: config.edge.clone(),
             audit: config.audit.clone(),
             edged: Edged { tunnels: tunnels.clone(), limits: config.limits.clone(), metrics: metrics.clone() },

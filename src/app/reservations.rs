@@ -58,7 +58,7 @@ pub(super) async fn follow_config_map(
 ) {
     let source = format!("the ConfigMap {}/{CLOUDCORE}", cluster.namespace);
     let object = parking_lot::Mutex::new(None::<ObjectReference>);
-    let following = follow(cluster.own::<ConfigMap>(), only(CLOUDCORE), |update| match update {
+    let following = follow(cluster.of_cloudcore::<ConfigMap>(), only(CLOUDCORE), |update| match update {
         Update::Changed(_, Some(map)) => {
             *object.lock() = Some(map.object_ref(&()));
             publish(&reservations, &source, CloudcoreSettings::of(&map));

@@ -42,6 +42,8 @@ pub(crate) struct Insiders {
     /// The addresses that have shown a relay's token. On an overlay network, a host dials pods from an address that
     /// its Node does not list.
     proven_relays: Recent<IpAddr>,
+    /// The digests of the tokens that were a relay's.
+    relay_tokens: Recent<[u8; 32]>,
     /// `None` with no cluster.
     pods: Option<Pods>,
     pod_addresses: ExpiringCache<bool>,
@@ -66,6 +68,7 @@ impl Insiders {
             address_ranges: settings.address_ranges.clone(),
             relay_ranges: settings.relay_ranges.clone(),
             proven_relays: Recent::new(MEMORY),
+            relay_tokens: Recent::new(MEMORY),
             pods,
             pod_addresses: ExpiringCache::new(CACHED_PODS),
             known_pods: Recent::new(MEMORY),
@@ -97,6 +100,20 @@ impl Insiders {
             self.proven_relays.note(ip);
         }
         self.is_known_relay(ip)
+    }
+
+    /// Says whether the peer at `ip` has a relay's token, or is listed as a relay that needs none.
+    pub(crate) async fn has_relay_token(&self, ip: IpAddr, token: Option<&str>, gatekeeper: &Gatekeeper) -> bool {
+        let Some(token) = token.filter(|_| !self.is_in_relay_ranges(ip)) else { return self.is_in_relay_ranges(ip) };
+        self.directory.completed().await;
+        let digest = sha256(token.as_bytes());
+        if self.relay_tokens.age(&digest).is_none_or(|age| age >= MEMORY / 2)
+            && Box::pin(self.is_relay_token(token, ip, gatekeeper)).await
+        {
+            self.relay_tokens.note(digest);
+            self.proven_relays.note(ip);
+        }
+        self.relay_tokens.age(&digest).is_some()
     }
 
     /// Says whether a caller that a relay has seen at `ip` may be any pod. Network plugins give a pod its node's

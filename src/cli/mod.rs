@@ -12,6 +12,7 @@ mod relay;
 mod serve;
 mod streams;
 mod table;
+mod take_over;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -48,6 +49,8 @@ enum Command {
     Approve(approve::Arguments),
     Relay(Box<relay::Arguments>),
     #[command(hide = true)]
+    TakeOver(take_over::Arguments),
+    #[command(hide = true)]
     Probe(probe::Arguments),
     /// Print shell completions
     #[command(after_help = "Example:\n  edgegate completions bash >/etc/bash_completion.d/edgegate")]
@@ -81,6 +84,7 @@ impl Command {
             Self::Nodes(arguments) => return Box::pin(arguments.run()).await,
             Self::Streams(arguments) => return Box::pin(arguments.run()).await,
             Self::Relay(arguments) => Box::pin(arguments.run()).await?,
+            Self::TakeOver(arguments) => Box::pin(arguments.run()).await?,
             Self::Probe(arguments) => arguments.run().await?,
             Self::Approve(arguments) => Box::pin(arguments.run()).await?,
             Self::Completions { shell } => {

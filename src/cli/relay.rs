@@ -18,6 +18,9 @@ pub(super) struct Arguments {
     /// KubeEdge's namespace
     #[arg(long, default_value = KUBEEDGE_NAMESPACE)]
     namespace: String,
+    /// Where cloudcore's pods, Services and ConfigMap are [default: --namespace]
+    #[arg(long, value_name = "NAMESPACE")]
+    cloudcore_namespace: Option<String>,
     #[command(flatten)]
     relay: Relay,
     #[command(flatten)]
@@ -29,6 +32,6 @@ impl Arguments {
         init_logging(self.log);
         let termination = super::termination()?;
         let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace)?;
-        self.relay.run_until(cluster, termination).await
+        self.relay.run_until(cluster.with_cloudcore_in(self.cloudcore_namespace), termination).await
     }
 }

@@ -77,6 +77,7 @@ pub struct StaticNode {
 pub struct Cluster {
     #[default(KUBEEDGE_NAMESPACE.into())]
     pub namespace: String,
+    pub cloudcore_namespace: Option<String>,
     pub kubelet_port: Option<Port>,
     pub advertise_address: Option<IpAddr>,
     pub gateway_service: Option<String>,

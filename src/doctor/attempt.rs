@@ -2,20 +2,22 @@
 
 use std::time::Duration;
 
-use http::Request;
 use http::header::{CONNECTION, UPGRADE};
 use http::request::Builder;
+use http::{Request, StatusCode};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::ListParams;
 use tokio::time::timeout;
 
 use super::symptom::Symptom;
-use crate::kube::{Cluster, call};
+use crate::kube::{ApiError, Cluster, call};
 use crate::telemetry::printable;
 
+const UNVERIFIED_WAIT: Duration = Duration::from_secs(3);
+
 /// How the API server's request to a node ended.
-pub(super) struct Attempt {
+pub(crate) struct Attempt {
     /// `None` with no answer in time.
     pub symptom: Option<Symptom>,
     pub answer: String,
@@ -43,19 +45,29 @@ impl Attempt {
     }
 
     /// The right to a node's proxy is a shell on it, so `helm test` does without, and asks for no lines of a log.
-    async fn by_log(cluster: &Cluster, node: &str, patience: Duration) -> Option<Self> {
-        let running = ListParams::default().fields(&format!("spec.nodeName={node},status.phase=Running")).match_any();
-        let Some(pod) = call(cluster.all::<Pod>().list(&running)).await.ok()?.items.pop() else {
-            return Some(Self { symptom: Some(Symptom::NoPodToTry), answer: String::new() });
-        };
-        let container = &pod.spec.as_ref()?.containers.last()?.name;
-        let log = format!(
-            "/api/v1/namespaces/{}/pods/{}/log?container={container}&tailLines=0",
-            pod.namespace()?,
-            pod.name_any()
-        );
-        Some(ask(cluster, Request::get(log), patience).await)
+    pub(crate) async fn by_log(cluster: &Cluster, node: &str, patience: Duration) -> Option<Self> {
+        Some(match log_on(cluster, node).await.ok()? {
+            Some(log) => ask(cluster, Request::get(format!("{log}&tailLines=0")), patience).await,
+            None => Self { symptom: Some(Symptom::NoPodToTry), answer: String::new() },
+        })
     }
+}
+
+/// Says whether the API server gets the first byte of a log from the node, if it verifies nothing. cloudStream also
+/// answers 200 for a tunnel that has ended, but with no byte.
+pub(crate) async fn reads_unverified_log(cluster: &Cluster, node: &str) -> bool {
+    let Ok(Some(log)) = log_on(cluster, node).await else { return false };
+    let request = Request::get(format!("{log}&limitBytes=1&insecureSkipTLSVerifyBackend=true"));
+    matches!(timeout(UNVERIFIED_WAIT, cluster.fetch(request)).await, Ok(Ok((StatusCode::OK, text))) if !text.is_empty())
+}
+
+/// Returns the path of the log of a pod that runs on the node.
+async fn log_on(cluster: &Cluster, node: &str) -> Result<Option<String>, ApiError> {
+    let running = ListParams::default().fields(&format!("spec.nodeName={node},status.phase=Running")).match_any();
+    Ok(call(cluster.all::<Pod>().list(&running)).await?.items.pop().and_then(|pod| {
+        let container = &pod.spec.as_ref()?.containers.last()?.name;
+        Some(format!("/api/v1/namespaces/{}/pods/{}/log?container={container}", pod.namespace()?, pod.name_any()))
+    }))
 }
 
 fn health(node: &str) -> Builder {

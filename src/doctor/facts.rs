@@ -15,7 +15,7 @@ use kube::{Api, ResourceExt};
 use super::api_server::ApiServerProcess;
 use super::cloud_stream::OpenCloudStream;
 use super::local::Rules;
-use super::pod_health::{PodHealth, signing, unready_reason};
+use super::pod_health::{Health, PodHealth, signing, unready_reason};
 use super::workloads::{GATEWAY, Workloads, is_running};
 use super::{Doctor, THOROUGH_NODES, rights};
 use crate::admin::Signing;
@@ -50,6 +50,7 @@ pub(super) struct ClusterFacts {
     pub gateways: Vec<PodHealth>,
     pub relays: Vec<PodHealth>,
     pub approvers: Vec<PodHealth>,
+    pub takeovers: Vec<PodHealth>,
     /// What each gateway says of its certificates.
     pub signing: Vec<Signing>,
     /// A gateway's pod, and what its `/readyz` says.
@@ -109,6 +110,12 @@ impl ClusterFacts {
         self.gateways = health(&self.workloads.gateway_pods, GATEWAY).await;
         self.relays = health(&self.workloads.relay_pods, "relay").await;
         self.approvers = health(&self.workloads.approver_pods, "approver").await;
+        self.takeovers = health(&self.workloads.takeover_pods, "takeover").await;
+        if self.workloads.standing_by().is_some() {
+            // A relay is not ready until the takeover, which has a hop of its own.
+            let waiting = self.relays.iter_mut().filter(|pod| matches!(pod.health, Health::Unready(_)));
+            waiting.for_each(|pod| pod.health = Health::Running);
+        }
         let port = self.settings.listen.health.port();
         let running = self.workloads.gateway_pods.iter().filter(|pod| is_running(pod, GATEWAY));
         self.signing =

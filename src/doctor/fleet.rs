@@ -78,7 +78,8 @@ impl fmt::Display for EdgeStreamJob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,
-            "If edgeStream is off on the Ready nodes that have no tunnel, this job turns it on and restarts edgecore.\n\
+            "Some Ready nodes have never opened a tunnel, while others have one. If edgeStream is off on them, this\n\
+             job turns it on and restarts edgecore.\n\
              Give it to `kubectl create -f`. It needs KubeEdge's taskManager, in cloudcore and on those edges.\n"
         )?;
         match self.0.len() > NAMES_IN_TEXT {

@@ -19,19 +19,20 @@ mod symptom;
 mod workloads;
 
 use anyhow::{Context, bail};
+pub(crate) use attempt::{Attempt, reads_unverified_log};
 pub(crate) use cloud_stream::cloud_stream_answers;
 use futures::StreamExt;
 use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::ListParams;
 pub(crate) use report::Report;
+pub(crate) use symptom::Symptom;
 pub(crate) use workloads::running_gateways;
 
 use self::facts::ClusterFacts;
 use self::fleet::EdgeStreamJob;
 use self::node_facts::{Depth, NodeFacts};
 use self::report::{Hop, NodeReport};
-use self::symptom::Symptom;
 use crate::kube::{Cluster, call, list_each};
 use crate::nodes::EDGE_LABEL;
 use crate::wire::NodeName;
@@ -72,12 +73,15 @@ impl Doctor {
             (facts, hops)
         }) {
             let report = NodeReport::new(node.name.clone(), symptom == Symptom::Healthy, &workloads, hops);
-            if is_ready && report.cause == Some("no-tunnel") && node.release >= Some(EdgeStreamJob::SINCE_RELEASE) {
+            let has_never_dialled = node.holder.is_none() && report.cause == Some("no-tunnel");
+            if is_ready && has_never_dialled && node.release >= Some(EdgeStreamJob::SINCE_RELEASE) {
                 silent.push(node.name);
             }
             reports.push(report);
         }
-        let config_update_job = (!silent.is_empty() && self.has_jobs().await).then_some(EdgeStreamJob(silent));
+        // The job restarts edgecores, so it needs evidence that the cloud's side works.
+        let is_the_edges_fault = !silent.is_empty() && reports.iter().any(|report| report.answers);
+        let config_update_job = (is_the_edges_fault && self.has_jobs().await).then_some(EdgeStreamJob(silent));
         let report = Report { more_nodes, config_update_job, ..Report::new(workloads, reports) };
         match selection {
             _ if !report.nodes.is_empty() => Ok(report),

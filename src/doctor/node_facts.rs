@@ -85,7 +85,7 @@ impl NodeFacts {
             None => Box::pin(facts.probed(doctor, cluster)).await,
         };
         // The condition still tells of a node that could not be tried.
-        Some(match facts.node.condition.as_ref().filter(|it| it.is_down() && facts.symptom == Symptom::NoPodToTry) {
+        Some(match facts.node.condition.as_ref().filter(|it| it.is_down() && facts.symptom < Symptom::NotTried) {
             Some(down) => Self { symptom: Symptom::NoTunnel, answer: down.message.to_string(), ..facts },
             None => facts,
         })

@@ -5,8 +5,8 @@ use http::request::Builder;
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, Event, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::ResourceExt;
 use kube::api::{ListParams, LogParams};
+use kube::{Api, ResourceExt};
 
 use super::workloads::container_status;
 use crate::admin::Signing;
@@ -46,7 +46,7 @@ impl PodHealth {
         let mut health = Self::of(pod, container, Timestamp::now());
         if let (Health::Down(why) | Health::Recovered(why), Some(_)) = (&mut health.health, last_crash(pod, container))
         {
-            let api = cluster.own::<Pod>();
+            let api = Api::<Pod>::namespaced(cluster.client.clone(), &pod.namespace().unwrap_or_default());
             let previous =
                 container_status(pod, container).and_then(|it| it.state.as_ref()?.terminated.as_ref()).is_none();
             let last_line =
@@ -96,7 +96,7 @@ fn last_crash<'a>(pod: &'a Pod, container: &str) -> Option<&'a ContainerStateTer
 
 /// A volume that cannot be mounted and a probe that fails are explained only in Events.
 async fn last_warning(cluster: &Cluster, pod: &Pod) -> Option<String> {
-    let api = cluster.own::<Event>();
+    let api = Api::<Event>::namespaced(cluster.client.clone(), &pod.namespace()?);
     let of_pod = ListParams::default().fields(&format!("type=Warning,involvedObject.uid={}", pod.uid()?));
     call(api.list(&of_pod)).await.ok()?.into_iter().max_by_key(|event| event.last_timestamp.clone())?.message
 }

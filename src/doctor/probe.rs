@@ -13,7 +13,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use crate::net::fetch;
-use crate::pki::{OUTSIDER_NAMES, Summary, inspecting_client};
+use crate::pki::{OUTSIDER_NAMES, STAND_IN_NAMES, Summary, inspecting_client};
 use crate::wire::NodeName;
 
 const STEP: Duration = Duration::from_secs(3);
@@ -48,11 +48,12 @@ impl Probe {
         }
     }
 
-    /// Returns the certificate that was shown, unless it is the one for outsiders.
+    /// Returns the certificate that was shown, unless it is the one for outsiders or the stand-in.
     pub(crate) fn certificate(&self) -> Option<&Summary> {
         let Self::Answered { certificate, .. } = self else { return None };
-        let is_outsiders = certificate.addresses.iter().any(|name| OUTSIDER_NAMES.contains(&name.to_string().as_str()));
-        (!is_outsiders).then_some(certificate)
+        let unsigned = [OUTSIDER_NAMES, STAND_IN_NAMES].concat();
+        let is_unsigned = certificate.addresses.iter().any(|name| unsigned.contains(&name.to_string().as_str()));
+        (!is_unsigned).then_some(certificate)
     }
 }
 

@@ -32,7 +32,7 @@ fn needed(settings: Option<&Config>) -> Vec<Right> {
     let conditional = [
         (cluster.gateway_service.is_none(), ("watch", "", "configmaps", "~/tunnelport")),
         (cluster.gateway_service.is_some(), ("watch", "discovery.k8s.io", "endpointslices", "~/")),
-        (settings.is_some(), ("list", "", "configmaps", "~/cloudcore")),
+        (settings.is_some() && cluster.cloudcore_namespace.is_none(), ("list", "", "configmaps", "~/cloudcore")),
         (clients.ca_file.is_none(), ("watch", "", "configmaps", "kube-system/extension-apiserver-authentication")),
         (tunnel.ca_file.is_none(), ("watch", "", "secrets", "~/casecret")),
         (reach.pods, ("watch", "", "pods", "/")),

@@ -4,13 +4,14 @@
 
 use http::StatusCode;
 
-use crate::pki::OUTSIDER_NAMES;
+use crate::pki::{OUTSIDER_NAMES, STAND_IN_NAMES};
 
 /// How far the API server's request got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Symptom {
     // In the order of the path, so that `>` reads as "got further than".
     NoPodToTry,
+    RuleForbids,
     NotTried,
     Unknown,
     Unresolved,
@@ -36,7 +37,7 @@ pub(crate) enum Symptom {
 
 const BY_TEXT: [(&str, Symptom); 33] = [
     ("has no tunnel", Symptom::NoTunnel),
-    ("edgegate: the access rule", Symptom::NoPodToTry),
+    ("edgegate: the access rule", Symptom::RuleForbids),
     ("limits.streamsPerNode", Symptom::Full),
     ("limits.connections", Symptom::Full),
     ("deploy/rbac.yaml", Symptom::GatewayLacksRights),
@@ -79,11 +80,11 @@ impl Symptom {
 
     /// Reads the symptom from the API server's answer.
     pub(crate) fn of(status: StatusCode, text: &str) -> Self {
+        let quotes = |names: [&str; 2]| names.iter().any(|name| text.contains(&format!("valid for {name},")));
         match (status, BY_TEXT.iter().find(|(marker, _)| text.contains(marker))) {
             (StatusCode::OK, _) => Self::Healthy,
-            _ if OUTSIDER_NAMES.iter().any(|name| text.contains(&format!("valid for {name},"))) => {
-                Self::TakenForOutsider
-            }
+            _ if quotes(OUTSIDER_NAMES) => Self::TakenForOutsider,
+            _ if quotes(STAND_IN_NAMES) => Self::NoCertificate,
             (_, Some((_, symptom))) => *symptom,
             (StatusCode::NOT_FOUND, None) if text.contains("404 page not found") => Self::NotEdgegate,
             // edged's own health check lists what failed.
@@ -108,6 +109,7 @@ mod tests {
             (502, "<html><body><h1>502 Bad Gateway</h1><center>nginx</center></body></html>", Symptom::ProxyInFront),
             (503, "tls: first record does not look like a TLS handshake", Symptom::ProxyInFront),
             (503, "x509: certificate is valid for 0.0.0.0, not 192.168.1.100", Symptom::TakenForOutsider),
+            (503, "x509: certificate is valid for 0.0.0.1, not 192.168.1.100", Symptom::NoCertificate),
             (503, "x509: certificate is valid for 10.0.0.0, not 192.168.1.100", Symptom::WrongName),
             (503, "error trying to reach service: Forbidden", Symptom::Unknown),
             (404, "no route", Symptom::Unknown),

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::{Departures, OpenStreams};
+use super::{OpenStreams, StandIn};
 use crate::auth::{Gatekeeper, Insiders};
 use crate::config::Limits;
 use crate::net::Places;
 use crate::pki::CallerTrust;
 use crate::telemetry::{AuditLog, Metrics};
+use crate::tunnel::Departures;
 
 /// What all of a server's connections share. Handlers see none of it, but only a `Caller`.
 pub(crate) struct Context {
@@ -19,7 +20,8 @@ pub(crate) struct Context {
     /// Verifies tokens, and decides what a caller may do.
     pub gatekeeper: Arc<Gatekeeper>,
     /// Decides who may be a relay, and who may see which nodes there are.
-    pub insiders: Insiders,
+    pub insiders: Arc<Insiders>,
+    pub stand_in: Arc<StandIn>,
     pub limits: Limits,
     pub audit: Arc<AuditLog>,
     pub streams: Arc<OpenStreams>,

@@ -13,6 +13,7 @@ mod origin;
 mod refusal;
 mod server;
 mod socket;
+mod stand_in;
 mod streams;
 
 pub(crate) use audit::RequestAudit;
@@ -20,7 +21,7 @@ pub(crate) use caller::{Caller, Switch};
 pub(crate) use context::Context;
 pub(crate) use first_head::LongQuery;
 pub(crate) use handler::{Handler, Hello, PassOn, ServingCertificate};
-pub(crate) use origin::Departures;
 pub(crate) use refusal::{Body, Cause, Denial, Form, Refusal, failure_status, reply, whole};
 pub(crate) use server::HttpsServer;
+pub(crate) use stand_in::StandIn;
 pub(crate) use streams::OpenStreams;

@@ -1,23 +1,18 @@
 //! Who is behind a connection, and what they dialled, going by the kernel and by the relays on the way.
 
-use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::ensure;
 use tokio::net::TcpStream;
-use tokio::sync::watch;
 
 use super::Context;
 use crate::auth::Insiders;
-use crate::net::{original_destination, peek_proxy_header, read_proxy_header};
+use crate::net::{is_local_address, original_destination, peek_proxy_header, read_proxy_header};
 use crate::wire::NodeName;
-use crate::wire::proxy::Notice;
 use crate::wire::proxy::{RelayId, canonical};
 
 /// A relay on a host that is no Node dials a steered port, where another relay takes the connection.
 const MAX_RELAYS: usize = 2;
-/// A large rollout stops half this many relays at once, and each gives two notices.
-const REMEMBERED_DEPARTURES: usize = 8192;
 
 /// Where a connection came from, and where it was going.
 pub(crate) struct Origin {
@@ -78,34 +73,8 @@ impl Origin {
     }
 }
 
+/// A rule such as `REDIRECT` can send this host's connection to another of its addresses.
 fn is_own(socket: &TcpStream, peer: SocketAddr) -> bool {
     socket.local_addr().is_ok_and(|local| canonical(local).ip() == peer.ip())
-}
-
-/// The relays that have said that they are stopping.
-#[derive(Clone, Default)]
-pub(crate) struct Departures(watch::Sender<VecDeque<(RelayId, Notice)>>);
-
-impl Departures {
-    fn announce(&self, relay: RelayId, notice: Notice) {
-        self.0.send_if_modified(|departed| {
-            // A relay repeats its notice.
-            let is_news = !departed.contains(&(relay, notice));
-            if is_news {
-                departed.truncate(REMEMBERED_DEPARTURES - 1);
-                departed.push_front((relay, notice));
-            }
-            is_news
-        });
-    }
-
-    /// Resolves once one of `relays` has given `notice`, or a later one.
-    pub(super) fn of_any(&self, relays: &[RelayId], notice: Notice) -> impl Future<Output = ()> + use<> {
-        let departures = self.0.clone();
-        let relays = relays.to_vec();
-        async move {
-            let is_ours = |(relay, given): &(RelayId, Notice)| *given >= notice && relays.contains(relay);
-            departures.subscribe().wait_for(|notices| notices.iter().any(is_ours)).await.ok();
-        }
-    }
+        || (original_destination(socket).is_some() && is_local_address(peer.ip()))
 }

@@ -132,7 +132,7 @@ impl HttpsServer {
         slot: &PendingSlot,
         handler: &impl Handler,
     ) -> anyhow::Result<Option<Handshake>> {
-        let Context { insiders, limits, .. } = &*self.context;
+        let Context { insiders, limits, stand_in, .. } = &*self.context;
         let deadline = Instant::now() + limits.handshake;
         let hello = async {
             let Some(origin) = Origin::read(&mut socket, peer, &self.context).await? else {
@@ -165,7 +165,11 @@ impl HttpsServer {
             };
 
         let finishing = timeout_at(deadline, start.accept(server_config(key.clone(), &[HTTP_2, HTTP_1])?));
-        let failure = match finishing.await {
+        let finished = finishing.await;
+        if let Some(finished) = finished.as_ref().ok().filter(|_| Arc::ptr_eq(&key, &stand_in.key)) {
+            stand_in.note(origin.source.ip(), finished.as_ref().err().map(|(error, _)| error));
+        }
+        let failure = match finished {
             Ok(Ok(tls)) => return Ok(Some(Handshake { tls, origin, claims, visit })),
             Ok(Err((error, socket))) => {
                 if !resets_after(&error, &socket) {

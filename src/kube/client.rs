@@ -24,6 +24,8 @@ pub(crate) struct Cluster {
     pub host: String,
     /// KubeEdge's namespace.
     pub namespace: String,
+    /// cloudcore writes its Secrets to KubeEdge's namespace, wherever it runs itself.
+    pub cloudcore_namespace: String,
     /// The names in the certificates that the API server has shown.
     pub server_names: watch::Receiver<BTreeSet<Address>>,
     pub(super) config: Arc<Config>,
@@ -67,7 +69,13 @@ impl Cluster {
             Ok(error) => anyhow!("the kubeconfig's credentials are unusable: {}", explain(error)),
             Err(error) => error.context("the kubeconfig's cluster is unusable"),
         })?;
-        Ok(Self { client, host, namespace: namespace.to_owned(), server_names, config: Arc::new(config) })
+        let [namespace, cloudcore_namespace] = [namespace; 2].map(String::from);
+        Ok(Self { client, host, namespace, cloudcore_namespace, server_names, config: Arc::new(config) })
+    }
+
+    /// Has cloudcore looked for in another namespace than KubeEdge's, if one is given.
+    pub(crate) fn with_cloudcore_in(self, namespace: Option<String>) -> Self {
+        Self { cloudcore_namespace: namespace.unwrap_or(self.cloudcore_namespace), ..self }
     }
 
     /// Sends a request with no body, and returns the status and the text of whatever answers it.
@@ -78,6 +86,11 @@ impl Cluster {
     /// Returns the API for one kind of object in KubeEdge's namespace.
     pub(crate) fn own<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    /// Returns the API for one kind of object in the namespace that cloudcore runs in.
+    pub(crate) fn of_cloudcore<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.cloudcore_namespace)
     }
 
     /// Returns the API for one kind of object in the whole cluster.

@@ -7,6 +7,7 @@ use http::header::UPGRADE;
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
 use rustls::sign::CertifiedKey;
+use tokio::time::timeout;
 
 use super::Edged;
 use super::locate::Locator;
@@ -16,10 +17,11 @@ use super::rules::AccessRules;
 use crate::config;
 use crate::exchange::{Answer, flag, parameter, query_of};
 use crate::https::{
-    Body, Caller, Cause, Form, Handler, Hello, OpenStreams, PassOn, Refusal, RequestAudit, ServingCertificate, reply,
+    Body, Caller, Cause, Form, Handler, Hello, OpenStreams, PassOn, Refusal, RequestAudit, ServingCertificate, StandIn,
+    reply,
 };
 use crate::nodes::Claim;
-use crate::pki::{CertificateCache, Choice, Subject, choose};
+use crate::pki::{CertificateCache, Choice, Subject, Unavailable, choose};
 use crate::reach::{self, Reach};
 use crate::telemetry::{Asked, Ending};
 use crate::tunnel::Reception;
@@ -34,6 +36,7 @@ pub(crate) struct Gateway {
     pub certificates: Arc<CertificateCache>,
     /// Self-signed, and the same whatever is asked for.
     pub for_outsiders: Arc<CertifiedKey>,
+    pub stand_in: Arc<StandIn>,
     pub settings: config::Edge,
     pub audit: config::Audit,
     pub edged: Edged,
@@ -81,9 +84,15 @@ impl Handler for Gateway {
             },
             _ => None,
         };
-        match self.certificates.get(&subject, hello.origin.source.ip()).await {
-            Ok(serving) => Ok(ServingCertificate { key: serving.key.clone(), because, claims, visit }),
-            Err(unavailable) => Err(anyhow!("it needs {subject}, because {because}, but {unavailable}")),
+        let caller = hello.origin.source.ip();
+        let patience = self.stand_in.patience(caller, || directory.is_api_server(caller));
+        match timeout(patience, self.certificates.get(&subject, caller)).await {
+            Ok(Ok(serving)) => Ok(ServingCertificate { key: serving.key.clone(), because, claims, visit }),
+            Ok(Err(Unavailable::Queued | Unavailable::Failed(_))) | Err(_) => {
+                let because = "the certificate that it needs is not signed yet. `edgegate doctor` says why";
+                Ok(ServingCertificate { key: self.stand_in.key.clone(), because, claims, visit })
+            }
+            Ok(Err(unavailable)) => Err(anyhow!("it needs {subject}, because {because}, but {unavailable}")),
         }
     }
 

@@ -22,7 +22,8 @@ pub(crate) async fn copy(from: &mut (impl AsyncRead + Unpin), to: &mut (impl Asy
     }
 }
 
-fn poll_piece(from: Pin<&mut impl AsyncRead>, cx: &mut Context<'_>) -> Poll<io::Result<Vec<u8>>> {
+/// Reads what has arrived, which is nothing at the end.
+pub(crate) fn poll_piece(from: Pin<&mut impl AsyncRead>, cx: &mut Context<'_>) -> Poll<io::Result<Vec<u8>>> {
     #[expect(clippy::large_stack_arrays, reason = "on the heap, an idle connection would hold it")]
     let mut space = [MaybeUninit::uninit(); READ_SIZE];
     let mut piece = ReadBuf::uninit(&mut space);

@@ -59,6 +59,13 @@ impl Listener {
         Ok(Self { address: socket.local_addr()?, socket, warnings: Throttle::default() })
     }
 
+    /// Lets `tproxy` give this port connections that were meant for others.
+    pub(crate) fn transparent(self) -> anyhow::Result<Self> {
+        // Linux applies this option to both address families.
+        let set = SockRef::from(&self.socket).set_ip_transparent_v4(true);
+        set.map(|()| self).map_err(|error| anyhow!("cannot make a port transparent: {error}; it needs NET_ADMIN"))
+    }
+
     /// Returns the address that was bound.
     pub(crate) fn address(&self) -> SocketAddr {
         self.address

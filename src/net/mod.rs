@@ -1,9 +1,11 @@
 //! Sockets: listening, what a connection reveals before TLS, TLS itself, and one-off requests.
 
+mod batched;
 mod copy;
 mod destination;
 mod fetch;
 mod limiter;
+mod link_bytes;
 mod listener;
 mod pending;
 mod places;
@@ -12,10 +14,12 @@ mod recent;
 mod refusal;
 mod tls;
 
-pub(crate) use copy::copy;
+pub(crate) use batched::{BatchedSocket, UNSENT_LIMIT};
+pub(crate) use copy::{copy, poll_piece};
 pub(crate) use destination::{original_destination, peek_proxy_header, read_proxy_header};
 pub(crate) use fetch::{fetch, read_text};
 pub(crate) use limiter::HandshakeLimiter;
+pub(crate) use link_bytes::{LinkBytes, MEASURE_BUSY, MEASURE_IDLE};
 pub use listener::raise_descriptor_limit;
 pub(crate) use listener::{
     Listener, bound_kernel_buffers, detect_dead_peer, has_ipv6, is_local_address, may_be_local_address,

@@ -13,6 +13,7 @@ use tracing::warn;
 use super::index::Index;
 use super::service_ports::ServicePorts;
 use super::{Changes, EDGE_LABEL, LeftOut, Listing, NamePolicy, Names, Node, Owner, Role, Subscription};
+use crate::config::EDGED_PORT;
 use crate::wire::{Address, NodeName};
 
 /// The edge nodes, and whatever else holds addresses in the cluster.
@@ -200,6 +201,11 @@ impl Directory {
         self.index.read().owners.get(&ip.into()).iter().any(Owner::is_host)
     }
 
+    /// Says whether the API server has this address.
+    pub(crate) fn is_api_server(&self, ip: IpAddr) -> bool {
+        self.index.read().owners.get(&ip.into()).iter().any(|owner| matches!(owner, Owner::ApiServer(_)))
+    }
+
     /// Says whether `owner` holds any address.
     pub(crate) fn knows(&self, owner: &Owner) -> bool {
         self.index.read().holdings.contains_key(owner)
@@ -208,6 +214,12 @@ impl Directory {
     /// Says whether a gateway has this address.
     pub fn is_gateway(&self, address: &Address) -> bool {
         self.index.read().owners.get(address).contains(&Owner::Gateways)
+    }
+
+    /// Returns the node's kubelet port, if one of the chart's gateways has written it and cloudStream has not since.
+    pub(crate) fn port_from_a_gateway(&self, node: &Node) -> Option<u16> {
+        let holder = node.holder.filter(|holder| holder.address.is_some_and(|ip| self.is_gateway(&ip.into())))?;
+        node.kubelet_port.filter(|port| *port == holder.shared_port.unwrap_or(EDGED_PORT))
     }
 
     /// Says whether the address is in a cloud node's pod range.

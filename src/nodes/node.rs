@@ -77,6 +77,11 @@ impl Node {
         self.release.is_none_or(|minor| minor >= 12)
     }
 
+    /// Says whether its release gives every edge the same certificate subject.
+    pub(crate) fn has_shared_identity(&self) -> bool {
+        self.release.is_some_and(|minor| minor < 16)
+    }
+
     /// Says whether its edgecore is known to neither wait for a pong nor set a read deadline.
     pub(crate) fn ignores_pongs(&self) -> bool {
         self.release.is_some_and(|minor| (11..=23).contains(&minor))

@@ -51,7 +51,9 @@ impl Facts<'_> {
     pub(super) fn adopt(&self, node: &Node, place: Place) -> Option<Write> {
         let port = node.kubelet_port.unwrap_or_default();
         let is_gone = |holder: Holder| {
-            self.settings.kubelet_port.is_none()
+            // A relay captures any port, and until the takeover the port may be cloudStream's.
+            !self.settings.steered
+                && self.settings.kubelet_port.is_none()
                 && holder.shared_port != Some(port)
                 && holder.address.is_some_and(|address| self.record.get(&address) != Some(&port))
         };
@@ -121,6 +123,7 @@ mod tests {
             ("", node(0, None), true),
             ("", node(10353, Some((9, None))), true),
             ("kubeletPort: 10351", node(10353, Some((9, None))), false),
+            ("steered: true, gatewayService: edgegate", node(10353, Some((9, None))), false),
             ("", node(10351, None), false),
             ("", node(10352, Some((9, None))), false),
             ("", node(10250, None), false),

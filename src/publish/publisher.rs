@@ -169,7 +169,7 @@ impl Publisher {
         let adoptable_at = Instant::now() + ADOPTION_DELAY;
         while let Some((node, write)) = self.due(&name) {
             let may_write = match write.holder {
-                Some(holder) => self.may_take(&node, holder).await,
+                Some(holder) => self.may_take(&node, holder, write.port).await,
                 None => Instant::now() >= adoptable_at,
             };
             if may_write {
@@ -180,17 +180,18 @@ impl Publisher {
         name
     }
 
-    /// When an edge moves to another replica, its old session lingers here until it times out.
-    /// So a Node is taken from another replica only for a session that answers.
-    async fn may_take(&self, node: &Node, ours: Holder) -> bool {
-        let Some(rival) = rival(node, ours) else { return true };
+    /// When an edge moves to another replica, or back to cloudStream after a trial, its old session can linger here
+    /// until it times out. So a Node is taken from either only for a session that answers.
+    async fn may_take(&self, node: &Node, ours: Holder, port: u16) -> bool {
+        let rival = rival(node, ours);
+        if rival.is_none() && (!self.settings.steered || node.kubelet_port == Some(port)) {
+            return true;
+        }
         let Ok(session) = self.tunnels.session(&node.name) else { return false };
         if !session.answers().await {
             return false;
         }
-        if !self.record.borrow().contains_key(&rival) {
-            return true;
-        }
+        let Some(rival) = rival.filter(|rival| self.record.borrow().contains_key(rival)) else { return true };
         let contest = (node.name.clone(), session.since);
         if self.contests.age(&contest).is_some() {
             self.tunnels.record_rival(&node.name, rival);

@@ -59,7 +59,8 @@ impl Introduction {
         ProxyHeader { notice: Some(notice), ..self.of_relay() }
     }
 
-    fn of_relay(&self) -> ProxyHeader {
+    /// At the tunnel port, this asks for the heartbeat.
+    pub(super) fn of_relay(&self) -> ProxyHeader {
         ProxyHeader { relay: Some(self.id), token: self.token.load().as_deref().cloned(), ..ProxyHeader::default() }
     }
 }

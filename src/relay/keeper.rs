@@ -1,4 +1,4 @@
-//! Keeps the packet rules in step with the cluster, renews their lease, and repairs them.
+//! Keeps the packet rules in step with the cluster, and repairs them.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -12,7 +12,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 use tracing::{debug, info, warn};
 
 use super::capture::rules::{Difference, Ruleset};
-use super::firewall::Firewall;
+use super::firewall::{Firewall, filters_bridges};
 use super::owner::Owner;
 use super::routes::Routes;
 use super::steering_watch::{Plans, SteeringWatch};
@@ -24,7 +24,6 @@ use crate::wire::{Address, NodeName};
 const UPKEEP_EVERY: Duration = Duration::from_secs(2);
 /// A check is cheap because it only samples the set of targets. This repairs what it can miss.
 const REWRITE_EVERY: Duration = Duration::from_mins(5);
-const RENEWALS_IN_A_LEASE: u32 = 5;
 /// Gathers a burst of changes into one write.
 const DEBOUNCE: Duration = Duration::from_millis(20);
 
@@ -39,7 +38,6 @@ pub(super) struct Keeper<'a> {
     rules: Ruleset,
     /// `None` until a write has succeeded, and again after one has failed.
     written: Option<Instant>,
-    renewed: Instant,
     checked: Instant,
 }
 
@@ -60,8 +58,7 @@ impl<'a> Keeper<'a> {
         owner: Option<&'a Owner>,
         rules: Ruleset,
     ) -> Self {
-        let now = Instant::now();
-        Self { firewall, routes, fault, owner, rules, written: None, renewed: now, checked: now }
+        Self { firewall, routes, fault, owner, rules, written: None, checked: Instant::now() }
     }
 
     /// Stops only between writes, so that none can land after the rules are removed.
@@ -96,7 +93,7 @@ impl<'a> Keeper<'a> {
             match wake {
                 Wake::Addresses(changed) => self.amend(changed.into_iter().chain(changes.take()).collect()).await,
                 Wake::AllAddresses => self.amend(self.all_addresses()).await,
-                Wake::Steering if self.update_steering(plans.as_mut()) => self.rewrite().await,
+                Wake::Steering if self.update_steering(plans.as_mut()) => self.rewrite_all().await,
                 Wake::Steering => {}
                 Wake::Check => self.check().await,
                 Wake::Upkeep => self.upkeep().await,
@@ -116,18 +113,13 @@ impl<'a> Keeper<'a> {
     async fn upkeep(&mut self) {
         let have_ranges_moved =
             OptionFuture::from(self.routes.reach.as_ref().map(ReachAddresses::refresh_cloud_ranges)).await;
-        if self.written.is_none_or(|when| when.elapsed() >= REWRITE_EVERY) {
-            self.update_targets(self.all_addresses());
-            return self.rewrite().await;
+        let filtered_bridges = std::mem::replace(&mut self.rules.filters_bridges, filters_bridges());
+        if filtered_bridges != self.rules.filters_bridges || self.written.is_none_or(|it| it.elapsed() >= REWRITE_EVERY)
+        {
+            return self.rewrite_all().await;
         }
         if have_ranges_moved == Some(true) {
             self.amend(self.all_addresses()).await;
-        }
-        if self.renewed.elapsed() >= self.rules.lease / RENEWALS_IN_A_LEASE {
-            match self.firewall.renew(&self.rules).await {
-                Ok(()) => self.renewed = Instant::now(),
-                Err(_) => self.rewrite().await,
-            }
         }
     }
 
@@ -165,6 +157,11 @@ impl<'a> Keeper<'a> {
         }
     }
 
+    async fn rewrite_all(&mut self) {
+        self.update_targets(self.all_addresses());
+        self.rewrite().await;
+    }
+
     async fn rewrite(&mut self) {
         let began = Instant::now();
         if let Err(error) = self.firewall.apply(&self.rules).await {
@@ -177,7 +174,6 @@ impl<'a> Keeper<'a> {
         }
         self.firewall.remove_others().await;
         self.fault.send_replace(None);
-        self.renewed = began;
         match self.written.replace(began) {
             Some(_) => self.log_write(self.rules.targets.len()),
             None => info!("capturing {} addresses and ports", self.rules.targets.len()),

@@ -4,38 +4,43 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::anyhow;
-use futures::future::join_all;
+use anyhow::{Context, anyhow};
+use futures::future::{OptionFuture, join_all};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::capture::steering::Entrance;
-use super::hop;
+use super::heartbeat::{Heartbeats, Reachable};
 use super::introduction::Introduction;
 use super::metrics::RelayMetrics;
 use super::routes::Routes;
+use super::{hop, tunnel};
 use crate::config::EDGED_PORT;
 use crate::kube::Credentials;
 use crate::net::{Listener, Place, Places, original_destination};
 use crate::reach::carry_to_gateway;
 use crate::telemetry::{Held, warn_throttled};
 use crate::wire::NodeName;
-use crate::wire::proxy::{Notice, ProxyHeader};
+use crate::wire::proxy::{Notice, ProxyHeader, canonical};
 
 /// For each kind of connection. The gateway ends idle and unauthorized ones, which frees their places here.
 const MAX_CONNECTIONS: usize = 16_384;
+const MAX_TUNNELS: usize = 262_144;
 const NOTICE_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Forwarder {
     routes: Arc<Routes>,
     introduction: Arc<Introduction>,
+    /// `None` without steering.
+    heartbeats: Option<Arc<Heartbeats>>,
     /// `None` without reach.
     credentials: Option<Credentials>,
     to_kubelets: Arc<Places<IpAddr>>,
     to_other_ports: Arc<Places<IpAddr>>,
     steered: Arc<Places<IpAddr>>,
+    tunnels: Arc<Places<IpAddr>>,
     pub metrics: Arc<RelayMetrics>,
 }
 
@@ -43,19 +48,23 @@ impl Forwarder {
     pub(super) fn new(
         routes: Arc<Routes>,
         introduction: Arc<Introduction>,
+        heartbeats: Option<Arc<Heartbeats>>,
         credentials: Option<Credentials>,
         descriptors: u64,
     ) -> Arc<Self> {
-        // Each connection takes two descriptors, and anonymous callers must leave half to the API server.
-        let anonymous = MAX_CONNECTIONS.min((descriptors / 8).try_into().unwrap_or(usize::MAX));
+        // Each connection takes two descriptors. Tunnels and anonymous callers must leave a quarter to the API server.
+        let part = |parts: u64| usize::try_from(descriptors / parts).unwrap_or(usize::MAX);
+        let anonymous = MAX_CONNECTIONS.min(part(16));
         let [to_kubelets, to_other_ports, steered] = [MAX_CONNECTIONS, anonymous, anonymous].map(Places::new);
         Arc::new(Self {
             routes,
             introduction,
+            heartbeats,
             credentials,
             to_kubelets,
             to_other_ports,
             steered,
+            tunnels: Places::new(MAX_TUNNELS.min(part(4))),
             metrics: RelayMetrics::new(),
         })
     }
@@ -78,9 +87,11 @@ impl Forwarder {
         connections: TaskTracker,
         closing: CancellationToken,
     ) {
+        let port = listener.address().port();
         let serve = |(caller, peer): (TcpStream, SocketAddr)| {
-            // Close connections that were dialled directly and not redirected.
-            let Some(destination) = original_destination(&caller) else { return };
+            // A diverted connection keeps its own port. One that was dialled directly is closed.
+            let diverted = || caller.local_addr().ok().map(canonical).filter(|it| it.port() != port);
+            let Some(destination) = original_destination(&caller).or_else(diverted) else { return };
             let forwarder = self.clone();
             connections.spawn(async move {
                 forwarder.metrics.accepted.inc();
@@ -97,43 +108,84 @@ impl Forwarder {
         listener.close().into_iter().for_each(serve);
     }
 
+    /// Each step is boxed, so that a connection holds the state of only the one that it is in.
     async fn forward(&self, mut caller: TcpStream, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<()> {
-        // Boxed, so that its state does not weigh on the task for the connection's life.
-        match Box::pin(self.connect(&mut caller, peer, destination)).await? {
-            Some((gateway, _place)) => hop::copy(caller, gateway).await,
-            None => Box::pin(self.reach(caller, peer, destination)).await?,
-        }
-        Ok(())
+        let is_kubelet = !self.routes.facts().kubelets_at(destination).is_empty();
+        let (places, dialled) = match self.routes.entrance_at(destination) {
+            _ if is_kubelet => (&self.to_kubelets, Some(destination)),
+            Some(Entrance::Kubelet) => (&self.steered, None),
+            Some(Entrance::Tunnel) => return Box::pin(self.carry_tunnel(caller, peer)).await,
+            None => return Box::pin(self.reach(caller, peer, destination)).await,
+        };
+        let _place = place_in(places, peer)?;
+        let gateway = Box::pin(self.connect(&mut caller, peer, dialled)).await?;
+        let silence =
+            self.heartbeats.as_ref().and_then(|heartbeats| heartbeats.silence_of(gateway.peer_addr().ok()?.ip()));
+        let silence = silence.unwrap_or_default();
+        silence.run_until_cancelled(hop::copy(caller, gateway)).await.context("its gateway has fallen silent")
     }
 
-    /// Connects to a gateway, unless `destination` is neither a kubelet port nor one of cloudStream's.
+    /// Connects to a gateway's kubelet port. With no `destination`, the caller dialled cloudStream's.
     async fn connect(
         &self,
         caller: &mut TcpStream,
         peer: SocketAddr,
-        destination: SocketAddr,
-    ) -> anyhow::Result<Option<(TcpStream, Place<IpAddr>)>> {
+        destination: Option<SocketAddr>,
+    ) -> anyhow::Result<TcpStream> {
         hop::tune(caller);
-        let header = |destination| self.introduction.of_caller(peer, destination).encode();
-        if !self.routes.facts().kubelets_at(destination).is_empty() {
-            let place = place_in(&self.to_kubelets, peer)?;
-            // The Nodes are read again each time, since a gateway passes a connection on when they have changed.
-            let gateways = || {
-                let facts = self.routes.facts();
-                facts.gateways_for(&facts.kubelets_at(destination), destination.port())
-            };
-            return Ok(Some((hop::find_taker(caller, gateways, header(Some(destination))?).await?, place)));
+        let header = self.introduction.of_caller(peer, destination).encode()?;
+        let Some(destination) = destination else {
+            let takers = self.takers(peer).await?.into_iter();
+            let port = self.routes.policy.gateway_port;
+            return hop::connect(&Vec::from_iter(takers.map(|it| SocketAddr::new(it.tunnel_port.ip(), port))), &header)
+                .await;
+        };
+        // The Nodes are read again each time, since a gateway passes a connection on when they have changed.
+        let gateways = || {
+            let facts = self.routes.facts();
+            let mut gateways = facts.gateways_for(&facts.kubelets_at(destination), destination.port());
+            gateways
+                .sort_by_cached_key(|gateway| self.heartbeats.as_ref().is_some_and(|it| it.is_silent(gateway.ip())));
+            gateways
+        };
+        hop::find_taker(caller, gateways, header).await
+    }
+
+    async fn takers(&self, peer: SocketAddr) -> anyhow::Result<Vec<Reachable>> {
+        self.heartbeats
+            .as_ref()
+            .context("this relay does not steer")?
+            .takers(peer.ip())
+            .await
+            .map_err(anyhow::Error::msg)
+    }
+
+    async fn carry_tunnel(&self, edge: TcpStream, peer: SocketAddr) -> anyhow::Result<()> {
+        let _place = place_in(&self.tunnels, peer)?;
+        let given_back = OptionFuture::from(self.routes.on_trial().map(|watch| Box::pin(watch.given_back())));
+        let carrying = async {
+            let (socket, gateway) = Box::pin(self.connect_tunnel(peer)).await?;
+            tunnel::carry(edge, peer, socket, &gateway).await
+        };
+        tokio::select! {
+            carried = carrying => carried,
+            Some(()) = given_back => Ok(()),
         }
-        let Some((entrance, gateways)) = self.routes.steered(destination) else { return Ok(None) };
-        let place = place_in(&self.steered, peer)?;
-        let header = if entrance == Entrance::Kubelet { header(None)? } else { Vec::new() };
-        Ok(Some((hop::connect(&gateways, &header).await?, place)))
+    }
+
+    async fn connect_tunnel(&self, peer: SocketAddr) -> anyhow::Result<(TcpStream, Reachable)> {
+        let takers = self.takers(peer).await?;
+        let addresses: Vec<_> = takers.iter().map(|gateway| gateway.tunnel_port).collect();
+        let socket = hop::connect(&addresses, &self.introduction.of_caller(peer, None).encode()?).await?;
+        let address = socket.peer_addr()?;
+        Ok((socket, takers.into_iter().find(|gateway| gateway.tunnel_port == address).context("the gateway has gone")?))
     }
 
     async fn reach(&self, caller: TcpStream, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<()> {
         let reach = self.routes.reach.as_ref().zip(self.credentials.as_ref());
         let (addresses, credentials) = reach.ok_or_else(|| anyhow!("it is no longer an edge node's kubelet port"))?;
         let _place = place_in(&self.to_other_ports, peer)?;
+        hop::tune(&caller);
         carry_to_gateway(caller, destination, addresses, credentials, |node| self.dial_for_reach(peer, node)).await
     }
 

@@ -8,7 +8,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::anyhow;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::Api;
 use tokio::sync::watch;
@@ -67,17 +66,17 @@ impl Owner {
         self.exists.subscribe().wait_for(|exists| *exists == Some(true)).await.ok();
     }
 
-    /// Resolves when the API server has stopped knowing the relay's account.
-    ///
-    /// A relay that was cut off during the uninstall learns nothing more than that. It is no proof, so the rules are
-    /// not removed, but the relay must stop renewing them.
-    pub(super) async fn disowned(&self) -> anyhow::Error {
+    /// Resolves when the API server has stopped knowing the relay's account. A relay that was cut off during the
+    /// uninstall learns no more of it than that.
+    pub(super) async fn disowned(&self) {
         let mut refusals = 0;
         while refusals < REFUSALS_TO_GIVE_UP {
             sleep(ASK_EVERY).await;
-            let answer = call(self.api.get_metadata(&self.name)).await;
-            refusals = if answer.is_err_and(|error| error.code() == Some(401)) { refusals + 1 } else { 0 };
+            refusals = if self.is_disowned().await { refusals + 1 } else { 0 };
         }
-        anyhow!("the API server no longer accepts the relay's token, so the rules are left to their lease")
+    }
+
+    pub(super) async fn is_disowned(&self) -> bool {
+        call(self.api.get_metadata(&self.name)).await.is_err_and(|error| error.code() == Some(401))
     }
 }

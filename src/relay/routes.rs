@@ -8,7 +8,7 @@ use arc_swap::ArcSwapOption;
 use futures::future::OptionFuture;
 use tokio::sync::watch;
 
-use super::capture::steering::{Entrance, Steering};
+use super::capture::steering::{Entrance, Stage, Steering};
 use super::capture::targets::{Facts, Policy};
 use super::steering_watch::SteeringWatch;
 use crate::net::{is_local_address, may_be_local_address};
@@ -44,13 +44,23 @@ impl Routes {
     pub(super) fn facts(&self) -> Facts<'_> {
         let Self { policy, directory, reach, .. } = self;
         let record = self.record.borrow().clone();
-        Facts { policy, directory, record, reach: reach.as_ref(), may_be_this_host: may_be_local_address }
+        Facts {
+            policy,
+            directory,
+            record,
+            reach: reach.as_ref(),
+            may_be_this_host: may_be_local_address,
+            leaves_nodes_to_cloud_stream: self.on_trial().is_some(),
+        }
     }
 
-    /// Where the connection goes instead, if `destination` is one of cloudStream's.
-    pub(super) fn steered(&self, destination: SocketAddr) -> Option<(Entrance, Vec<SocketAddr>)> {
-        let steering = self.steering.load_full()?;
-        let entrance = steering.entrance_at(destination, is_local_address)?;
-        Some((entrance, steering.listeners(entrance)))
+    /// Returns the steering's watch, if this relay steers and edgegate has not taken over yet.
+    pub(super) fn on_trial(&self) -> Option<&SteeringWatch> {
+        self.steering_watch.as_deref().filter(|watch| watch.stage() != Some(Stage::TakenOver))
+    }
+
+    /// Returns which of cloudStream's ports `destination` stands for, if any.
+    pub(super) fn entrance_at(&self, destination: SocketAddr) -> Option<Entrance> {
+        self.steering.load().as_ref()?.entrance_at(destination, is_local_address)
     }
 }

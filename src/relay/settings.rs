@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 use std::num::NonZeroU16;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use ipnet::IpNet;
 
@@ -11,12 +10,9 @@ use super::capture::targets::Policy;
 use super::firewall::Backend;
 use super::steering_watch::SteeringPolicy;
 use crate::config::DRAIN;
-use crate::config::{RELAY_PORT, TUNNEL_PORT};
+use crate::config::{RELAY_PORT, STANDARD_KUBELET_PORT, TUNNEL_PORT};
 use crate::kube::StreamPorts;
 use crate::reach::ReachPolicy;
-
-const SHORTEST_LEASE: Duration = Duration::from_secs(10);
-const LONGEST_LEASE: Duration = Duration::from_hours(24);
 
 /// The relay, as its flags describe it.
 #[derive(clap::Args)]
@@ -24,9 +20,12 @@ pub(crate) struct Relay {
     /// The rule program
     #[arg(long, value_enum, default_value_t = Backend::Auto)]
     pub(super) backend: Backend,
-    /// The local port that captured connections are redirected to
+    /// The port that the relay listens on, which no firewall needs to open
     #[arg(long, default_value_t = RELAY_PORT)]
     pub(super) port: u16,
+    /// The port of this host's own kubelet; connections for edges meet the firewall as connections to it
+    #[arg(long, value_name = "PORT", default_value_t = STANDARD_KUBELET_PORT)]
+    pub(super) host_kubelet_port: u16,
     /// This host's addresses, for pods whose interface on the host has none
     #[arg(long, value_name = "IP", value_delimiter = ',')]
     pub(super) host_address: Vec<IpAddr>,
@@ -53,7 +52,7 @@ pub(crate) struct Relay {
     /// Run beside an older relay on this host, and leave the rules to a newer one, as in a rollout
     #[arg(long)]
     pub(super) hand_over: bool,
-    /// Also send connections for cloudStream's two ports to the gateways behind --gateway-service
+    /// Also take connections for cloudStream's two ports, once the chart's ConfigMap edgegate-takeover says so
     #[arg(long, requires_all = ["gateway_service", "node_name"])]
     pub(super) steer: bool,
     /// The Node that this host is; a gateway here is preferred for steered connections
@@ -65,9 +64,6 @@ pub(crate) struct Relay {
     /// The DaemonSet that runs this relay; the rules then outlive the relay, and go when the DaemonSet is deleted
     #[arg(long, value_name = "NAME")]
     pub(super) daemon_set: Option<String>,
-    /// How long the rules stay in force without a relay, once no gateway answers through them either
-    #[arg(long, value_name = "DURATION", value_parser = lease, default_value = "5m")]
-    pub(super) lease: Duration,
     /// How long a relay that is stopping waits for open streams
     #[arg(long, value_name = "DURATION", default_value_t = DRAIN.into())]
     pub(super) drain: humantime::Duration,
@@ -87,11 +83,6 @@ pub(crate) struct Relay {
 
 fn label(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("give KEY=VALUE, as in app=cloudcore")
-}
-
-fn lease(text: &str) -> Result<Duration, &'static str> {
-    let lease = humantime::parse_duration(text).ok().filter(|lease| (SHORTEST_LEASE..=LONGEST_LEASE).contains(lease));
-    lease.ok_or("give a duration from 10s to 24h")
 }
 
 impl Relay {

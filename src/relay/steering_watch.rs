@@ -10,8 +10,8 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use super::capture::steering::{Facts, ServiceFacts, Steering};
-use crate::kube::{CLOUDCORE, CloudcoreSettings, Cluster, StreamPorts, Update, follow, only, pod_ips};
+use super::capture::steering::{Facts, PodFacts, ServiceFacts, Stage, Steering};
+use crate::kube::{CLOUDCORE, CloudcoreSettings, Cluster, StreamPorts, Update, follow, node_of, only, pod_ips};
 use crate::watches::{FeedObserver, GatewayPod};
 
 /// The ports in cloudcore's settings now, and those before the last change.
@@ -31,6 +31,8 @@ pub(super) struct SteeringWatch {
     policy: SteeringPolicy,
     cluster: Cluster,
     facts: watch::Sender<Facts>,
+    /// `None` until the record of the takeover has been read.
+    stage: watch::Sender<Option<Stage>>,
     has_settings: CancellationToken,
     has_pods: CancellationToken,
 }
@@ -38,7 +40,14 @@ pub(super) struct SteeringWatch {
 impl SteeringWatch {
     pub(super) fn new(policy: SteeringPolicy, cluster: Cluster) -> Arc<Self> {
         let [has_settings, has_pods] = [(); 2].map(|()| CancellationToken::new());
-        Arc::new(Self { policy, cluster, facts: watch::Sender::default(), has_settings, has_pods })
+        Arc::new(Self {
+            policy,
+            cluster,
+            facts: watch::Sender::default(),
+            stage: watch::Sender::default(),
+            has_settings,
+            has_pods,
+        })
     }
 
     pub(super) async fn follow(self: Arc<Self>) {
@@ -47,6 +56,26 @@ impl SteeringWatch {
 
     pub(super) async fn loaded(&self) {
         tokio::join!(self.has_settings.cancelled(), self.has_pods.cancelled());
+        self.stage.subscribe().wait_for(Option::is_some).await.ok();
+    }
+
+    pub(super) fn stage(&self) -> Option<Stage> {
+        *self.stage.borrow()
+    }
+
+    pub(super) fn enter(&self, stage: Stage) {
+        if self.stage.send_replace(Some(stage)) != Some(stage) {
+            self.facts.send_modify(|_| {});
+        }
+    }
+
+    /// Resolves when the tunnels that the relay has should go back to cloudStream.
+    pub(super) async fn given_back(&self) {
+        self.stage.subscribe().wait_for(|stage| *stage == Some(Stage::StandingBy)).await.ok();
+    }
+
+    pub(super) fn plan(&self) -> Steering {
+        Steering::plan(&self.facts.borrow(), self.stage().unwrap_or_default())
     }
 
     pub(super) fn plans(self: &Arc<Self>) -> Plans {
@@ -69,27 +98,27 @@ impl SteeringWatch {
                 self.has_settings.cancel();
             }
         };
-        follow(self.cluster.own(), only(CLOUDCORE), apply).await;
+        follow(self.cluster.of_cloudcore(), only(CLOUDCORE), apply).await;
     }
 
-    /// Every packet for a pod passes the pod's own host, so the pods on other hosts are left to their relays.
     async fn follow_pods(&self) {
         let labels: Vec<_> = self.policy.cloudcore_labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        let here = format!("spec.nodeName={},status.phase!=Failed,status.phase!=Succeeded", self.policy.node_name);
+        let placed = "spec.nodeName!=,status.phase!=Failed,status.phase!=Succeeded";
         let apply = |update| match update {
             Update::Changed(key, Some(pod)) => {
-                self.facts.send_modify(|it| drop(it.pods.insert(key, own_addresses(&pod))))
+                let pod = PodFacts { is_here: node_of(&pod) == Some(&self.policy.node_name), ips: own_addresses(&pod) };
+                self.facts.send_modify(|facts| drop(facts.pods.insert(key, pod)));
             }
             Update::Changed(key, None) => self.facts.send_modify(|facts| drop(facts.pods.remove(&key))),
             Update::Listed => self.has_pods.cancel(),
         };
-        follow(self.cluster.own(), Config::default().labels(&labels.join(",")).fields(&here), apply).await;
+        follow(self.cluster.of_cloudcore(), Config::default().labels(&labels.join(",")).fields(placed), apply).await;
     }
 }
 
 impl FeedObserver for SteeringWatch {
     fn service(&self, key: &str, service: &Service) {
-        let service = ServiceFacts::of(service, &self.cluster.namespace, &self.policy.cloudcore_labels);
+        let service = ServiceFacts::of(service, &self.cluster.cloudcore_namespace, &self.policy.cloudcore_labels);
         self.facts.send_modify(|facts| match service {
             Some(service) => drop(facts.services.insert(key.to_owned(), service)),
             None => drop(facts.services.remove(key)),
@@ -97,8 +126,9 @@ impl FeedObserver for SteeringWatch {
     }
 
     fn gateways(&self, pods: &[GatewayPod]) {
-        if self.facts.borrow().gateways != pods {
-            self.facts.send_modify(|facts| facts.gateways = pods.to_vec());
+        let ips: Vec<_> = pods.iter().map(|pod| pod.ip).collect();
+        if self.facts.borrow().gateways != ips {
+            self.facts.send_modify(|facts| facts.gateways = ips);
         }
     }
 }
@@ -116,8 +146,8 @@ impl Plans {
     }
 
     pub(super) fn current(&mut self) -> Steering {
-        let SteeringPolicy { node_name, gateway_ports, .. } = &self.watch.policy;
-        Steering::plan(&self.facts.borrow_and_update(), node_name, *gateway_ports)
+        self.facts.mark_unchanged();
+        self.watch.plan()
     }
 }
 

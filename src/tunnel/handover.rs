@@ -1,7 +1,8 @@
-//! How a gateway that is stopping lets its tunnels go without failing a request.
+//! How tunnels leave a gateway or a relay that is stopping, without failing a request.
 //!
 //! New connections for a node are held, its short requests finish, and its tunnel is ended. The edge dials another
-//! gateway, which writes its address on the Node. The held connections are then passed on to that one.
+//! gateway, which writes its address on the Node. The held connections are then passed on to that one. An edge that
+//! leaves a relay comes back through the next one, and the held connections go on here.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +10,9 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, sleep};
 
-use super::{Phase, Registry, SHUTTING_DOWN, Session};
+use super::session::RELAY_STOPS;
+use super::{Departures, Phase, Registry, SHUTTING_DOWN, Session};
+use crate::wire::proxy::Notice;
 
 /// The tunnels that may be between two gateways. Each arrival lets the next one go, so the new gateway sets the pace.
 const AT_ONCE: usize = 256;
@@ -26,12 +29,45 @@ impl Registry {
             sleep(CROSSING).await;
         }
         while !self.is_empty() {
-            stream::iter(self.sessions()).for_each_concurrent(AT_ONCE, |session| self.let_go(session)).await;
+            stream::iter(self.sessions())
+                .for_each_concurrent(AT_ONCE, |session| self.let_go(session, SHUTTING_DOWN))
+                .await;
             sleep(LOOK_EVERY).await;
         }
     }
 
-    async fn let_go(&self, session: Arc<Session>) {
+    /// Ends the tunnels of each relay that stops, for ever: once they are idle, or at once when it is about to exit.
+    pub(crate) async fn follow_relays(self: Arc<Self>, departures: Departures) {
+        let handing_over = async {
+            loop {
+                let sessions = self.carried_by(&departures, Notice::HandingOver).await;
+                stream::iter(sessions).for_each_concurrent(AT_ONCE, |session| self.let_go(session, RELAY_STOPS)).await;
+                sleep(CROSSING).await;
+            }
+        };
+        let leaving = async {
+            loop {
+                self.carried_by(&departures, Notice::Leaving).await.iter().for_each(|it| drop(it.end(RELAY_STOPS)));
+                sleep(CROSSING).await;
+            }
+        };
+        tokio::join!(handing_over, leaving);
+    }
+
+    /// Waits until there are tunnels whose relay has given `notice`, and returns them.
+    async fn carried_by(&self, departures: &Departures, notice: Notice) -> Vec<Arc<Session>> {
+        loop {
+            let (relays, news) = departures.all(notice);
+            let mut sessions = self.sessions();
+            sessions.retain(|session| session.relay.is_some_and(|relay| relays.contains(&relay)));
+            if !sessions.is_empty() {
+                return sessions;
+            }
+            news.await;
+        }
+    }
+
+    async fn let_go(&self, session: Arc<Session>, reason: &str) {
         if session.has_finite_stream_older_than(SHORT_REQUEST) {
             return;
         }
@@ -44,7 +80,7 @@ impl Registry {
             }
             sleep(LOOK_EVERY).await;
         }
-        session.end(SHUTTING_DOWN);
+        session.end(reason);
         self.look_for(&session.node, self.waiting.redial_wait, Phase::HandingOver).await;
     }
 }

@@ -13,11 +13,10 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::delivery::Delivery;
 use super::liveness::Liveness;
-use super::meter::{LinkMeter, Reading};
+use super::meter::LinkMeter;
 use super::mux::NeverOpened;
 use super::session::Session;
-use super::socket::EdgeSocket;
-use crate::net::TlsStream;
+use crate::net::{BatchedSocket, LinkBytes, MEASURE_BUSY, MEASURE_IDLE, TlsStream};
 use crate::telemetry::printable;
 use crate::wire::tunnel::{Kind, MAX_PREFIX, Message, MessageError};
 use crate::wire::websocket::{self, Decoder, Frame, FrameError, Opcode, Side};
@@ -27,9 +26,6 @@ const READ_BATCH: usize = 128 << 10;
 const WRITE_BATCH: usize = 16 << 10;
 /// The Node can name the edge's old release for a moment after an upgrade.
 const RELEASE_CHECK: Duration = Duration::from_mins(1);
-/// The link's bytes are read from the kernel this often while streams move, and while only pings do.
-const MEASURE_BUSY: Duration = Duration::from_secs(1);
-const MEASURE_IDLE: Duration = Duration::from_secs(15);
 const FAREWELL: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
@@ -60,7 +56,7 @@ impl From<io::Error> for LinkError {
 }
 
 pub(super) struct Link {
-    tls: TlsStream<EdgeSocket>,
+    tls: TlsStream<BatchedSocket>,
     session: Arc<Session>,
     decoder: Decoder,
     // Both buffers are freed when empty: most tunnels are idle.
@@ -70,13 +66,14 @@ pub(super) struct Link {
     needs_no_pong_until: Instant,
     liveness: Liveness,
     delivery: Delivery,
-    meter: Arc<LinkMeter>,
-    reading: Reading,
+    /// `None` where a relay measures the edge's link.
+    meter: Option<Arc<LinkMeter>>,
+    bytes: LinkBytes,
     measure_at: Instant,
 }
 
 impl Link {
-    pub(super) fn new(tls: TlsStream<EdgeSocket>, session: Arc<Session>, meter: Arc<LinkMeter>) -> Self {
+    pub(super) fn new(tls: TlsStream<BatchedSocket>, session: Arc<Session>, meter: Option<Arc<LinkMeter>>) -> Self {
         let max_message = session.context.limits.tunnel_message.in_memory() + MAX_PREFIX;
         // The first ping measures the round trip.
         session.state.lock().ping_wanted = true;
@@ -86,7 +83,7 @@ impl Link {
             liveness: Liveness::new(session.context.limits.tunnel_silence, Instant::now()),
             delivery: Delivery::new(session.clone()),
             meter,
-            reading: Reading::new(session.peer),
+            bytes: LinkBytes::new(session.peer),
             measure_at: Instant::now(),
             session,
             input: BytesMut::new(),
@@ -110,8 +107,12 @@ impl Link {
                 reason
             }
         };
-        self.tls.io.measure(&mut self.reading, &self.meter);
+        self.measure();
         reason
+    }
+
+    fn measure(&mut self) {
+        self.meter.iter().for_each(|meter| meter.add(self.tls.io.measure(&mut self.bytes)));
     }
 
     async fn serve(&mut self) -> Result<Arc<str>, LinkError> {
@@ -144,7 +145,7 @@ impl Link {
         let now = Instant::now();
         // The edge's pings wake this task, so measuring needs no timer.
         if now >= self.measure_at {
-            self.tls.io.measure(&mut self.reading, &self.meter);
+            self.measure();
             self.measure_at = now + MEASURE_IDLE;
         }
         let mut state = self.session.state.lock();

@@ -1,65 +1,14 @@
 //! The bytes that a node's tunnels have put on its link.
-//!
-//! An idle edge sends more bytes of packet headers than of data, and only the kernel knows how many packets there were.
 
-use std::os::fd::AsFd;
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use nix::sys::socket::getsockopt;
-use nix::sys::socket::sockopt::Get;
-use nix::{getsockopt_impl, libc, sockopt_impl};
+use dashmap::DashMap;
 
-/// The IP header, and the TCP header with timestamps.
-const HEADERS_IPV4: u64 = 20 + 32;
-const HEADERS_IPV6: u64 = 40 + 32;
-
-sockopt_impl!(
-    /// Reads Linux's `struct tcp_info`.
-    TcpInfo,
-    GetOnly,
-    libc::IPPROTO_TCP,
-    libc::TCP_INFO,
-    Counts,
-    Zeroed
-);
-
-/// The start of that struct, which has had these fields since Linux 4.2.
-#[repr(C)]
-#[allow(unreachable_pub, reason = "the option above is public, and names this type")]
-#[derive(Clone, Copy, Default)]
-pub struct Counts {
-    _others: [u64; 15],
-    bytes_acked: u64,
-    bytes_received: u64,
-    segments_out: u32,
-    segments_in: u32,
-}
-
-/// Room for the counts, which stay zero where an old kernel or an emulator gives fewer. nix's own would panic there.
-struct Zeroed {
-    counts: Counts,
-    length: libc::socklen_t,
-}
-
-impl Get<Counts> for Zeroed {
-    fn uninit() -> Self {
-        Self { counts: Counts::default(), length: size_of::<Counts>().try_into().unwrap_or(0) }
-    }
-
-    fn ffi_ptr(&mut self) -> *mut libc::c_void {
-        (&raw mut self.counts).cast()
-    }
-
-    fn ffi_len(&mut self) -> *mut libc::socklen_t {
-        &raw mut self.length
-    }
-
-    #[expect(unsafe_code, reason = "the trait declares it so, but the counts are initialized from the start")]
-    unsafe fn assume_init(self) -> Counts {
-        self.counts
-    }
-}
+use crate::wire::heartbeat::Usage;
+use crate::wire::proxy::RelayId;
 
 /// One node's totals, over all its tunnels to this gateway.
 #[derive(Default)]
@@ -68,49 +17,30 @@ pub(crate) struct LinkMeter {
     pub from_edge: AtomicU64,
 }
 
-/// How much of one socket's traffic a meter has been given.
-pub(super) struct Reading {
-    headers: u64,
-    bytes: [u64; 2],
-    segments: [u32; 2],
-}
-
-impl Reading {
-    pub(super) fn new(peer: std::net::SocketAddr) -> Self {
-        Self { headers: if peer.is_ipv4() { HEADERS_IPV4 } else { HEADERS_IPV6 }, bytes: [0; 2], segments: [0; 2] }
-    }
-
-    /// Adds what has passed since the last call.
-    pub(super) fn advance(&mut self, socket: &impl AsFd, meter: &LinkMeter) {
-        let Ok(now) = getsockopt(socket, TcpInfo) else { return };
-        let [bytes_out, bytes_in] = std::mem::replace(&mut self.bytes, [now.bytes_acked, now.bytes_received]);
-        let [segments_out, segments_in] = std::mem::replace(&mut self.segments, [now.segments_out, now.segments_in]);
-        let total = |bytes: u64, segments: u32| bytes + u64::from(segments) * self.headers;
-        let sent = total(now.bytes_acked.saturating_sub(bytes_out), now.segments_out.wrapping_sub(segments_out));
-        let received = total(now.bytes_received.saturating_sub(bytes_in), now.segments_in.wrapping_sub(segments_in));
-        meter.to_edge.fetch_add(sent, Relaxed);
-        meter.from_edge.fetch_add(received, Relaxed);
+impl LinkMeter {
+    pub(super) fn add(&self, [to_edge, from_edge]: [u64; 2]) {
+        self.to_edge.fetch_add(to_edge, Relaxed);
+        self.from_edge.fetch_add(from_edge, Relaxed);
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// The meter of each tunnel that a relay carries and measures, with the totals that it last reported.
+#[derive(Default)]
+pub(crate) struct RelayedMeters(DashMap<(RelayId, SocketAddr), (Arc<LinkMeter>, [u64; 2])>);
 
-    sockopt_impl!(
-        /// Answers with four bytes, as `TCP_INFO` does under qemu-user.
-        Short,
-        GetOnly,
-        libc::IPPROTO_TCP,
-        libc::TCP_MAXSEG,
-        Counts,
-        Zeroed
-    );
+impl RelayedMeters {
+    pub(super) fn insert(&self, relay: RelayId, peer: SocketAddr, meter: Arc<LinkMeter>) {
+        self.0.insert((relay, peer), (meter, [0; 2]));
+    }
 
-    #[test]
-    fn a_short_answer_counts_nothing() {
-        let socket = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let counts = getsockopt(&socket, Short).unwrap();
-        assert_eq!((counts.bytes_acked, counts.segments_in), (0, 0));
+    pub(super) fn remove(&self, relay: RelayId, peer: SocketAddr) {
+        self.0.remove(&(relay, peer));
+    }
+
+    pub(super) fn report(&self, relay: RelayId, Usage { peer, to_edge, from_edge }: Usage) {
+        if let Some((meter, reported)) = self.0.get_mut(&(relay, peer)).as_deref_mut() {
+            let [to_before, from_before] = std::mem::replace(reported, [to_edge, from_edge]);
+            meter.add([to_edge.saturating_sub(to_before), from_edge.saturating_sub(from_before)]);
+        }
     }
 }

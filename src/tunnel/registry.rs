@@ -15,7 +15,7 @@ use tracing::{info, warn};
 use super::Rejection;
 use super::meter::LinkMeter;
 use super::redial::Waiting;
-use super::{OpenError, Purpose, SHUTTING_DOWN, Session, Stream};
+use super::{OpenError, Purpose, Session, Stream, is_planned};
 use crate::auth::Permit;
 use crate::config::Config;
 use crate::nodes::Directory;
@@ -216,7 +216,7 @@ impl Registry {
             return;
         }
         entry.absence.lost = Some((SystemTime::now(), reason.clone()));
-        entry.breaks += u64::from(&*reason != SHUTTING_DOWN);
+        entry.breaks += u64::from(!is_planned(&reason));
         drop(entry);
         self.metrics.tunnels.dec();
         self.report_loss(session, reason);

@@ -16,13 +16,13 @@ use tracing::warn;
 use super::TunnelChange;
 use super::admission::{Rejection, TunnelTls, admit};
 use super::link::Link;
-use super::meter::Reading;
+use super::relays::{Measured, Peer, Relays, Visitor};
 use super::session::SHUTTING_DOWN;
-use super::socket::EdgeSocket;
 use super::{Context, Registry, Session};
 use crate::config;
 use crate::net::{
-    ClientHello, HandshakeLimiter, Listener, PendingConnections, PendingSlot, TlsStream, detect_dead_peer,
+    BatchedSocket, ClientHello, HandshakeLimiter, LinkBytes, Listener, PendingConnections, PendingSlot, TlsStream,
+    UNSENT_LIMIT, detect_dead_peer,
 };
 use crate::nodes::{Directory, EDGE_LABEL};
 use crate::telemetry::{Throttle, warn_throttled};
@@ -39,8 +39,6 @@ const HANDSHAKE_GRACE: Duration = Duration::from_secs(5);
 const PRUNE_AFTER: Duration = Duration::from_secs(2);
 const CA_CHECK_EVERY: Duration = Duration::from_secs(1);
 const CA_REMOVED: &str = "the CA that signed its certificate is no longer trusted";
-/// Keeps an upload from queueing in the kernel ahead of other streams' messages.
-const UNSENT_LIMIT: u32 = 32 << 10;
 
 /// Admits edges, and runs their tunnels.
 pub(crate) struct TunnelServer {
@@ -48,6 +46,7 @@ pub(crate) struct TunnelServer {
     pub settings: config::Tunnel,
     pub directory: Arc<Directory>,
     pub registry: Arc<Registry>,
+    pub relays: Arc<Relays>,
     pub context: Arc<Context>,
     pub pending: Arc<PendingConnections>,
     pub limiter: HandshakeLimiter,
@@ -63,7 +62,7 @@ impl TunnelServer {
         let accepting = async {
             loop {
                 let (socket, peer) = listener.accept().await;
-                if let Some(slot) = self.pending.admit(peer.ip()).await {
+                if let Some(slot) = self.pending.admit(self.relays.likely_source(&socket, peer)).await {
                     self.tasks.spawn(self.clone().serve(socket, peer, slot));
                 }
             }
@@ -118,7 +117,7 @@ impl TunnelServer {
 
     async fn serve(self: Arc<Self>, socket: TcpStream, peer: SocketAddr, slot: PendingSlot) {
         // Boxed, so that the handshake's state does not weigh on the task for the tunnel's life.
-        let Some((mut link, session)) = Box::pin(self.establish(socket, peer, slot)).await else { return };
+        let Some((mut link, session, _measured)) = Box::pin(self.establish(socket, peer, slot)).await else { return };
         let reason = link.run().await;
         self.registry.retire(&session, reason);
     }
@@ -126,16 +125,17 @@ impl TunnelServer {
     async fn establish(
         &self,
         socket: TcpStream,
-        peer: SocketAddr,
+        address: SocketAddr,
         slot: PendingSlot,
-    ) -> Option<(Box<Link>, Arc<Session>)> {
+    ) -> Option<(Box<Link>, Arc<Session>, Option<Measured>)> {
+        let mut peer = Peer { address, relay: None };
         let admitted = tokio::select! {
-            admitted = self.admit(socket, peer, &slot) => admitted,
+            admitted = self.admit(socket, &mut peer, &slot) => admitted,
             () = slot.evicted() => return None,
         };
         let (mut tls, greeting, session) = admitted
             .inspect_err(|error| {
-                warn_throttled!(self.untrusted_warnings, %peer, "tunnel handshake failed: {error:#}");
+                warn_throttled!(self.untrusted_warnings, peer = %peer.address, "tunnel handshake failed: {error:#}");
             })
             .ok()??;
         let installed = match session {
@@ -151,36 +151,47 @@ impl TunnelServer {
                 greeting.accept_key
             ),
             Err(rejection) => {
-                self.report_refusal(&greeting.node, peer, rejection);
+                self.report_refusal(&greeting.node, peer.address, rejection);
                 "HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: 0\r\n\r\n".into()
             }
         };
+        // An edge that is refused dials every 2 s, and pays for each handshake.
+        let meter = self.registry.meter(&greeting.node).filter(|_| !matches!(installed, Err(Rejection::OfStranger(_))));
+        let measured = meter.as_ref().and_then(|meter| self.relays.measure(peer, meter));
+        let meter = meter.filter(|_| measured.is_none());
         // This fits in the socket's buffer, and the link notices if it failed.
         tls.write_all(response.as_bytes()).await.ok();
-        let meter = self.registry.meter(&greeting.node).unwrap_or_default();
-        // An edge that is refused dials every 2 s, and pays for each handshake.
-        if matches!(installed, Err(Rejection::OfEdge(_) | Rejection::Duplicate(_))) {
-            tls.io.measure(&mut Reading::new(peer), &meter);
+        if let (Err(_), Some(meter)) = (&installed, &meter) {
+            meter.add(tls.io.measure(&mut LinkBytes::new(peer.address)));
         }
         let session = installed.ok()?;
         // The CA may have gone since the certificate was verified, while `follow_ca` could not see this session.
         if !self.tls.trusts(&session.credential.ca_digest) {
             session.end(CA_REMOVED);
         }
-        Some((Box::new(Link::new(tls, session.clone(), meter)), session))
+        Some((Box::new(Link::new(tls, session.clone(), meter)), session, measured))
     }
 
-    /// `None` for a probe.
+    /// `None` for a probe and for a relay's heartbeat. If a relay names the edge, that becomes the `peer`.
     async fn admit(
         &self,
-        socket: TcpStream,
-        peer: SocketAddr,
+        mut socket: TcpStream,
+        peer: &mut Peer,
         slot: &PendingSlot,
-    ) -> anyhow::Result<Option<(TlsStream<EdgeSocket>, Greeting, Result<Arc<Session>, Rejection>)>> {
+    ) -> anyhow::Result<Option<(TlsStream<BatchedSocket>, Greeting, Result<Arc<Session>, Rejection>)>> {
         let limits = &self.context.limits;
         detect_dead_peer(&socket, limits.tunnel_silence * 2);
         SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_LIMIT).ok();
         let hello = async {
+            match self.relays.identify(&mut socket, peer.address).await? {
+                Ok(Visitor::Edge(edge)) => *peer = edge,
+                Ok(Visitor::Heartbeat(relay)) => {
+                    self.relays.keep_heartbeat(socket, peer.address, relay);
+                    return Ok(None);
+                }
+                Err(seen) => self.refuse_intermediary(Some(seen))?,
+            }
+            slot.attribute_to(peer.address.ip());
             let mut first = [0; FIRST_BYTES];
             if socket.peek(&mut first).await? == 0 {
                 return Ok(None);
@@ -192,7 +203,7 @@ impl TunnelServer {
                 }
                 seen => self.refuse_intermediary(seen)?,
             }
-            anyhow::Ok(Some(ClientHello::read(EdgeSocket::new(socket)).await?))
+            anyhow::Ok(Some(ClientHello::read(BatchedSocket::new(socket)).await?))
         };
         let hello = timeout(limits.handshake, hello).await.context("no ClientHello within limits.handshake")??;
         let Some(hello) = hello.filter(|hello| hello.server_name.as_deref() != Some(PROBE_NAME)) else {
@@ -210,8 +221,10 @@ impl TunnelServer {
             let greeting = timeout(limits.request_head, read_greeting(&mut tls))
                 .await
                 .context("no request within limits.requestHead")??;
-            self.refuse_intermediary(greeting.intermediary.filter(|_| tls.session().peer_certificates().is_none()))?;
-            let session = self.vet(&greeting.node, peer, &tls).await;
+            if tls.session().peer_certificates().is_none() {
+                self.refuse_intermediary(greeting.intermediary.or(Some(Intermediary::EncryptsAgain)))?;
+            }
+            let session = self.vet(&greeting.node, *peer, &tls).await;
             Ok(Some((tls, greeting, session)))
         };
         self.limiter.run(admitting).await
@@ -224,8 +237,8 @@ impl TunnelServer {
     async fn vet(
         &self,
         node: &NodeName,
-        peer: SocketAddr,
-        tls: &TlsStream<EdgeSocket>,
+        peer: Peer,
+        tls: &TlsStream<BatchedSocket>,
     ) -> Result<Arc<Session>, Rejection> {
         let edge = self.tls.verify(tls.session().peer_certificates().unwrap_or_default())?;
         let credential = admit(node, &edge, &self.settings).map_err(Rejection::OfEdge)?;
@@ -280,7 +293,7 @@ fn starts_like_a_greeting(first: &[u8]) -> bool {
     first.strip_prefix(b"GET ").is_some_and(|path| CONNECT_PATH.as_bytes().starts_with(path))
 }
 
-async fn read_greeting(tls: &mut TlsStream<EdgeSocket>) -> anyhow::Result<Greeting> {
+async fn read_greeting(tls: &mut TlsStream<BatchedSocket>) -> anyhow::Result<Greeting> {
     let mut head = Vec::with_capacity(512);
     loop {
         ensure!(head.len() < MAX_HEAD, "the request is longer than {MAX_HEAD} bytes");

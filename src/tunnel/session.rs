@@ -14,16 +14,19 @@ use super::admission::Credential;
 use super::inbox::{Cut, Inbox};
 use super::mux::Mux;
 use super::quota::{Share, StreamPlace, StreamQuota};
+use super::relays::Peer;
 use super::{Absence, Flow, SpoolSpace, Stream};
 use crate::auth::Permit;
 use crate::config::{Limits, Size};
 use crate::nodes::Directory;
 use crate::telemetry::Metrics;
 use crate::wire::NodeName;
+use crate::wire::proxy::RelayId;
 use crate::wire::tunnel::EdgeRequest;
 use std::collections::BTreeMap;
 
 pub(crate) const SHUTTING_DOWN: &str = "the gateway is shutting down";
+pub(super) const RELAY_STOPS: &str = "the relay that carries the tunnel is stopping";
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// Several round trips on a satellite link.
 const PROBE_WAIT: Duration = Duration::from_secs(3);
@@ -31,6 +34,11 @@ const PROBE_WAIT: Duration = Duration::from_secs(3);
 const QUICK_ROUND_TRIP: Duration = Duration::from_millis(100);
 /// What an edge may take for an answer, besides the round trip.
 const OVERDUE: Duration = Duration::from_millis(50);
+
+/// Says whether a tunnel was ended for a rollout, which is no fault of its link.
+pub(crate) fn is_planned(reason: &str) -> bool {
+    [SHUTTING_DOWN, RELAY_STOPS].contains(&reason)
+}
 
 /// Why a stream cannot be opened.
 #[derive(Debug, thiserror::Error)]
@@ -78,6 +86,7 @@ pub(crate) struct Context {
 pub(crate) struct Session {
     pub node: NodeName,
     pub peer: SocketAddr,
+    pub(super) relay: Option<RelayId>,
     pub since: SystemTime,
     pub(super) credential: Credential,
     pub(super) context: Arc<Context>,
@@ -115,10 +124,11 @@ impl Drop for Visit {
 }
 
 impl Session {
-    pub(super) fn new(node: NodeName, peer: SocketAddr, credential: Credential, context: Arc<Context>) -> Arc<Self> {
+    pub(super) fn new(node: NodeName, peer: Peer, credential: Credential, context: Arc<Context>) -> Arc<Self> {
         Arc::new(Self {
             node,
-            peer,
+            peer: peer.address,
+            relay: peer.relay,
             since: SystemTime::now(),
             credential,
             quota: Arc::default(),

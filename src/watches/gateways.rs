@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use kube::ResourceExt;
 use kube::api::ListParams;
+use kube::{Api, ResourceExt};
 
-use crate::kube::{ApiError, Cluster, call};
+use crate::kube::{ApiError, call};
 use crate::nodes::Directory;
 
 /// One address of a gateway's pod.
@@ -63,13 +63,12 @@ impl ServiceEndpoints {
     }
 }
 
-/// Returns the addresses of the pods on cloud nodes behind a Service in KubeEdge's namespace.
+/// Returns the addresses of the pods on cloud nodes behind a Service.
 pub(crate) async fn pods_behind(
-    cluster: &Cluster,
+    api: &Api<EndpointSlice>,
     service: &str,
     directory: &Directory,
 ) -> Result<Vec<IpAddr>, ApiError> {
-    let api = cluster.own::<EndpointSlice>();
     let mut endpoints = ServiceEndpoints::default();
     for slice in call(api.list(&ListParams::default().labels(&ServiceEndpoints::selector(service)))).await? {
         endpoints.put(slice.name_any(), Some(slice));

@@ -6,6 +6,7 @@ mod node;
 mod peers;
 mod pods;
 mod relays;
+pub(crate) mod takeover;
 mod tunnel_ports;
 
 pub(crate) use feed::{FeedObserver, feed_directory};

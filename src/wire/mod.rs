@@ -2,6 +2,7 @@
 
 mod address;
 mod digest;
+pub(crate) mod heartbeat;
 mod holding;
 pub(crate) mod http;
 pub(crate) mod http2;

@@ -16,6 +16,12 @@ pub(crate) enum Intermediary {
     PlainHttp,
     #[error("a proxy in front ends TLS, which loses the client's certificate. Have it pass TCP through")]
     EndsTls,
+    /// edgecore does not start without a certificate, and a proxy need not add a header.
+    #[error(
+        "an edge's request came with no certificate, most likely because a proxy in front ends TLS and encrypts again. \
+         Have it pass TCP through"
+    )]
+    EncryptsAgain,
 }
 
 impl Intermediary {

@@ -21,6 +21,7 @@ const TOKEN: u8 = 0xE1;
 const FROM_OWN_HOST: u8 = 0xE2;
 const LEAVING: u8 = 0xE3;
 const DRAINING: u8 = 0xE4;
+const HAS_SUCCESSOR: u8 = 0xE5;
 
 /// What a gateway sends a relay in place of its first byte of TLS, which is never zero.
 pub(crate) const TRY_ANOTHER_GATEWAY: u8 = 0;
@@ -30,18 +31,20 @@ pub(crate) const TRY_ANOTHER_GATEWAY: u8 = 0;
 pub enum Notice {
     /// Its connections should close after their open requests.
     Draining,
+    /// Another relay has its place, so each of its tunnels should end once it is idle.
+    HandingOver,
     /// It is about to close them itself.
     Leaving,
 }
 
 /// Tells one run of a relay from the next on the same host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RelayId(pub u64);
 
 /// One PROXY header. It has no `Debug`, because it holds a token.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct ProxyHeader {
-    /// The source and the destination, in one address family. A relay's notice has none.
+    /// The source and the destination, in one address family. A relay's notice and its heartbeat have none.
     pub addresses: Option<(SocketAddr, SocketAddr)>,
     /// The node that is meant, which SNI cannot carry for every name.
     pub node: Option<NodeName>,
@@ -82,7 +85,9 @@ impl ProxyHeader {
             relay: value(RELAY_ID).and_then(|id| Some(RelayId(u64::from_be_bytes(id[..].try_into().ok()?)))),
             token: text(TOKEN),
             is_from_own_host: value(FROM_OWN_HOST).is_some(),
-            notice: value(LEAVING).map(|_| Notice::Leaving).or(value(DRAINING).map(|_| Notice::Draining)),
+            notice: [(LEAVING, Notice::Leaving), (HAS_SUCCESSOR, Notice::HandingOver), (DRAINING, Notice::Draining)]
+                .into_iter()
+                .find_map(|(kind, notice)| value(kind).map(|_| notice)),
         })
     }
 
@@ -93,12 +98,16 @@ impl ProxyHeader {
         let (command, addresses) =
             self.addresses.map_or((v2::Command::Local, (nowhere, nowhere)), |both| (v2::Command::Proxy, both));
         let id = self.relay.map(|RelayId(id)| id.to_be_bytes());
-        let fields: [(u8, Option<&[u8]>); 5] = [
+        // Each notice includes the earlier ones.
+        let gives = |notice| (self.notice >= Some(notice)).then_some(&[][..]);
+        let fields: [(u8, Option<&[u8]>); 7] = [
             (AUTHORITY, self.node.as_ref().map(|node| node.as_str().as_bytes())),
             (RELAY_ID, id.as_ref().map(|id| &id[..])),
             (TOKEN, self.token.as_ref().map(String::as_bytes)),
             (FROM_OWN_HOST, self.is_from_own_host.then_some(&[])),
-            (if self.notice == Some(Notice::Leaving) { LEAVING } else { DRAINING }, self.notice.and(Some(&[]))),
+            (DRAINING, gives(Notice::Draining)),
+            (HAS_SUCCESSOR, gives(Notice::HandingOver)),
+            (LEAVING, gives(Notice::Leaving)),
         ];
         let builder = v2::Builder::with_addresses(v2::Version::Two | command, v2::Protocol::Stream, addresses);
         let mut present = fields.into_iter().filter_map(|(kind, value)| Some((kind, value?)));

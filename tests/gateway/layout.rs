@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 /// A module may import only those that follow it.
-const ORDER: &str = "cli app doctor relay admin kubelet reach exchange sim https publish tunnel pki auth watches pods \
+const ORDER: &str = "cli app takeover doctor relay admin kubelet reach exchange sim https publish tunnel pki auth watches pods \
                      nodes kube net telemetry config wire";
 
 /// The source of a file or a folder under `src`, without its tests.
@@ -33,7 +33,7 @@ fn imports_point_one_way() {
 #[test]
 fn decisions_wait_for_nothing() {
     assert!(source_of("relay").contains(".await"));
-    for pure in ["relay/capture", "doctor/causes", "publish/decide.rs", "wire"] {
+    for pure in ["relay/capture", "doctor/causes", "publish/decide.rs", "takeover/survey.rs", "wire"] {
         assert!(!source_of(pure).contains(".await"), "{pure} waits for something");
     }
 }

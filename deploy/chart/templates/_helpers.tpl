@@ -39,6 +39,24 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{ .Values.cloudcoreLabels | default (dict "kubeedge" "cloudcore") | toJson }}
 {{- end }}
 
+{{- define "edgegate.cloudcoreNamespace" -}}
+{{ .Values.cloudcoreNamespace | default .Release.Namespace }}
+{{- end }}
+
+{{- define "edgegate.cloudcoreArgs" -}}
+- --cloudcore-namespace={{ include "edgegate.cloudcoreNamespace" . }}
+{{- range $key, $value := include "edgegate.cloudcoreLabels" . | fromJson }}
+- {{ printf "--cloudcore-label=%s=%s" $key $value | quote }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a list of TCP ports, and gives them as a NetworkPolicy lists them. */}}
+{{- define "edgegate.policyPorts" -}}
+{{- $ports := list -}}
+{{- range . }}{{ $ports = append $ports (dict "port" (int .) "protocol" "TCP") }}{{ end -}}
+{{- uniq $ports | toJson -}}
+{{- end }}
+
 {{- define "edgegate.onCloudNodes" -}}
 nodeAffinity:
   requiredDuringSchedulingIgnoredDuringExecution:

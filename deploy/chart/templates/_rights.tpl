@@ -1,6 +1,7 @@
 {{/*
 An account with its roles. Takes a dict: root, name, component, rules as YAML, and optionally role
-and annotations. The rules have the key `cluster`, and a key for each namespace.
+and annotations. The rules have the key `cluster`, a key for each namespace, and `Cloudcore` for the
+namespace that cloudcore runs in.
 */}}
 {{- define "edgegate.account" -}}
 {{- $metadata := dict "labels" (include "edgegate.labels" (list .root .component) | fromYaml) -}}
@@ -9,6 +10,10 @@ and annotations. The rules have the key `cluster`, and a key for each namespace.
 {{- $role := .role | default (print "edgegate:" .component) -}}
 {{- $rules := fromYaml .rules -}}
 {{- with $rules.Error }}{{ fail . }}{{ end }}
+{{- with $rules.Cloudcore }}
+{{- $theirs := include "edgegate.cloudcoreNamespace" $.root }}
+{{- $_ := set (unset $rules "Cloudcore") $theirs (concat (get $rules $theirs | default list) . | uniq) }}
+{{- end }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -73,11 +78,15 @@ default:
 {{- end }}
 {{ quote .Release.Namespace }}:
   {{- include "edgegate.serviceRules" . | nindent 2 }}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore, tunnelport, kube-root-ca.crt], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-takeover, tunnelport, kube-root-ca.crt], verbs: [list, watch]}
   {{- with include "edgegate.secretNames" . | fromJsonArray }}
   - {apiGroups: [""], resources: [secrets], resourceNames: {{ toJson . }}, verbs: [list, watch, patch]}
   {{- end }}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+# For checking that cloudStream cannot be reached.
+Cloudcore:
+  {{- include "edgegate.serviceRules" . | nindent 2 }}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore], verbs: [list, watch]}
 {{- end }}
 
 {{- define "edgegate.relayRules" -}}
@@ -91,11 +100,26 @@ cluster:
   {{- end }}
 {{ quote .Release.Namespace }}:
   {{- include "edgegate.serviceRules" . | nindent 2 }}
-  # For finding the ways to cloudStream.
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-takeover], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-takeover-reports], verbs: [patch]}
   # For telling an uninstall from a restart.
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [edgegate-host-relay], verbs: [get, list, watch]}
+# For finding the ways to cloudStream.
+Cloudcore:
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore], verbs: [list, watch]}
+{{- end }}
+
+{{/* The proof is a request for a log. nodes/proxy would be a shell on every node. */}}
+{{- define "edgegate.takeoverRules" -}}
+cluster:
+  {{- include "edgegate.directoryRules" . | nindent 2 }}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+{{ quote .Release.Namespace }}:
+  {{- include "edgegate.serviceRules" . | nindent 2 }}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-takeover, edgegate-takeover-reports], verbs: [get, list, watch, patch]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [edgegate-host-relay], verbs: [get]}
 {{- end }}
 
 {{- define "edgegate.approverRules" -}}
@@ -130,8 +154,12 @@ default:
   - {apiGroups: [""], resources: [events], verbs: [list]}
 {{- end }}
 {{ quote .Release.Namespace }}:
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore, tunnelport], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-takeover, tunnelport], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [""], resources: [pods/proxy, serviceaccounts], verbs: [get]}
-  - {apiGroups: [apps], resources: [deployments], verbs: [get]}
+  - {apiGroups: [apps], resources: [deployments, daemonsets], verbs: [get]}
+Cloudcore:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore], verbs: [get]}
+  - {apiGroups: [""], resources: [events], verbs: [list]}
+  - {apiGroups: [apps], resources: [deployments], resourceNames: [cloudcore], verbs: [get]}
 {{- end }}

@@ -11,7 +11,7 @@
 {{- range $key := list "kubeconfig" "nodes" "stateDir" -}}
   {{- if hasKey $settings $key }}{{ fail (printf "settings.%s does not apply to the chart; remove it" $key) }}{{ end -}}
 {{- end -}}
-{{- range $key := list "namespace" "gatewayService" "steered" "advertiseAddress" "cloudcoreConfigFile" -}}
+{{- range $key := list "namespace" "cloudcoreNamespace" "gatewayService" "steered" "advertiseAddress" "cloudcoreConfigFile" -}}
   {{- if hasKey ($settings.cluster | default dict) $key }}{{ fail (printf "settings.cluster.%s does not apply to the chart; remove it" $key) }}{{ end -}}
 {{- end -}}
 
@@ -31,6 +31,7 @@
   {{- end -}}
   {{- $_ := set $settings $name $section -}}
 {{- end -}}
+{{- with .Values.cloudcoreNamespace }}{{ $_ := set $settings.cluster "cloudcoreNamespace" . }}{{ end -}}
 {{- if and (eq (lower $settings.issuer.kind) "csr") (not .Values.state.existingClaim) -}}
   {{- $_ := set $settings.certificates "secrets" (int .Values.state.secrets) -}}
 {{- end -}}

@@ -59,9 +59,7 @@ spec:
             - --drain={{ include "edgegate.drainSeconds" . }}s
             - --steer
             - --node-name=$(NODE_NAME)
-            {{- range $key, $value := include "edgegate.cloudcoreLabels" . | fromJson }}
-            - {{ printf "--cloudcore-label=%s=%s" $key $value | quote }}
-            {{- end }}
+            {{- include "edgegate.cloudcoreArgs" . | nindent 12 }}
             - --probe-socket=/tmp/probe
             - --token-file=/run/edgegate/token
             - --host-address=$(HOST_IPS)

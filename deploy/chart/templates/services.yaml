@@ -27,6 +27,10 @@ spec:
   ports:
     - {name: metrics, port: {{ include "edgegate.relayMetricsPort" . }}}
 {{- if .Values.service.enabled }}
+{{- $isBalanced := eq .Values.service.type "LoadBalancer" }}
+{{- if and $isBalanced (regexMatch "k3s|rke2" .Capabilities.KubeVersion.Version) (has (int .Values.service.port) (untilStep 10000 10005 1)) }}
+{{- fail (printf "k3s and RKE2 can serve a LoadBalancer Service by taking its port on every node, and cloudcore needs port %d there. Set service.port to another port, such as 10014, or service.type to NodePort. Edges that dial cloudcore's own address need no Service." (int .Values.service.port)) }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -34,7 +38,8 @@ metadata:
   name: edgegate-tunnel
   namespace: {{ .Release.Namespace }}
   labels: {{- include "edgegate.labels" (list . "tunnel") | nindent 4 }}
-  {{- with .Values.service.annotations }}
+  {{- /* Without this, k3s gives the pods of its load balancer a priority at which they preempt cloudcore. */}}
+  {{- with merge dict .Values.service.annotations ($isBalanced | ternary (dict "svccontroller.k3s.cattle.io/priorityclassname" "") dict) }}
   annotations: {{ toJson . }}
   {{- end }}
 spec:

@@ -27,7 +27,7 @@ pub(super) fn still_signing(cluster: &ClusterFacts) -> Option<Finding> {
     }
     let left = rounded(Duration::from_secs(waiting.div_ceil(SIGNED_A_SECOND) as u64));
     let detail = format!("{waiting} certificates wait to be signed, which takes a stock signer about {left}");
-    let fix = "Wait. Logs and exec go first and work meanwhile, but a scraper can miss those nodes.";
+    let fix = "Wait. Logs and exec go first and work meanwhile, and so does a scraper that verifies nothing.";
     Some(Finding::warning("signing", detail, fix))
 }
 

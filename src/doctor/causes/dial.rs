@@ -13,7 +13,7 @@ const SKEW_SECONDS: u64 = 60;
 pub(super) fn no_pod_to_try(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
     let detail = "the node was not tried, because doctor may only ask for logs here, and it has none that may be read";
     let fix = "Start a pod on it, or run `edgegate doctor` with a kubeconfig that may get nodes/proxy.";
-    facts.answer_if(Symptom::NoPodToTry).map(|_| Finding::warning("no-pod-to-try", detail, fix))
+    (facts.symptom < Symptom::NotTried).then(|| Finding::warning("no-pod-to-try", detail, fix))
 }
 
 pub(super) fn not_tried(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
@@ -119,8 +119,8 @@ pub(super) fn port_not_recorded(cluster: &ClusterFacts, facts: &NodeFacts) -> Op
     let may_not_write = cluster.missing_rights.iter().flatten().any(|right| right.contains("nodes/status"));
     let fix = match facts.edgegate_answers() && may_not_write {
         true => format!("The gateway may not write it: {}", restore_rights(cluster)),
-        false => "The gateway writes the port when the node's tunnel connects. Set modules.edgeStream.enable: true on \
-                  the edge and restart edgecore, and check that edgegate runs beside cloudcore."
+        false => "The gateway writes the port when the node's tunnel connects. Check that edgegate runs beside \
+                  cloudcore, and that modules.edgeStream.enable is true on the edge."
             .into(),
     };
     let (detail, fix) = match record.values().max() {
@@ -176,7 +176,7 @@ pub(super) fn dnat_missing(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<
         true => (
             "no relay captures the API server's connection",
             "The relay must run on the host that dials kubelets, which needs some route to the node's address. If \
-             that host is not a Node, run `edgegate relay` there, as docs/topologies.md shows.",
+             that host is not a Node, route the edges' addresses from there to a cloud node, as docs/install.md shows.",
         ),
         false => (
             "no rule on the API server's host redirects the node's port",

@@ -8,6 +8,7 @@ mod certificate;
 mod dial;
 mod gateway;
 mod platform;
+mod pods;
 #[cfg(test)]
 mod tests;
 mod workloads;
@@ -34,7 +35,7 @@ const WORKLOADS: &[(&str, &[ClusterCause])] = &[
     ("egress", &[platform::egress_proxy]),
     ("edges", &[platform::old_edges]),
     ("labels", &[platform::unlabelled_edges]),
-    ("cloudcore", &[workloads::no_cloudcore, workloads::cloudcore_pods]),
+    ("cloudcore", &[workloads::no_cloudcore, workloads::cloudcore_elsewhere, workloads::cloudcore_pods]),
     ("cloudstream", &[workloads::cloud_stream_open, workloads::cloud_stream_left_off, workloads::cloud_stream_on]),
     ("settings", &[workloads::bad_settings]),
     ("gateway-pods", &[workloads::gateway_not_ready, workloads::gateway_pods]),
@@ -43,6 +44,7 @@ const WORKLOADS: &[(&str, &[ClusterCause])] = &[
     ("secrets", &[workloads::edges_read_secrets]),
     ("relay", &[workloads::no_relay, workloads::relay_without_gateway, workloads::relay_pods]),
     ("steering", &[workloads::steering_missing]),
+    ("takeover", &[workloads::takeover_pods, workloads::standing_by]),
     ("rules", &[workloads::dialler_without_rules]),
 ];
 

@@ -22,6 +22,7 @@ use crate::doctor::symptom::Symptom;
 use crate::doctor::workloads::Workloads;
 use crate::nodes::Node;
 use crate::pki::Summary;
+use crate::watches::takeover::Record;
 
 const EDGE: &str = "192.168.1.100";
 const HOUR: Duration = Duration::from_hours(1);
@@ -71,7 +72,16 @@ const ROWS: &[Row] = &[
     ("gateway-pods: gateway-down!", |c, _| c.gateways = vec![on("hub", down())]),
     ("gateway-pods: gateway-restarts", |c, _| c.gateways = vec![on("hub", recovered())]),
     ("gateway-pods: gateway-down!, relay: relay-without-gateway!", |c, _| c.gateways.clear()),
-    ("relay: relay-down, steering: steering-missing!", |c, _| c.relays = vec![on("hub", Health::Unready(String::new()))]),
+    ("relay: relay-down!, steering: steering-missing!", |c, _| c.relays = vec![on("hub", Health::Unready(String::new()))]),
+    ("gateway-pods: gateway-down", |c, _| drop(c.workloads.refusals.insert("gateway", "exceeded quota".into()))),
+    ("cloudcore: cloudcore-elsewhere", |c, _| c.workloads.cloudcore_elsewhere = Some("edge".into())),
+    ("", |c, _| c.workloads.takeover = Some(Record { taken_over: true, ..Record::default() })),
+    ("takeover: takeover-down!", |c, _| c.workloads.takeover = Some(Record::default())),
+    ("takeover: standing-by!", |c, _| {
+        c.workloads.takeover = Some(Record { round: Some(1), ..Record::default() });
+        c.takeovers.push(on("hub", Health::Unready(String::new())));
+        c.open_cloud_streams.push(OpenCloudStream { address: "10.0.0.3:10004".parse().unwrap(), holds: vec![] });
+    }),
     ("approver: approver-down!", |c, _| c.approvers.clear()),
     ("approver: approver-restarts", |c, _| c.approvers = vec![on("hub", recovered())]),
     ("", |c, _| c.signing.push(Signing::default())),

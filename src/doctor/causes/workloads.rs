@@ -6,18 +6,27 @@ use std::net::IpAddr;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use super::INSTALL;
+use super::pods::{Workload, describe, worst_pod};
+use super::{INSTALL, UPGRADE};
 use crate::doctor::before::{BEFORE_ANNOTATION, was_cloud_stream_on};
 use crate::doctor::facts::ClusterFacts;
 use crate::doctor::pod_health::{Health, PodHealth};
 use crate::doctor::report::Finding;
 use crate::kube::{addresses_of, node_of};
+use crate::telemetry::printable;
 
 pub(super) fn no_cloudcore(facts: &ClusterFacts) -> Option<Finding> {
     let detail = format!("no cloudcore has registered in the namespace {}", facts.workloads.namespace);
-    let fix = "Start cloudcore, and install the chart in its namespace, usually with -n kubeedge.";
+    let fix = "Start cloudcore, and install the chart with -n kubeedge, where cloudcore keeps its Secrets.";
     (facts.has_chart() && facts.workloads.cloudcore.is_none() && facts.cloudcore_addresses.is_empty())
         .then(|| Finding::broken("no-cloudcore", detail, fix))
+}
+
+pub(super) fn cloudcore_elsewhere(facts: &ClusterFacts) -> Option<Finding> {
+    let namespace = printable(facts.workloads.cloudcore_elsewhere.as_ref().filter(|_| facts.has_chart())?);
+    let detail = format!("cloudcore seems to run in the namespace {namespace}, where the relays do not look for it");
+    let fix = format!("If that is your cloudcore: {UPGRADE} --set cloudcoreNamespace={namespace}");
+    Some(Finding::warning("cloudcore-elsewhere", detail, fix))
 }
 
 pub(super) fn cloudcore_pods(facts: &ClusterFacts) -> Option<Finding> {
@@ -28,11 +37,17 @@ pub(super) fn cloudcore_pods(facts: &ClusterFacts) -> Option<Finding> {
             "A new pod waits for the old one's ports. Give the Deployment the strategy maxSurge 0 and maxUnavailable 1."
                 .into()
         }
-        _ => describe(facts, "deployment/cloudcore"),
+        _ => describe(
+            facts.settings.cluster.cloudcore_namespace.as_ref().unwrap_or(&facts.workloads.namespace),
+            "deployment/cloudcore",
+        ),
     }))
 }
 
 pub(super) fn cloud_stream_open(facts: &ClusterFacts) -> Option<Finding> {
+    if facts.workloads.standing_by().is_some() {
+        return Some(Finding::ok("it keeps the edges until edgegate takes over"));
+    }
     let open = facts.open_cloud_streams.iter().max_by_key(|open| open.holds.len())?;
     let holds = match open.holds.is_empty() {
         true => "so it takes the tunnels of edges that dial it".into(),
@@ -79,17 +94,34 @@ pub(super) fn gateway_not_ready(facts: &ClusterFacts) -> Option<Finding> {
 }
 
 pub(super) fn gateway_pods(facts: &ClusterFacts) -> Option<Finding> {
-    let fix = |why: &str| match why.contains("\"casecret\" not found") {
-        true => "Start cloudcore, which makes that Secret, or set settings.tunnel.caFile.".into(),
-        false => describe(facts, "pods -l app.kubernetes.io/component=gateway"),
-    };
-    facts.has_chart().then(|| worst_pod(&facts.gateways, "gateway-down", "gateway-restarts", fix))
+    facts.has_chart().then(|| Workload::GATEWAY.judge(facts, &facts.gateways))
 }
 
 pub(super) fn approver_pods(facts: &ClusterFacts) -> Option<Finding> {
     facts.workloads.approver.as_ref()?;
-    let fix = |_: &str| describe(facts, "pods -l app.kubernetes.io/component=approver");
-    Some(worst_pod(&facts.approvers, "approver-down", "approver-restarts", fix))
+    Some(Workload::APPROVER.judge(facts, &facts.approvers))
+}
+
+/// Once edgegate has taken over, nothing depends on that pod.
+pub(super) fn takeover_pods(facts: &ClusterFacts) -> Option<Finding> {
+    let record = facts.workloads.standing_by()?;
+    let is_at_work = |pod: &PodHealth| matches!(pod.health, Health::Unready(_)) && record.round.is_some();
+    let is_down = !facts.takeovers.iter().any(|pod| pod.health.is_serving() || is_at_work(pod));
+    is_down.then(|| Workload::TAKEOVER.judge(facts, &facts.takeovers))
+}
+
+pub(super) fn standing_by(facts: &ClusterFacts) -> Option<Finding> {
+    let record = facts.workloads.takeover.as_ref()?;
+    let (detail, fix) = match &record.obstacle {
+        _ if record.taken_over => return Some(Finding::ok("edgegate has taken over from cloudStream")),
+        Some(it) => (format!("the hop {} is broken: {}", it.hop, it.detail), it.fix.as_str()),
+        None => ("no trial has ended yet".into(), "Run doctor again in half a minute."),
+    };
+    Some(Finding::broken(
+        "standing-by",
+        printable(&format!("cloudStream keeps the edges, because {detail}")),
+        printable(fix),
+    ))
 }
 
 pub(super) fn edges_read_secrets(facts: &ClusterFacts) -> Option<Finding> {
@@ -99,7 +131,8 @@ pub(super) fn edges_read_secrets(facts: &ClusterFacts) -> Option<Finding> {
         false => Finding::warning(
             "edges-read-secrets",
             "cloudcore lets any edge read any Secret, such as KubeEdge's CA key and the nodes' serving keys",
-            "Set modules.cloudHub.authorization to {enable: true, debug: false} in cloudcore's settings.",
+            "With KubeEdge 1.18 or later, and no edge that joined before 1.16, turn on cloudcore's authorization as \
+             docs/security.md shows. It needs a right first, or every edge goes NotReady.",
         ),
     })
 }
@@ -115,14 +148,13 @@ pub(super) fn no_relay(facts: &ClusterFacts) -> Option<Finding> {
 pub(super) fn relay_without_gateway(facts: &ClusterFacts) -> Option<Finding> {
     let detail =
         "the relay refuses tunnels and connections to edge nodes, since there is no gateway's pod to send them to";
-    (expects_relay_pods(facts) && facts.gateways.is_empty())
+    (expects_relay_pods(facts) && facts.gateways.is_empty() && facts.workloads.standing_by().is_none())
         .then(|| Finding::broken("relay-without-gateway", detail, "Start the gateway, or uninstall the chart."))
 }
 
 pub(super) fn relay_pods(facts: &ClusterFacts) -> Option<Finding> {
-    let fix = |_: &str| describe(facts, "pods -l app.kubernetes.io/component=relay");
-    expects_relay_pods(facts)
-        .then(|| worst_pod(&facts.relays, "relay-down", "relay-restarts", fix).broken_only_if(facts.cannot_connect))
+    let finding = expects_relay_pods(facts).then(|| Workload::RELAY.judge(facts, &facts.relays))?;
+    Some(finding.broken_only_if(facts.cannot_connect || facts.has_chart()))
 }
 
 /// Each node with a cloudcore needs a relay, to keep edges from its cloudStream.
@@ -186,25 +218,4 @@ fn expects_relay_pods(facts: &ClusterFacts) -> bool {
 fn cloud_nodes_at<'a>(facts: &'a ClusterFacts, ips: &'a BTreeSet<IpAddr>) -> impl Iterator<Item = String> {
     let is_there = |node: &&_| addresses_of(node).any(|it| it.address.parse().is_ok_and(|ip| ips.contains(&ip)));
     facts.workloads.cloud_nodes.iter().filter(is_there).map(ResourceExt::name_any)
-}
-
-fn describe(facts: &ClusterFacts, what: &str) -> String {
-    format!("See `kubectl -n {} describe {what}`, and the pods' logs.", facts.workloads.namespace)
-}
-
-/// Judges a workload by its worst pod: broken with no pod that runs, and a warning while only some are down.
-fn worst_pod(pods: &[PodHealth], down: &'static str, restarts: &'static str, fix: impl Fn(&str) -> String) -> Finding {
-    let none_runs = !pods.iter().any(|pod| pod.health.is_serving());
-    let worst = pods.iter().max_by_key(|pod| (!pod.health.is_serving(), pod.health != Health::Running));
-    match worst.map(|worst| (&worst.pod, &worst.health)) {
-        None => Finding::broken(down, "there is no pod", fix("")),
-        Some((pod, Health::Down(why) | Health::Unready(why))) => {
-            Finding::broken(down, format!("{pod} {why}"), fix(why)).broken_only_if(none_runs)
-        }
-        Some((pod, Health::Recovered(why))) => Finding::warning(restarts, format!("{pod} {why}"), fix(why)),
-        Some((_, Health::Running)) => {
-            let nodes: Vec<_> = pods.iter().filter_map(|pod| pod.node.as_deref()).collect();
-            Finding::ok(format!("running on {}", nodes.join(", ")))
-        }
-    }
 }

@@ -1,12 +1,9 @@
 //! The packet rules that the relay wants, apart from any program that installs them.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use super::chains::rules_of;
 use super::steering::Steering;
-use crate::wire::short_digest;
 
 /// Everything that the packet rules are made from.
 #[derive(Default)]
@@ -15,11 +12,12 @@ pub(in crate::relay) struct Ruleset {
     pub targets: BTreeSet<SocketAddr>,
     /// The relay's port.
     pub port: u16,
+    /// The port of this host's own kubelet, as which connections to the targets meet the firewall.
+    pub kubelet_port: u16,
     pub host_addresses: Vec<IpAddr>,
     pub steering: Option<Steering>,
-    /// How long the kernel applies the rules after they were last renewed. Rules that nobody could remove thus
-    /// stop working by themselves.
-    pub lease: Duration,
+    /// Whether the kernel has `br_netfilter`, which applies these rules inside bridges.
+    pub filters_bridges: bool,
 }
 
 #[derive(Default)]
@@ -50,9 +48,26 @@ impl Family {
     pub(in crate::relay) fn has(self, ip: IpAddr) -> bool {
         ip.is_ipv4() == (self == Self::V4)
     }
+
+    pub(in crate::relay) fn loopback(self) -> IpAddr {
+        match self {
+            Self::V4 => Ipv4Addr::LOCALHOST.into(),
+            Self::V6 => Ipv6Addr::LOCALHOST.into(),
+        }
+    }
 }
 
 impl Ruleset {
+    /// Returns rules that use every feature that real ones can, for finding out whether a host has them.
+    pub(in crate::relay) fn sample(&self) -> Self {
+        Self {
+            targets: BTreeSet::new(),
+            host_addresses: self.host_addresses.clone(),
+            steering: Some(Steering::sample()),
+            ..*self
+        }
+    }
+
     /// Replaces the targets at each of `ips`.
     pub(in crate::relay) fn update(
         &mut self,
@@ -69,19 +84,13 @@ impl Ruleset {
         difference
     }
 
-    /// The comment on each rule, by which a listing shows whether these very rules are in force.
-    pub(in crate::relay) fn stamp(&self) -> String {
-        let rules = Family::BOTH.map(|family| rules_of(self, family));
-        format!("edgegate-{:.12}", short_digest(format!("{rules:?} {:?}", self.lease).as_bytes()))
-    }
-
     pub(in crate::relay) fn targets(&self, family: Family) -> impl Iterator<Item = &SocketAddr> {
         self.targets.iter().filter(move |target| family.has(target.ip()))
     }
 
     /// Where pods' connections go. A plain redirect needs an address on the interface that they
     /// arrive on, and some network plugins give it none.
-    pub(in crate::relay) fn for_pods(&self, family: Family) -> Option<SocketAddr> {
-        self.host_addresses.iter().find(|ip| family.has(**ip)).map(|ip| SocketAddr::new(*ip, self.port))
+    pub(in crate::relay) fn host_address(&self, family: Family) -> Option<IpAddr> {
+        self.host_addresses.iter().copied().find(|ip| family.has(*ip))
     }
 }

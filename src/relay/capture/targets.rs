@@ -40,6 +40,8 @@ pub(in crate::relay) struct Facts<'a> {
     pub record: TunnelPorts,
     pub reach: Option<&'a ReachAddresses>,
     pub may_be_this_host: fn(IpAddr) -> bool,
+    /// cloudStream still serves the nodes whose tunnels are not at a gateway.
+    pub leaves_nodes_to_cloud_stream: bool,
 }
 
 impl Facts<'_> {
@@ -51,6 +53,10 @@ impl Facts<'_> {
 
     /// Returns the destinations at `ip` whose connections are redirected to the relay.
     pub(in crate::relay) fn targets_at(&self, ip: IpAddr) -> BTreeSet<SocketAddr> {
+        if self.leaves_nodes_to_cloud_stream {
+            let held = self.nodes_at(ip).filter_map(|node| self.directory.port_from_a_gateway(&node));
+            return held.filter(|port| self.allows(*port)).map(|port| SocketAddr::new(ip, port)).collect();
+        }
         let reached = self.reach.map(|reach| reach.ports_at(ip));
         let reached = reached.filter(|ports| !ports.is_empty() && !(self.may_be_this_host)(ip)).unwrap_or_default();
         let ports = self.nodes_at(ip).flat_map(|node| self.ports_of(&node)).chain(reached);
@@ -130,7 +136,14 @@ mod tests {
         let ports = PortRange(10350..=19999);
         let mut policy = Policy { ports, capture_10250: false, gateway_port: 10003, extra_gateways: Vec::new() };
         adjust(&mut policy);
-        decide(Facts { policy: &policy, directory: &directory, record, reach: None, may_be_this_host: |_| false })
+        decide(Facts {
+            policy: &policy,
+            directory: &directory,
+            record,
+            reach: None,
+            may_be_this_host: |_| false,
+            leaves_nodes_to_cloud_stream: false,
+        })
     }
 
     fn texts(addresses: impl IntoIterator<Item = SocketAddr>) -> Vec<String> {
@@ -143,6 +156,19 @@ mod tests {
         assert_eq!(with_facts(|_| {}, targets), ["192.168.1.100:10351", "192.168.1.101:10352", "[fd00::a]:10351"]);
         let with_10250 = with_facts(|policy| policy.capture_10250 = true, targets);
         assert!(with_10250.contains(&"192.168.1.100:10250".into()) && !with_10250.contains(&"10.0.0.50:10250".into()));
+    }
+
+    #[test]
+    fn before_the_takeover_only_a_port_that_a_gateway_has_written_is_captured() {
+        let targets = |facts: Facts<'_>| {
+            let facts = Facts { leaves_nodes_to_cloud_stream: true, ..facts };
+            facts.directory.reserve(&Owner::Gateways, &["10.0.0.4".parse().unwrap()]);
+            let mut moved = Node::new("moved".parse().unwrap(), ["192.168.1.102"]);
+            (moved.kubelet_port, moved.holder) = (Some(10350), Some(Holder::new("10.0.0.4".parse().ok(), None)));
+            facts.directory.upsert(moved);
+            texts(facts.addresses().into_iter().flat_map(|ip| facts.targets_at(ip)))
+        };
+        assert_eq!(with_facts(|policy| policy.capture_10250 = true, targets), ["192.168.1.102:10350"]);
     }
 
     #[test]

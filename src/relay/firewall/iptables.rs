@@ -3,20 +3,19 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use anyhow::Context;
-
+use super::choice::HostRules;
 use super::program::run;
 use crate::net::has_ipv6;
-use crate::relay::capture::chains::{Action, Chain, Match, Rule, rules_of};
+use crate::relay::capture::chains::{Action, Chain, Match, Rule, rules_of, stamp_of};
 use crate::relay::capture::rules::{Difference, Family, Ruleset};
 
-const TABLES: [&str; 2] = ["nat", "filter"];
+/// In the order of writing. A connection is translated only once it would be diverted too.
+const TABLES: [&str; 3] = ["mangle", "nat", "filter"];
 const PREFIX: &str = "EDGEGATE-";
 /// KubeEdge's and kube-proxy's chains, which would translate or accept a packet before ours saw it.
 const RIVALS: [&str; 3] = ["-j TUNNEL-PORT", "-j KUBE-SERVICES", "-j KUBE-FORWARD"];
 const MAX_ELEMENTS: u32 = 1 << 20;
-/// The lease is the only entry in a list of the `recent` match. An empty mask makes every packet find that entry.
-const LEASE_LIST: &str = "/proc/net/xt_recent/edgegate";
+const PROBE_CHAIN: &str = "EDGEGATE-PROBE";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::relay) enum Iptables {
@@ -26,9 +25,45 @@ pub(in crate::relay) enum Iptables {
 }
 
 impl Iptables {
-    pub(super) async fn probe(self) -> anyhow::Result<()> {
+    /// Writes the rules into a chain that no packet passes, since only the kernel knows which extensions it has.
+    pub(super) async fn probe(self, sample: &Ruleset, steers: bool) -> anyhow::Result<()> {
         self.listing(Family::V4, "nat").await?;
-        run("ipset", &["list", "-name"], "").await.map(drop)
+        for family in [Family::V4].into_iter().chain((steers && has_ipv6()).then_some(Family::V6)) {
+            let set = format!("{}-probe", set_name(family));
+            run("ipset", &["restore", "-exist"], &format!("create {set} {}\n", set_kind(family))).await?;
+            let mut tried = Ok(());
+            for table in TABLES {
+                let mut rules = rules_in(sample, family, table);
+                rules.retain(|rule| !matches!(rule.action, Action::Jump(_)));
+                let lines = rules.iter().filter_map(|rule| render_rule(rule, family, PROBE_CHAIN, &set, "probe"));
+                let declaration = format!(":{PROBE_CHAIN} - [0:0]\n");
+                let commands = format!("{declaration}{}\n", lines.collect::<Vec<_>>().join("\n"));
+                tried = tried.and(self.restore(family, table, &commands).await);
+                self.restore(family, table, &format!("{declaration}-X {PROBE_CHAIN}\n")).await.ok();
+            }
+            run("ipset", &["destroy", &set], "").await.ok();
+            tried?;
+        }
+        Ok(())
+    }
+
+    /// Finds out what others on this host use legacy iptables for.
+    pub(super) async fn host_rules() -> HostRules {
+        let mut found = HostRules::default();
+        for table in TABLES {
+            if Self::Legacy.has_table(Family::V4, table).await {
+                let listing = Self::Legacy.listing(Family::V4, table).await.unwrap_or_default();
+                found.has_nat |=
+                    table == "nat" && listing.lines().any(|it| it.starts_with("-A") && !it.contains(PREFIX));
+                found.has_kubernetes |= listing.contains("-N KUBE-");
+            }
+        }
+        found
+    }
+
+    pub(super) async fn has_guard(self) -> bool {
+        self.has_table(Family::V4, "filter").await
+            && self.listing(Family::V4, "filter").await.is_ok_and(|it| it.contains(&chain_name(Chain::Guard)))
     }
 
     pub(super) async fn apply(self, rules: &Ruleset) -> anyhow::Result<()> {
@@ -42,7 +77,7 @@ impl Iptables {
                 self.replace_chains(family, table, Some(rules)).await?;
             }
         }
-        Self::renew(rules).await
+        Ok(())
     }
 
     /// Fails for the first address of a family, whose set and chains do not exist yet.
@@ -53,14 +88,6 @@ impl Iptables {
         run("ipset", &["restore", "-exist"], &script).await.map(drop)
     }
 
-    pub(super) async fn renew(rules: &Ruleset) -> anyhow::Result<()> {
-        for family in Family::BOTH.into_iter().filter(|family| is_needed(rules, *family)) {
-            let written = tokio::fs::write(LEASE_LIST, format!("+{}\n", empty_mask(family))).await;
-            written.with_context(|| format!("cannot write {LEASE_LIST}"))?;
-        }
-        Ok(())
-    }
-
     pub(super) async fn is_intact(self, rules: &Ruleset) -> bool {
         let mut intact = true;
         for family in Family::BOTH.into_iter().filter(|family| is_needed(rules, *family)) {
@@ -68,7 +95,7 @@ impl Iptables {
                 let wanted = rules_in(rules, family, table);
                 intact &= wanted.is_empty()
                     || self.listing(family, table).await.is_ok_and(|listing| {
-                        listing.matches(&rules.stamp()).count() == wanted.len()
+                        listing.matches(&stamp_of(rules)).count() == wanted.len()
                             && chains_of(&wanted).into_iter().filter_map(jump_to).all(|it| it.is_in_place(&listing))
                     });
             }
@@ -89,37 +116,44 @@ impl Iptables {
         if !run("ipset", &["list", "-name"], "").await?.lines().any(|name| name == set) {
             return Ok(());
         }
-        for table in TABLES {
+        for table in TABLES.into_iter().rev() {
             self.replace_chains(family, table, None).await?;
         }
         run("ipset", &["destroy", &set], "").await.map(drop)
     }
 
-    /// Without `--noflush`, everyone's rules would go.
     async fn replace_chains(self, family: Family, table: &str, rules: Option<&Ruleset>) -> anyhow::Result<()> {
         if rules.is_none() && !self.has_table(family, table).await {
             return Ok(());
         }
         let commands = render_chains(rules, family, table, &self.listing(family, table).await?);
         if !commands.is_empty() {
-            let restore = format!("{}-restore", self.program(family));
-            run(&restore, &["--noflush", "--wait"], &format!("*{table}\n{commands}COMMIT\n")).await?;
+            self.restore(family, table, &commands).await?;
         }
         Ok(())
     }
 
+    /// Without `--noflush`, everyone's rules would go.
+    async fn restore(self, family: Family, table: &str, commands: &str) -> anyhow::Result<()> {
+        let restore = format!("{}-restore", self.program(family));
+        run(&restore, &["--noflush", "--wait"], &format!("*{table}\n{commands}COMMIT\n")).await.map(drop)
+    }
+
     /// On some hosts the command `iptables` is the legacy one.
+    pub(super) async fn is_legacy(self) -> bool {
+        self == Self::Legacy
+            || run("iptables", &["--version"], "").await.is_ok_and(|version| !version.contains("nf_tables"))
+    }
+
     pub(super) async fn is_the_same_as(self, other: Option<Self>) -> bool {
         match other {
-            Some(other) if other != self => {
-                run("iptables", &["--version"], "").await.is_ok_and(|version| !version.contains("nf_tables"))
-            }
+            Some(other) if other != self => Self::Default.is_legacy().await,
             other => other.is_some(),
         }
     }
 
     /// Listing a legacy table would create it, on a host that may not use legacy iptables at all.
-    async fn has_table(self, family: Family, table: &str) -> bool {
+    pub(super) async fn has_table(self, family: Family, table: &str) -> bool {
         let names = format!("/proc/net/{}_tables_names", if family == Family::V4 { "ip" } else { "ip6" });
         self == Self::Default || tokio::fs::read_to_string(names).await.is_ok_and(|names| names.contains(table))
     }
@@ -147,14 +181,13 @@ fn element(target: &SocketAddr) -> String {
     format!("{},tcp:{}", target.ip(), target.port())
 }
 
-fn empty_mask(family: Family) -> &'static str {
-    if family == Family::V4 { "0.0.0.0" } else { "::" }
+fn set_kind(family: Family) -> String {
+    format!("hash:ip,port family {} maxelem {MAX_ELEMENTS}", if family == Family::V4 { "inet" } else { "inet6" })
 }
 
 fn render_set(rules: &Ruleset, family: Family) -> String {
     let set = set_name(family);
-    let kind =
-        format!("hash:ip,port family {} maxelem {MAX_ELEMENTS}", if family == Family::V4 { "inet" } else { "inet6" });
+    let kind = set_kind(family);
     let additions: Vec<_> =
         rules.targets(family).map(|target| format!("add {set}-next {}\n", element(target))).collect();
     format!(
@@ -164,7 +197,8 @@ fn render_set(rules: &Ruleset, family: Family) -> String {
 }
 
 fn rules_in(ruleset: &Ruleset, family: Family, table: &str) -> Vec<Rule> {
-    rules_of(ruleset, family).into_iter().filter(|rule| rule.chain.table() == table).collect()
+    let is_ours = |rule: &Rule| rule.chain.table() == table && render_rule(rule, family, "", "", "").is_some();
+    rules_of(ruleset, family).into_iter().filter(is_ours).collect()
 }
 
 fn chains_of(rules: &[Rule]) -> BTreeSet<Chain> {
@@ -194,38 +228,49 @@ fn render_chains(ruleset: Option<&Ruleset>, family: Family, table: &str, listing
     }
     lines.extend(misplaced.iter().map(|jump| format!("-I {}", jump.rule)));
     if let Some(ruleset) = ruleset {
-        let stamp = ruleset.stamp();
-        lines.extend(rules.iter().map(|rule| render_rule(rule, family, ruleset.lease.as_secs(), &stamp)));
+        let stamp = stamp_of(ruleset);
+        let render = |rule: &Rule| render_rule(rule, family, &chain_name(rule.chain), &set_name(family), &stamp);
+        lines.extend(rules.iter().filter_map(render));
     }
     lines.extend(unwanted.iter().map(|name| format!("-X {name}")));
     lines.into_iter().map(|line| line + "\n").collect()
 }
 
-fn render_rule(rule: &Rule, family: Family, lease_seconds: u64, stamp: &str) -> String {
-    let lease = format!("-m recent --name edgegate --mask {}", empty_mask(family));
-    let matches = rule.matches.iter().map(|condition| match condition {
-        Match::To(range) => format!("-d {range}"),
-        Match::ToPort(port) => format!("-m tcp --dport {port}"),
-        Match::ToThisHost => "-m addrtype --dst-type LOCAL".into(),
-        Match::ToTarget => format!("-m set --match-set {} dst,dst", set_name(family)),
-        Match::From(address) => format!("-s {} -m tcp --sport {}", address.ip(), address.port()),
-        Match::IsReply => "-m conntrack --ctdir REPLY".into(),
-        Match::IsNoReset => "-m tcp --tcp-flags RST NONE".into(),
-        Match::IsTranslated => "-m conntrack --ctstate DNAT".into(),
-        Match::OneIn(count) => format!("-m statistic --mode nth --every {count} --packet 0"),
-        Match::IsLeased => format!("{lease} --rcheck --seconds {lease_seconds}"),
+/// `None` for a rule that iptables cannot express.
+fn render_rule(rule: &Rule, family: Family, chain: &str, set: &str, stamp: &str) -> Option<String> {
+    let matches = rule.matches.iter().map(|condition| {
+        Some(match condition {
+            Match::To(range) => format!("-d {range}"),
+            Match::ToPort(port) => format!("-m tcp --dport {port}"),
+            Match::ToThisHost => "-m addrtype --dst-type LOCAL".into(),
+            Match::ToTarget => format!("-m set --match-set {set} dst,dst"),
+            Match::From(range) => format!("-s {range}"),
+            Match::FromPort(port) => format!("-m tcp --sport {port}"),
+            // The rules that refuse a connection for want of a relay are not needed, since TPROXY drops it.
+            Match::WasTo(_) | Match::WasToPort(_) | Match::WasToTarget => return None,
+            Match::GoesToPort(port) => format!("-m conntrack --ctreplsrcport {port}"),
+            Match::IsSyn => "-m tcp --tcp-flags SYN,ACK SYN".into(),
+            Match::IsNoSyn => "-m tcp ! --tcp-flags SYN,ACK SYN".into(),
+            Match::IsReply => "-m conntrack --ctdir REPLY".into(),
+            Match::IsTranslated => "-m conntrack --ctstate DNAT".into(),
+            Match::IsUntranslated => "-m conntrack ! --ctstate DNAT".into(),
+            Match::IsFromBridge => "-m physdev --physdev-is-in".into(),
+            Match::HasSocket => "-m socket".into(),
+            Match::IsRelays => "-m socket --transparent --nowildcard".into(),
+        })
     });
     let action = match rule.action {
         Action::Redirect(port) => format!("-j REDIRECT --to-ports {port}"),
         Action::Translate(address) => format!("-j DNAT --to-destination {address}"),
-        Action::Masquerade => "-j MASQUERADE".into(),
+        Action::TranslatePort(port) => format!("-j DNAT --to-destination :{port}"),
+        Action::Divert(port) => format!("-j TPROXY --on-ip {} --on-port {port}", family.loopback()),
+        Action::SetPort(_) => return None,
         Action::Reset => "-j REJECT --reject-with tcp-reset".into(),
         Action::Jump(chain) => format!("-j {}", chain_name(chain)),
         Action::Return => "-j RETURN".into(),
-        Action::RenewLease => format!("{lease} --set"),
     };
-    let words: Vec<_> = matches.chain([format!("-m comment --comment {stamp}"), action]).collect();
-    format!("-A {} -p tcp {}", chain_name(rule.chain), words.join(" "))
+    let matches = matches.collect::<Option<Vec<_>>>().filter(|_| !rule.chain.disguises())?.join(" ");
+    Some(format!("-A {chain} -p tcp {matches} -m comment --comment {stamp} {action}"))
 }
 
 /// The rule in one of the kernel's own chains that leads to one of ours.

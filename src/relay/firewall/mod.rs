@@ -1,5 +1,6 @@
 //! The programs that write the relay's packet rules, and the choice between them.
 
+mod choice;
 mod iptables;
 mod nft_events;
 mod nftables;
@@ -12,7 +13,10 @@ use anyhow::{Context, bail, ensure};
 pub(crate) use program::run as run_program;
 use rustix::thread::{CapabilitySet, capabilities};
 use tokio::time::{Instant, sleep_until};
+use tracing::debug;
 
+pub(super) use self::choice::Backend;
+use self::choice::Host;
 use self::iptables::Iptables;
 use self::nft_events::NftEvents;
 use crate::relay::capture::rules::{Difference, Family, Ruleset};
@@ -21,53 +25,62 @@ use crate::relay::capture::rules::{Difference, Family, Ruleset};
 const NFTABLES_CHECK_SPACING: Duration = Duration::from_secs(1);
 const IPTABLES_CHECK_SPACING: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub(super) enum Backend {
-    /// The first of the others that works here
-    Auto,
-    Nftables,
-    Iptables,
-    IptablesLegacy,
-}
-
 pub(super) enum Firewall {
     Nftables(NftEvents),
     Iptables(Iptables),
 }
 
 impl Firewall {
-    /// nftables goes first: its chains also run ahead of legacy iptables rules.
-    pub(super) async fn find(backend: Backend) -> anyhow::Result<Self> {
+    /// Finds a rule program that suits this host, and can write everything that `rules` may come to need.
+    pub(super) async fn find(backend: Backend, rules: &Ruleset) -> anyhow::Result<Self> {
         ensure!(
             capabilities(None)?.effective.contains(CapabilitySet::NET_ADMIN),
             "the relay has no right to change packet rules; run it as root, with the capability NET_ADMIN"
         );
-        let known = [Backend::Nftables, Backend::Iptables, Backend::IptablesLegacy];
+        let host = Host {
+            kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
+            nftables: nftables::host_rules().await,
+            legacy: Iptables::host_rules().await,
+            has_legacy_nat_table: Iptables::Legacy.has_table(Family::V4, "nat").await,
+            is_iptables_legacy: Iptables::Default.is_legacy().await,
+        };
         let mut failures = Vec::new();
-        for kind in known.into_iter().filter(|kind| [Backend::Auto, *kind].contains(&backend)) {
-            match Self::probe(kind).await {
+        for kind in host.candidates(backend)? {
+            match Self::probe(kind, rules).await {
                 Ok(firewall) => return Ok(firewall),
                 Err(error) => failures.push(format!("{error:#}")),
             }
         }
-        bail!("no rule program works here ({}); install nftables, or iptables and ipset", failures.join("; "))
+        bail!(
+            "no rule program works here ({}); install nftables, or iptables and ipset, with the kernel's modules for \
+             NAT, tproxy and socket matching",
+            failures.join("; ")
+        )
     }
 
-    async fn probe(backend: Backend) -> anyhow::Result<Self> {
+    async fn probe(backend: Backend, rules: &Ruleset) -> anyhow::Result<Self> {
         if backend == Backend::Nftables {
-            nftables::probe().await?;
+            nftables::probe(&rules.sample()).await?;
             return Ok(Self::Nftables(NftEvents::subscribe().context("cannot listen for changes to nftables")?));
         }
         let iptables = if backend == Backend::IptablesLegacy { Iptables::Legacy } else { Iptables::Default };
-        iptables.probe().await.map(|()| Self::Iptables(iptables))
+        iptables.probe(&rules.sample(), rules.steering.is_some()).await.map(|()| Self::Iptables(iptables))
     }
 
-    /// Writes all the rules, and starts their lease.
+    /// Says whether an earlier relay has left rules that keep everyone from cloudStream, with any program.
+    pub(super) async fn has_taken_over() -> bool {
+        nftables::has_guard().await || Iptables::Default.has_guard().await || Iptables::Legacy.has_guard().await
+    }
+
+    /// Writes all the rules.
     pub(super) async fn apply(&self, rules: &Ruleset) -> anyhow::Result<()> {
-        match self {
-            Self::Nftables(_) => nftables::apply(rules).await,
-            Self::Iptables(iptables) => iptables.apply(rules).await,
+        let Self::Iptables(iptables) = self else { return nftables::apply(rules).await };
+        iptables.apply(rules).await?;
+        // These chains translate nothing, so they are safe beside iptables on any kernel.
+        if let Err(error) = nftables::apply_disguise(rules).await {
+            debug!("connections from a bridge meet the firewall at the relay's own port: {error:#}");
         }
+        Ok(())
     }
 
     /// Writes only the targets that have changed.
@@ -75,14 +88,6 @@ impl Firewall {
         match self {
             Self::Nftables(_) => nftables::amend(difference).await,
             Self::Iptables(_) => Iptables::amend(difference).await,
-        }
-    }
-
-    /// Starts the rules' lease afresh.
-    pub(super) async fn renew(&self, rules: &Ruleset) -> anyhow::Result<()> {
-        match self {
-            Self::Nftables(_) => nftables::renew(rules).await,
-            Self::Iptables(_) => Iptables::renew(rules).await,
         }
     }
 
@@ -107,17 +112,17 @@ impl Firewall {
     pub(super) async fn remove(&self) -> anyhow::Result<()> {
         match self {
             Self::Nftables(_) => nftables::remove().await,
-            Self::Iptables(iptables) => iptables.remove().await,
+            Self::Iptables(iptables) => {
+                nftables::remove().await.ok();
+                iptables.remove().await
+            }
         }
     }
 
-    /// Removes what an earlier relay wrote with another program, which would steer to gateways that are gone.
+    /// Removes what an earlier relay wrote with a kind of iptables that this one does not use.
     /// Failures are expected: a program may be missing, and both kinds of iptables use the same ipsets.
     pub(super) async fn remove_others(&self) {
         let own = if let Self::Iptables(iptables) = self { Some(*iptables) } else { None };
-        if own.is_some() {
-            nftables::remove().await.ok();
-        }
         for other in [Iptables::Default, Iptables::Legacy] {
             if !other.is_the_same_as(own).await {
                 other.remove().await.ok();
@@ -133,4 +138,10 @@ impl fmt::Display for Firewall {
             Self::Iptables(iptables) => f.write_str(&iptables.program(Family::V4)),
         }
     }
+}
+
+/// Says whether the kernel has `br_netfilter`, or may have it. Asking iptables would load it, and so change the host.
+pub(super) fn filters_bridges() -> bool {
+    let settings = std::path::Path::new("/proc/sys/net");
+    settings.join("bridge").exists() || !settings.exists()
 }

@@ -17,9 +17,6 @@ cloud_host() {
   on "$1" sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1
 }
 
-# route_pods HOST N: from HOST to the pods of the host N
-route_pods() { on "$1" sh -ec "ip route add 10.80.$2.0/24 via 10.77.0.$2; ip route add fd80:0:0:$2::/64 via fd77::$2"; }
-
 # There is no systemd, so this waits for kubeadm's files and starts the kubelet as its unit would.
 kubelet_when_ready() {
   await 120 test -s "$LAB/$1/root/var/lib/kubelet/kubeadm-flags.env" -a -s "$LAB/$1/root/var/lib/kubelet/config.yaml"
@@ -102,8 +99,8 @@ kubeadm_cluster() {
     iptables -A FORWARD -d 192.168.0.0/16 -p tcp -j REJECT --reject-with tcp-reset'
   cloud_host cp 2
   cloud_host cloud 3
-  route_pods cp 3
-  route_pods cloud 2
+  connect_host cp 2 3
+  connect_host cloud 3 2
   import cp kube-apiserver kube-controller-manager kube-scheduler kube-proxy
   import cloud kube-proxy
   start cp etcd etcd --data-dir "$LAB/cp/etcd" --unsafe-no-fsync

@@ -6,6 +6,8 @@
 source "$(dirname "${BASH_SOURCE[0]}")/../lib/lab.sh"
 # shellcheck source=tests/cluster/kubeadm/cluster.sh
 source "$REPO/tests/cluster/kubeadm/cluster.sh"
+# shellcheck source=tests/cluster/kubeadm/network.sh
+source "$REPO/tests/cluster/kubeadm/network.sh"
 
 K8S_BIN=${K8S_BIN:-$REPO/target/tools/bin}
 export PATH=$K8S_BIN:$PATH
@@ -51,6 +53,7 @@ install_cloudcore() {
   local values=(--set "cloudCore.modules.cloudHub.advertiseAddress[0]=$(address_of "$HUB")" --set "iptablesManager.mode=${IPTABLES_MODE:-external}")
   [[ $HUB != cp ]] || values+=(--set-json 'cloudCore.tolerations=[{"operator":"Exists"}]' --set 'cloudCore.nodeSelector.kubernetes\.io/hostname=cp')
   k create namespace kubeedge >/dev/null
+  deny_by_default
   if [[ -z ${KUBEEDGE_BIN:-} ]]; then
     kubeedge
     cloudcore "$HUB"

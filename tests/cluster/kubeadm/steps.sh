@@ -12,7 +12,8 @@ chart() {
   h "$1" edgegate "$CHART" "${values[@]}" "${@:2}" && settled
 }
 settled() {
-  rolled_out deployment/edgegate && rolled_out daemonset/edgegate-host-relay && rolled_out deployment/edgegate-csr-approver &&
+  rolled_out deployment/edgegate && rolled_out deployment/edgegate-takeover && rolled_out daemonset/edgegate-host-relay &&
+    rolled_out deployment/edgegate-csr-approver &&
     await 60 pods_stopping 0
 }
 # pods_stopping COUNT: that many of edgegate's pods are being deleted
@@ -86,6 +87,11 @@ cloudcore_state() {
 tunnels_at_cloud_stream() { cloud logs deployment/cloudcore | awk '/get a new tunnel agent/ { count++ } END { print count + 0 }'; }
 has_more_tunnels_than() { (($(tunnels_at_cloud_stream) > $1)); }
 
+# Whether the edge's tunnel is at cloudStream. A relay's socket has the same port, so this goes by its owner.
+is_at_cloud_stream() { on "$HUB" ss -Htnp state established sport = :10004 dst "$(tunnel_of "$1")" | grep -E 'cloudcore|socat'; }
+tunnel_of() { on "$1" ss -Htn state established dport = :10004 | awk '{ print $3 }' | grep .; }
+has_taken_over() { cloud get configmap edgegate-takeover -o 'jsonpath={.data.record}' | jq -e .takenOver; }
+
 # Every address of cloudStream's that the cluster knows.
 cloud_stream_addresses() {
   cloud get service cloudcore -o json | jq -r --argjson pod "$(cloudcore_pod '.status.podIPs | map(.ip)')" '.spec
@@ -118,7 +124,7 @@ doctor() { on cp edgegate doctor "$@"; }
 rules() { for name in cp cloud; do on "$name" sh -ec 'nft list tables; iptables-save; iptables-legacy-save; ipset list -name' || return; done; }
 
 objects() {
-  k get -A -o name pods,services,serviceaccounts,secrets,configmaps,deployments,daemonsets,poddisruptionbudgets,roles,rolebindings,clusterroles,clusterrolebindings,csr
+  k get -A -o name pods,services,serviceaccounts,secrets,configmaps,deployments,daemonsets,poddisruptionbudgets,networkpolicies,roles,rolebindings,clusterroles,clusterrolebindings,csr
 }
 files_on_hosts() { find "$LAB"/{cp,cloud}/root/var/lib/edgegate -mindepth 1; }
 stored() { cloud get secrets -l app.kubernetes.io/component=certificates -o json | jq -r '.items[].data // {} | keys[]'; }

@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::meter::{LinkMeter, Reading};
+use super::LinkBytes;
 
 const NAP: Duration = Duration::from_millis(8);
 /// Reads are not batched for this long after a write, so that an echo is not delayed. On a link with a longer
@@ -25,8 +25,11 @@ const ALERT_AFTER_WRITE: Duration = Duration::from_millis(100);
 const BULK_BYTES: usize = 16 << 10;
 const BULK_WINDOW: Duration = Duration::from_millis(40);
 const BATCH: usize = 128 << 10;
+/// Keeps an upload from queueing in the kernel ahead of other streams' messages.
+pub(crate) const UNSENT_LIMIT: u32 = 32 << 10;
 
-pub(super) struct EdgeSocket {
+/// The socket on which an edge's messages arrive.
+pub(crate) struct BatchedSocket {
     mode: Mode,
     /// Exists only during a bulk transfer; `unread` is the part not yet handed on.
     batch: Vec<u8>,
@@ -42,8 +45,9 @@ enum Mode {
     Broken,
 }
 
-impl EdgeSocket {
-    pub(super) fn new(socket: TcpStream) -> Self {
+impl BatchedSocket {
+    /// Wraps a socket.
+    pub(crate) fn new(socket: TcpStream) -> Self {
         Self {
             mode: Mode::Alert(socket),
             batch: Vec::new(),
@@ -54,7 +58,7 @@ impl EdgeSocket {
     }
 
     /// The error that the next read or write would meet.
-    pub(super) fn check(&self) -> io::Result<()> {
+    pub(crate) fn check(&self) -> io::Result<()> {
         let pending = match &self.mode {
             Mode::Alert(socket) => socket.take_error()?,
             Mode::Napping(socket, _) => socket.take_error()?,
@@ -63,17 +67,17 @@ impl EdgeSocket {
         pending.map_or(Ok(()), Err)
     }
 
-    /// Adds to `meter` what has passed since `reading` was last brought up to date.
-    pub(super) fn measure(&self, reading: &mut Reading, meter: &LinkMeter) {
+    /// Returns the bytes sent and received since `bytes` was last brought up to date.
+    pub(crate) fn measure(&self, bytes: &mut LinkBytes) -> [u64; 2] {
         match &self.mode {
-            Mode::Alert(socket) => reading.advance(socket, meter),
-            Mode::Napping(socket, _) => reading.advance(socket, meter),
-            Mode::Broken => {}
+            Mode::Alert(socket) => bytes.advance(socket),
+            Mode::Napping(socket, _) => bytes.advance(socket),
+            Mode::Broken => [0; 2],
         }
     }
 
     /// Whether a read would find the end at once. It is only asked during the handshake, before any nap.
-    pub(super) fn peer_has_closed(&self) -> bool {
+    pub(crate) fn peer_has_closed(&self) -> bool {
         let Mode::Alert(socket) = &self.mode else { return false };
         matches!(SockRef::from(socket).peek(&mut [MaybeUninit::uninit()]), Ok(0))
     }
@@ -129,7 +133,7 @@ impl EdgeSocket {
     }
 }
 
-impl AsyncRead for EdgeSocket {
+impl AsyncRead for BatchedSocket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if self.unread.is_empty() {
             ready!(self.poll_nap(cx))?;
@@ -147,7 +151,7 @@ impl AsyncRead for EdgeSocket {
     }
 }
 
-impl AsyncWrite for EdgeSocket {
+impl AsyncWrite for BatchedSocket {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
@@ -185,7 +189,7 @@ mod tests {
     async fn bulk_data_starts_a_nap_a_write_ends_it_and_no_byte_is_lost() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut edge = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let mut socket = EdgeSocket::new(listener.accept().await.unwrap().0);
+        let mut socket = BatchedSocket::new(listener.accept().await.unwrap().0);
         let sent = (0..800_000).flat_map(u32::to_be_bytes).collect::<Vec<_>>();
         let mut received = vec![0; 2 * BATCH + 1];
         let reading = async {
