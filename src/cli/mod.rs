@@ -9,6 +9,7 @@ mod gateways;
 mod nodes;
 mod probe;
 mod relay;
+mod remove_rules;
 mod serve;
 mod streams;
 mod table;
@@ -48,6 +49,7 @@ enum Command {
     Streams(streams::Arguments),
     Approve(approve::Arguments),
     Relay(Box<relay::Arguments>),
+    RemoveRules(remove_rules::Arguments),
     #[command(hide = true)]
     TakeOver(take_over::Arguments),
     #[command(hide = true)]
@@ -84,6 +86,7 @@ impl Command {
             Self::Nodes(arguments) => return Box::pin(arguments.run()).await,
             Self::Streams(arguments) => return Box::pin(arguments.run()).await,
             Self::Relay(arguments) => Box::pin(arguments.run()).await?,
+            Self::RemoveRules(arguments) => Box::pin(arguments.run()).await?,
             Self::TakeOver(arguments) => Box::pin(arguments.run()).await?,
             Self::Probe(arguments) => arguments.run().await?,
             Self::Approve(arguments) => Box::pin(arguments.run()).await?,

@@ -56,6 +56,7 @@ impl PodHealth {
             }
         } else if let Health::Down(why) | Health::Unready(why) = &mut health.health
             && let Some(warning) = last_warning(cluster, pod).await
+            && !why.contains(warning.trim())
         {
             *why = format!("{why}: {}", printable(warning.trim()));
         }

@@ -58,6 +58,8 @@ impl Workloads {
         let pods = async |namespace: &str, labels: &str| {
             let mut pods = cloud_pods(cluster, &cloud_nodes, namespace, labels).await?;
             pods.retain(|pod| pod.metadata.deletion_timestamp.is_none() && !has_ended(pod));
+            // Of several pods that are down, the newest has the values that are in force.
+            pods.sort_by_key(ResourceExt::creation_timestamp);
             Ok::<_, ApiError>(pods)
         };
         let system_maps = Api::<ConfigMap>::namespaced(cluster.client.clone(), "kube-system");

@@ -23,7 +23,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use arc_swap::ArcSwapOption;
-pub(crate) use firewall::run_program;
+pub(crate) use firewall::{remove_rules, run_program};
 use futures::FutureExt;
 use futures::future::OptionFuture;
 pub(crate) use settings::Relay;

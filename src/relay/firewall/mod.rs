@@ -33,10 +33,7 @@ pub(super) enum Firewall {
 impl Firewall {
     /// Finds a rule program that suits this host, and can write everything that `rules` may come to need.
     pub(super) async fn find(backend: Backend, rules: &Ruleset) -> anyhow::Result<Self> {
-        ensure!(
-            capabilities(None)?.effective.contains(CapabilitySet::NET_ADMIN),
-            "the relay has no right to change packet rules; run it as root, with the capability NET_ADMIN"
-        );
+        ensure_right()?;
         let host = Host {
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
             nftables: nftables::host_rules().await,
@@ -138,6 +135,29 @@ impl fmt::Display for Firewall {
             Self::Iptables(iptables) => f.write_str(&iptables.program(Family::V4)),
         }
     }
+}
+
+fn ensure_right() -> anyhow::Result<()> {
+    ensure!(
+        capabilities(None)?.effective.contains(CapabilitySet::NET_ADMIN),
+        "edgegate has no right to change packet rules; run it as root, with the capability NET_ADMIN"
+    );
+    Ok(())
+}
+
+/// Removes whatever a relay has written on this host, with any program.
+pub(crate) async fn remove_rules() -> anyhow::Result<()> {
+    ensure_right()?;
+    // A program that this host lacks may never have been used, so only what is left afterwards counts.
+    let tried = [nftables::remove().await, Iptables::Default.remove().await, Iptables::Legacy.remove().await];
+    let failures: Vec<_> = tried.iter().filter_map(|it| Some(format!("{:#}", it.as_ref().err()?))).collect();
+    let has_no_nft = tried.first().is_some_and(Result::is_err);
+    ensure!(
+        !has_no_nft && !Firewall::has_taken_over().await,
+        "rules may be left ({}); install nftables, iptables and ipset, or reboot this host",
+        failures.join("; ")
+    );
+    Ok(())
 }
 
 /// Says whether the kernel has `br_netfilter`, or may have it. Asking iptables would load it, and so change the host.

@@ -94,8 +94,8 @@ kubeadm_cluster() {
   for name in kube-apiserver kube-controller-manager kube-scheduler; do image "$name" "lab.invalid/$name:$version" null none "$K8S_BIN/$name"; done
   image kube-proxy "lab.invalid/kube-proxy:$version" null nft "$K8S_BIN/kube-proxy"
   network
-  # The bridge refuses at once what a real network would let time out.
-  ip netns exec egt-net sh -ec 'sysctl -qw net.ipv4.ip_forward=1; ip route add 192.168.0.0/16 dev br0
+  # The bridge refuses at once what a real network would let time out, but not what one host routes to another.
+  ip netns exec egt-net sh -ec 'sysctl -qew net.ipv4.ip_forward=1 net.bridge.bridge-nf-call-iptables=0; ip route add 192.168.0.0/16 dev br0
     iptables -A FORWARD -d 192.168.0.0/16 -p tcp -j REJECT --reject-with tcp-reset'
   cloud_host cp 2
   cloud_host cloud 3

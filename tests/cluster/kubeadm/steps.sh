@@ -90,6 +90,16 @@ has_more_tunnels_than() { (($(tunnels_at_cloud_stream) > $1)); }
 # Whether the edge's tunnel is at cloudStream. A relay's socket has the same port, so this goes by its owner.
 is_at_cloud_stream() { on "$HUB" ss -Htnp state established sport = :10004 dst "$(tunnel_of "$1")" | grep -E 'cloudcore|socat'; }
 tunnel_of() { on "$1" ss -Htn state established dport = :10004 | awk '{ print $3 }' | grep .; }
+# Makes logs work with cloudStream alone. KubeEdge's chart keeps iptables-manager off the control plane.
+with_stock_logs() {
+  [[ -z ${KUBEEDGE_BIN:-} ]] || cloud patch daemonset cloud-iptables-manager -p 'spec: {template: {spec: {tolerations: [{operator: Exists}]}}}'
+}
+without_stock_logs() {
+  [[ -n ${KUBEEDGE_BIN:-} ]] || return 0
+  cloud patch daemonset cloud-iptables-manager -p 'spec: {template: {spec: {tolerations: null}}}'
+  await 60 not eval 'cloud get pods -o wide | grep "iptables-manager.* cp "'
+  on cp sh -c 'iptables-legacy -t nat -F TUNNEL-PORT || true'
+}
 has_taken_over() { cloud get configmap edgegate-takeover -o 'jsonpath={.data.record}' | jq -e .takenOver; }
 
 # Every address of cloudStream's that the cluster knows.

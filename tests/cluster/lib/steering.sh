@@ -16,6 +16,27 @@ pod_host() {
     ip route add default via 10.80.3.1 dev eth0 onlink; ip route add default via fe80::1 dev eth0"
 }
 
+# bridged_pod NAME: a pod on the host `cloud` behind a bridge that the kernel filters, as with flannel
+bridged_pod() {
+  host "$1" 49
+  ip -n "egt-$1" link del eth0
+  ip -n egt-cloud link add bridged type veth peer name eth0 netns "egt-$1"
+  on cloud sh -ec 'ip link add bridge0 up type bridge; ip link set bridged master bridge0 up
+    ip addr add 10.80.9.1/24 dev bridge0; ip addr add fd89::1/64 dev bridge0 nodad
+    sysctl -qw net.bridge.bridge-nf-call-iptables=1 net.bridge.bridge-nf-call-ip6tables=1'
+  on "$1" sh -ec 'ip addr add 10.80.9.2/24 dev eth0; ip addr add fd89::2/64 dev eth0 nodad; ip link set eth0 up
+    ip route add default via 10.80.9.1; ip route add default via fd89::1'
+}
+
+# firewall PORTS: the host `cloud` drops new TCP connections to any other port
+firewall() {
+  local program
+  for program in iptables ip6tables; do
+    on cloud sh -ec "$program -N FIREWALL 2>/dev/null && $program -A INPUT -j FIREWALL; $program -F FIREWALL
+      $program -A FIREWALL -p tcp --syn -m multiport ! --dports $1 -j DROP"
+  done
+}
+
 # gateways NODE READY ADDRESS...: the gateways' EndpointSlices
 gateways() {
   jq -n --arg node "$1" --argjson ready "$2" '("IPv4", "IPv6") as $family | {apiVersion: "discovery.k8s.io/v1", kind: "EndpointSlice",
@@ -24,15 +45,16 @@ gateways() {
       | {addresses: [.], nodeName: $node, conditions: {ready: true, serving: $ready}}]}' --args "${@:3}" | cloud apply -f - >/dev/null
 }
 
+# steered_gateway HOST [TUNNEL_SETTINGS]
 steered_gateway() {
-  gateway "$1" 'cluster: {gatewayService: edgegate, steered: true}' 'tunnel: {selfSigned: true}' "$(ca_issuer)"
+  gateway "$1" 'cluster: {gatewayService: edgegate, steered: true}' "tunnel: {selfSigned: true, ${2:-}}" "$(ca_issuer)"
 }
 
 # steer [FLAG...]: (re)starts the relay beside cloudStream
 steer() {
   stop cloud relay KILL
   start cloud relay edgegate relay --kubeconfig "$KUBECONFIG" --gateway-service edgegate --steer --node-name cloud \
-    --daemon-set relay --lease 10s --probe-socket "$LAB/relay.socket" --token-file "$LAB/relay.token" "$@"
+    --daemon-set relay --probe-socket "$LAB/relay.socket" --token-file "$LAB/relay.token" "$@"
   await 10 relay_is_ready
 }
 relay_is_ready() { on cloud edgegate probe "$LAB/relay.socket"; }
@@ -72,30 +94,39 @@ who_answers_everywhere() {
   wait
 }
 
-steering_up() {
+# What the chart would give a gateway on the pod `gateway` and a relay on `cloud`.
+chart_objects() {
   stop cloud gateway
   bare_node cloud '{}' 10.77.0.3
   cloud create role steering --verb list,watch --resource endpointslices.discovery.k8s.io
-  cloud create rolebinding steering --role steering --serviceaccount kubeedge:cloudcore
+  cloud create role takeover --verb list,watch --resource configmaps --resource-name edgegate-takeover
+  cloud create rolebinding takeover --role takeover --serviceaccount kubeedge:cloudcore
+  cloud create configmap edgegate-takeover --from-literal 'record={"version": 1, "takenOver": true}'
+  cloud create rolebinding steering --role steering --serviceaccount=kubeedge:{cloudcore,edgegate-relay}
   k create clusterrole steering --verb get --resource nodes --dry-run=client -o json | jq '.rules[0] += {verbs: ["create"], resources: ["nodes/relay"]}' | k create -f -
   k create clusterrolebinding steering --clusterrole steering --serviceaccount kubeedge:edgegate-relay
   cloud create token edgegate-relay --audience edgegate-relay >"$LAB/relay.token"
   on cloud sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1
   pod_host gateway 2
+  jq -n '{apiVersion: "apps/v1", kind: "DaemonSet", metadata: {name: "relay"}, spec: {selector: {matchLabels: {app: "relay"}},
+    template: {metadata: {labels: {app: "relay"}}, spec: {containers: [{name: "relay", image: "relay"}]}}}}' | cloud create -f -
+  gateways cloud true 10.80.3.2 fd80::2
+  on cp ip route add 10.80.3.0/24 via 10.77.0.3
+}
+
+steering_up() {
+  chart_objects
   pod_host cloudcore 5
   stand_in cloud
   stand_in cloudcore
   pod_manifest cloudcore cloud | jq '.metadata.labels = {kubeedge: "cloudcore"}' | cloud create -f -
   cloud patch pod cloudcore --subresource status --type merge -p '{"status": {"podIP": "10.80.3.5", "podIPs": [{"ip": "10.80.3.5"}, {"ip": "fd80::5"}]}}'
   jq -n '{apiVersion: "v1", kind: "Service", metadata: {name: "cloudcore"}, spec: {type: "NodePort", externalIPs: ["10.81.0.1"],
-      ports: [{name: "hub", port: 10000, nodePort: 30000}, {name: "tunnel", port: 10004, nodePort: 30004}]}},
-    {apiVersion: "apps/v1", kind: "DaemonSet", metadata: {name: "relay"}, spec: {selector: {matchLabels: {app: "relay"}},
-      template: {metadata: {labels: {app: "relay"}}, spec: {containers: [{name: "relay", image: "relay"}]}}}}' | cloud create -f -
+      ports: [{name: "hub", port: 10000, nodePort: 30000}, {name: "tunnel", port: 10004, nodePort: 30004}]}}' | cloud create -f -
   cloud create service clusterip bystander --tcp 10004
-  on cp sh -ec "for range in 10.78.0.0/24 10.80.3.0/24 10.81.0.1; do ip route add \$range via 10.77.0.3; done; ip route add fd80::/64 via fd77::3"
+  on cp sh -ec "for range in 10.78.0.0/24 10.81.0.1; do ip route add \$range via 10.77.0.3; done; ip route add fd80::/64 via fd77::3"
   # In kube-proxy's IPVS mode, a cluster IP is an address of the host.
   on cloud ip addr add "$(cluster_ip bystander)/32" dev lo
-  gateways cloud true 10.80.3.2 fd80::2
   steered_gateway gateway
 }
 
@@ -103,6 +134,7 @@ steering_up() {
 steering_down() {
   local program link
   stop cloud relay KILL
+  cloud delete configmap edgegate-takeover
   on cloud nft flush ruleset
   for program in ip{,6}tables-legacy; do on cloud sh -c "for table in filter nat mangle raw; do $program -t \$table -F; $program -t \$table -X; done"; done
   await 5 on cloud ipset destroy
@@ -110,5 +142,6 @@ steering_down() {
   on cp sh -ec "for range in 10.78.0.0/24 10.80.3.0/24 10.81.0.1 fd80::/64; do ip route del \$range; done"
   stop gateway gateway KILL
   # The kernel takes its time to remove a namespace's links.
+  ip -n egt-cloud link del bridge0 2>/dev/null || true
   for link in pod2 pod5; do ip -n egt-cloud link del $link; done
 }

@@ -25,9 +25,18 @@ def test_the_condition_follows_a_lasting_outage_and_doctor_groups_the_fleet():
 
     report = sh("on cp edgegate doctor", 1)
     assert re.search(r"(?s)BROKEN +no-tunnel \(1\): edge-a.*warning +offline \(30\).*1 of 31 edge nodes have", report)
-    assert len(report.splitlines()) < 30 and ("ConfigUpdateJob" in report) == REAL
+    assert len(report.splitlines()) < 30 and "ConfigUpdateJob" not in report
     prints("0 of 30 edge nodes have a fault", "k label node edge-a lab=; on cp edgegate doctor -l '!lab'")
     sh("k label node edge-a lab-; start_edge edge-a; PATIENCE=40 k wait --for=condition=EdgeTunnel node/edge-a")
+
+
+@real
+def test_doctor_offers_to_restart_only_an_edge_that_never_dialled_while_another_does():
+    sh("EDGE_STREAM=false edge edge-b 12 192.168.2.100")
+    fails_with('ConfigUpdateJob.*"nodeNames":."edge-b".', "on cp edgegate doctor", wait=40)
+    sh("EDGE_STREAM=false start_edge edge-a")
+    fails_with(r"no-tunnel \(2\)", "on cp edgegate doctor", wait=40)
+    lacks("ConfigUpdateJob", "on cp edgegate doctor || true")
 
 
 @real

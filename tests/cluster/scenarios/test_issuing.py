@@ -1,6 +1,6 @@
 """The `csr` issuer against the real signer, the approver, and rotation in the cluster."""
 
-from harness import lacks, logged, prints, sh, works
+from harness import fails_with, lacks, logged, prints, sh, works
 
 OURS = "k get csr -l app.kubernetes.io/managed-by=edgegate -o name"
 ISSUED = """metric 'issuances_total{result="ok"}'"""
@@ -49,6 +49,19 @@ def test_with_no_signer_the_last_certificate_serves_until_it_returns():
     assert len(sh(OURS).splitlines()) == 1
     sh("controllers")
     prints("192.168.7.8", FLEET, wait=30)
+
+
+def test_with_no_signer_a_caller_that_verifies_nothing_is_served_and_soon_waits_no_more():
+    sh("controllers none; forget_certificates; gateway cloud; relay")
+    works("k logs web --insecure-skip-tls-verify-backend | grep hello", 30)
+    fails_with("valid for 0.0.0.1", "k exec web -- true")
+    sh("host scraper 50; bare_node scraper '{}' 10.77.0.50")
+    scrape = "kubelet scraper https://edge-a/healthz -k --connect-to ::10.77.0.3:10003"
+    prints("^ok status 200", scrape)
+    prints("^ok status 200", f"{scrape} --max-time 1.5")
+    fails_with("pending-csr.*Start kube-controller-manager", "on cp edgegate doctor edge-a")
+    sh("controllers")
+    works("exec_works", 40)
 
 
 def test_the_separate_approver(undo):

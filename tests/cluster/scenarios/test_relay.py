@@ -7,8 +7,8 @@ import pytest
 from harness import fails_with, lacks, logged, prints, sh, unchanged, until, works
 
 SETTINGS = "'certificates: {fleet: false}' 'sharedAddressPorts: 10400-10499'"
-RULES = """on cp sh -c 'nft --stateless list ruleset; iptables-legacy -t nat -S; ip6tables-legacy -t nat -S; ipset save' 2>/dev/null |
-  sed 's/counter packets.* bytes [0-9]*//; s/ initval.*//; s/ expires [0-9a-z]*//' | sort"""
+RULES = """on cp sh -c 'nft --stateless list ruleset; iptables-legacy-save; ip6tables-legacy-save; ipset save' 2>/dev/null |
+  sed '/^#/d; s/counter packets.* bytes [0-9]*//; s/ initval.*//; s/ .[0-9]*:[0-9]*.$//' | sort"""
 OURS = r"edgegate|EDGEGATE|@edges|\. 10[0-9]{3}"
 EXEC = "PATIENCE=1 exec_works"
 
@@ -94,6 +94,12 @@ def test_the_rules(backend, undo):
         is_as_installed()
         sh("stop cp relay")
         lacks(OURS, RULES)
+
+
+def test_a_redirect_on_the_gateways_own_host_gets_the_nodes_certificate(undo):
+    undo("on cloud iptables -t nat -F OUTPUT")
+    sh("on cloud iptables -t nat -I OUTPUT -p tcp -d 192.168.1.100 --dport 10351 -j REDIRECT --to-ports 10003")
+    shows("edge-a", "192.168.1.100:10351", host="cloud")
 
 
 def test_an_ipv6_node(relay_alone):

@@ -30,8 +30,8 @@ def test_one_command_ends_the_x509_error_and_one_removes_everything(not_installe
         prints("hello", ANONYMOUS_LOG, wait=20)
 
     with unchanged("cloudcore_state"):
-        prints("helm test edgegate", "chart install")
-        print("seconds until logs work:", prints("hello from edge-a", "k logs web", wait=20))
+        prints("helm test edgegate", "chart install --wait")
+        print("seconds until logs work:", prints("hello from edge-a", "k logs web", wait=5))
         sh("protocol websocket exec_works; protocol spdy exec_works")
         prints("CN=system:node:edge-a,O", "certificate_at cp 192.168.1.100:10350")
         prints("tunnel connected node=edge-a peer=10.77.0.11:", AUDIT)
@@ -64,7 +64,7 @@ def test_only_the_cloud_is_shown_a_nodes_certificate(installed):
 
 
 def test_the_accounts_have_few_rights(installed):
-    for account in ("edgegate", "edgegate-host-relay"):
+    for account in ("edgegate", "edgegate-host-relay", "edgegate-takeover"):
         may = f"k auth can-i --as system:serviceaccount:kubeedge:{account} -n kubeedge"
         prints(r"\byes$", f"{may} watch nodes")
         for right in (
@@ -77,6 +77,9 @@ def test_the_accounts_have_few_rights(installed):
             "get nodes --subresource proxy",
         ):
             fails_with(r"\bno$", f"{may} {right}")
+        verdict = "yes" if account == "edgegate-takeover" else "no"
+        for right in ("get pods --subresource log", "patch configmaps/edgegate-takeover"):
+            prints(rf"\b{verdict}$", f"{may} {right} || true")
     may = "k auth can-i patch secrets/edgegate-certificates-0 -n kubeedge --as system:serviceaccount:kubeedge"
     prints(r"\byes$", f"{may}:edgegate")
     fails_with(r"\bno$", f"{may}:edgegate-host-relay")
@@ -84,17 +87,15 @@ def test_the_accounts_have_few_rights(installed):
 
 def test_cloud_stream_stays_covered_whatever_happens_to_the_relay(installed):
     sh("start_visitor")
-    with unchanged("on edge-a ss -Htn state established dport = :10004 | awk '{ print $3 }'; tunnels_at_cloud_stream"):
+    with unchanged("tunnels_at_cloud_stream"):
         for step in (
             "signal_relay $HUB STOP",
             "signal_relay $HUB KILL",
-            "cloud delete pods -l app.kubernetes.io/component=relay --wait=false",
+            "cloud delete pods -l app.kubernetes.io/component=relay --grace-period 2 --wait=false",
         ):
             sh(step)
-            # The kubelet port is steered through the relay's process, and the tunnel port by the kernel alone.
             answers_everywhere("gateway|nobody")
-            answers_everywhere("gateway", "004$")
-        sh("settled")
+        sh("settled; await 30 exec_works")
     sh("on $HUB nft delete table inet edgegate")
     works("on $HUB nft list chain inet edgegate guard", 3)
 
@@ -115,15 +116,17 @@ def test_with_no_gateway_nobody_answers_and_no_edges_pod_is_dialled(installed, u
         answers_everywhere("nobody", wait=10)
     prints("\n *0 +0 REJECT", "on cp iptables -vnL OUTPUT")
     prints("\n *1 +[0-9]+ REJECT", "! on cp curl -s http://10.79.0.9:10003/; on cp iptables -vnL OUTPUT")
+    sh("cloud scale deployment/edgegate --replicas 1")
+    works("doctor", 60)
 
 
 @pytest.mark.extra
 def test_a_pooled_connection_hides_no_fault_from_doctor(installed, undo):
     health = "k get --raw /api/v1/nodes/edge-a/proxy/healthz"
-    rule = "INPUT -p tcp --dport 10007 --syn -j REJECT --reject-with tcp-reset"
+    rule = "INPUT -d 127.0.0.1 -p tcp --dport 10250 --syn -j REJECT --reject-with tcp-reset"
     undo(f"on cp iptables -D {rule}")
     # A connection from before the fault keeps its translation.
-    sh(f"{health}; on cp iptables -A {rule}; {health}")
+    sh(f"{health}; on cp iptables -I {rule}; {health}")
     fails_with("BROKEN +redirect", "doctor edge-a")
 
 

@@ -33,7 +33,7 @@ def on_pod_network(undo):
 
 
 def test_over_ipv6(installed):
-    dials("[fd77::3]:10004", ".fd77::11." if os.environ.get("DUAL_STACK") else "10.80.3.1")
+    dials("[fd77::3]:10004", ".fd77::11.")
 
 
 def test_the_charts_own_service():
@@ -44,8 +44,8 @@ def test_the_charts_own_service():
 def test_cloudcore_on_the_pod_network(installed, on_pod_network, logs_stay_up, undo):
     dials("10.77.0.3:10004", "10.77.0.11")
     dials("10.77.0.3:30004", "10.77.0.11")
-    # The node port of a host with no gateway.
-    dials("10.77.0.2:30004", "10.77.0.2")
+    # kube-proxy forwards this one to cloudcore's host, and masquerades it, as it did before.
+    dials("10.77.0.2:30004", "10.(77.0.2|80.2.0)")
     answers_everywhere("gateway")
     logs_stay_up(2, "replace_cloudcore")
     answers_everywhere("gateway", wait=10)
@@ -59,7 +59,24 @@ def test_cloudcore_on_the_pod_network(installed, on_pod_network, logs_stay_up, u
 def test_an_install_takes_a_tunnel_that_cloud_streams_pod_holds(not_installed, on_pod_network):
     answers_everywhere("cloudStream", wait=30)
     sh("TUNNEL_ADDRESS=10.77.0.3:30004 start_edge edge-a; await 30 has_more_tunnels_than 0; chart install")
+    prints("for a trial", "cloud logs deployment/edgegate-takeover")
     works("exec_works", 20)
+
+
+def test_cloudcore_in_another_namespace_than_its_secrets(not_installed, undo):
+    undo("""! h status edgegate || uninstall; h -n elsewhere uninstall cloudcore; k delete namespace elsewhere
+      h install cloudcore $CLOUDCORE_CHART -f $LAB/cloudcore.yaml; rolled_out deployment/cloudcore; start_edge edge-a""")
+    sh("""h get values cloudcore -o yaml >$LAB/cloudcore.yaml; h uninstall cloudcore --wait
+      h -n elsewhere install cloudcore $CLOUDCORE_CHART -f $LAB/cloudcore.yaml --set cloudCore.hostNetWork=false --create-namespace
+      k -n elsewhere patch service cloudcore -p '{"spec": {"externalIPs": ["10.77.0.3"]}}'
+      PATIENCE=120 k -n elsewhere rollout status deployment/cloudcore; sleep 5; TUNNEL_ADDRESS=10.77.0.3:30004 start_edge edge-a
+      await 60 eval 'k -n elsewhere logs deployment/cloudcore | grep "new tunnel agent"'
+      h install edgegate $CHART "${IMAGE_VALUES[@]}" """)
+    prints("warning +cloudcore .*--set cloudcoreNamespace=elsewhere", "doctor || true", wait=30)
+    sh("h upgrade edgegate $CHART --reuse-values --set cloudcoreNamespace=elsewhere; settled")
+    works("exec_works", 30)
+    prints("ok +cloudcore +running on cloud.*ok +edged", "h test edgegate --logs", wait=60)
+    prints("^gateway$", "who_answers 10.77.0.3:30003 on cp")
 
 
 def test_two_cloudcores_and_a_move_to_the_control_plane(installed, logs_stay_up, undo):
@@ -69,7 +86,7 @@ def test_two_cloudcores_and_a_move_to_the_control_plane(installed, logs_stay_up,
         f"""upgrade_cloudcore {NO_SURGE} --set-json 'cloudCore.tolerations=[{{"operator":"Exists"}}]' \
           --set cloudCore.replicaCount=2,cloudCore.nodeSelector=null; rolled_out deployment/cloudcore""",
     )
-    dials("10.77.0.2:10004", "10.77.0.2")
+    dials("10.77.0.2:10004", "10.77.0.11")
     sh("chart upgrade --set replicas=2")
     hosts = sh("cloud get pods -l app.kubernetes.io/component=gateway -o 'jsonpath={.items[*].spec.nodeName}'")
     assert sorted(hosts.split()) == ["cloud", "cp"]

@@ -10,7 +10,9 @@ def test_cloud_stream_is_closed_again_after_a_reboot(not_installed):
     sh("chart install; await 60 reachable")
     asking = 'source $0/tests/cluster/lib/probes.sh; while :; do echo "$(date +%s.%3N) $(who_answers 10.77.0.3:10004 env)"; sleep 0.05; done'
     sh(f"start outsider asking bash -c '{asking}' $REPO")
-    sh("remove_host cloud; cloud_host cloud 3; connect_host cloud 3 2; enforce_policies cloud; kubelet_when_ready cloud")
+    sh(
+        "remove_host cloud; cloud_host cloud 3; connect_host cloud 3 2; enforce_policies cloud; kubelet_when_ready cloud"
+    )
     works("reachable", 180)
     sh("has_control_link; stop outsider asking")
     answers = [line.split() for line in (LAB / "outsider/asking.log").read_text().splitlines()]

@@ -46,10 +46,10 @@ def test_a_long_drain_keeps_an_open_shell_and_its_node(undo):
     prints("^1$", "metric streams", wait=10)
     with steady_load() as failures:
         sh("h upgrade edgegate $CHART --reuse-values --set image.tag=2; rolled_out deployment/edgegate")
-        # The old gateway stays, and so does the old relay on the API server's host.
-        sh("await 60 pods_stopping 2")
+        # The old gateway stays, and so do the old relays that carry the shell and its tunnel.
+        sh("await 60 pods_stopping 3")
         # With real edgecore this outlasts the default drain and Kubernetes' default grace period.
-        sh(f"sleep {35 if os.environ.get('KUBEEDGE_BIN') else 3}; pods_stopping 2; touch $LAB/upgraded")
+        sh(f"sleep {35 if os.environ.get('KUBEEDGE_BIN') else 3}; pods_stopping 3; touch $LAB/upgraded")
         logged("cp/shell", "survived")
         sh("await 60 pods_stopping 0")
     assert failures == []
