@@ -28,7 +28,7 @@ has_every_tunnel() { (($(metric tunnels) >= NODES)); }
 has_every_holder() { (($(k get nodes -l bench -o yaml | grep -c edgegate/holder) >= NODES)); }
 start_edges() { start cloud tunnels "$DRIVER" idle-tunnels 10.77.0.3:10004 "$PKI/shared" "$NODES" 60; }
 
-# start_scraper [SOURCE_ADDRESS]
+# start_scraper [SOURCE_ADDRESS] [FLAG...]
 start_scraper() { start cp scraper "$DRIVER" scrape "$PKI/server-ca.crt" "$LAB/scraper.token" "$NODES" $KEPT 200 "$@"; }
 rounds() { grep -c ^round "$LAB/cp/scraper.log" || true; }
 has_rounds() { (($(rounds) >= $1)); }

@@ -27,12 +27,18 @@ pub(crate) struct Scrape {
     rounds: u32,
     /// The address to dial from
     source: Option<Ipv4Addr>,
+    /// Accept any certificate, as most scrapers of edges do
+    #[arg(long)]
+    verify_nothing: bool,
 }
 
 impl Scrape {
     /// Prints a line for each round.
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         let mut any = Caller::new((Ipv4Addr::LOCALHOST, 0).into(), &std::fs::read_to_string(self.ca)?, None)?;
+        if self.verify_nothing {
+            any = any.verifying_nothing()?;
+        }
         any.source = self.source;
         let bearer: Arc<str> = format!("Bearer {}", std::fs::read_to_string(self.token)?.trim()).into();
         let began = Instant::now();

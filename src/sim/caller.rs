@@ -59,6 +59,14 @@ impl Caller {
         Ok(Self { gateway, source: None, headers: Vec::new(), tls: Arc::new(config) })
     }
 
+    /// Has it accept any certificate, and show none of its own.
+    #[cfg(feature = "internals")]
+    pub fn verifying_nothing(self) -> anyhow::Result<Self> {
+        let mut config = crate::pki::inspecting_client()?.with_no_client_auth();
+        config.resumption = rustls::client::Resumption::disabled();
+        Ok(Self { tls: Arc::new(config), ..self })
+    }
+
     /// Returns the same caller, offering these protocols by ALPN.
     #[cfg(feature = "internals")]
     #[must_use]

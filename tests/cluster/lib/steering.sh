@@ -50,10 +50,10 @@ steered_gateway() {
   gateway "$1" 'cluster: {gatewayService: edgegate, steered: true}' "tunnel: {selfSigned: true, ${2:-}}" "$(ca_issuer)"
 }
 
-# steer [FLAG...]: (re)starts the relay beside cloudStream
+# steer [FLAG...]: (re)starts the relay beside cloudStream, as the service `relay` or NAME
 steer() {
-  stop cloud relay KILL
-  start cloud relay edgegate relay --kubeconfig "$KUBECONFIG" --gateway-service edgegate --steer --node-name cloud \
+  stop cloud "${NAME:-relay}" KILL
+  start cloud "${NAME:-relay}" edgegate relay --kubeconfig "$KUBECONFIG" --gateway-service edgegate --steer --node-name cloud \
     --daemon-set relay --probe-socket "$LAB/relay.socket" --token-file "$LAB/relay.token" "$@"
   await 10 relay_is_ready
 }

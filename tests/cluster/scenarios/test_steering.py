@@ -118,7 +118,9 @@ def test_the_rules_outlast_the_relay_and_the_record():
         prints("edgegate|EDGEGATE", f"steer --backend {backend}; stop cloud relay KILL; {RULES}")
         sh(f"on cloud {command_in('install.md', 'remove-rules')}")
         lacks("edgegate|EDGEGATE", RULES)
-        sh("""cloud patch configmap edgegate-takeover -p '{"data": {"record": "{\\"version\\": 1, \\"takenOver\\": true}"}}'""")
+        sh(
+            """cloud patch configmap edgegate-takeover -p '{"data": {"record": "{\\"version\\": 1, \\"takenOver\\": true}"}}'"""
+        )
     answers("cloudStream", "10.77.0.3:10004")
 
 
