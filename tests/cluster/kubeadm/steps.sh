@@ -125,6 +125,7 @@ who_answers_everywhere() {
 
 # A pod on the control plane, from whose network namespace tests dial.
 start_visitor() {
+  k delete pods -l app=visitor --field-selector status.phase=Failed >/dev/null
   pod_manifest visitor cp | jq '.metadata.labels = {app: "visitor"}' | k apply -f - >/dev/null
   PATIENCE=70 k wait --for=condition=Ready pod/visitor --timeout=60s >/dev/null
 }
