@@ -6,7 +6,22 @@ on:
 permissions:
   contents: write
 jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+      # The cluster tests make network namespaces.
+      - run: sudo --preserve-env env "PATH=$PATH" .ci/run
   release:
+    needs: test
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:

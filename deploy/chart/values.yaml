@@ -51,8 +51,6 @@ state:
   secrets: 16
   # A PersistentVolumeClaim to use in place of the Secrets.
   existingClaim: ""
-  # A state folder on the gateway's node, whose certificates are copied into the Secrets. It is only read.
-  hostPath: ""
 
 # The gateway's. 10,000 scraped nodes take about 300 MiB; docs/performance.md has more on sizing.
 resources:

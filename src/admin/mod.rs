@@ -15,16 +15,17 @@ pub(crate) use status::{NodeStatus, Signing, Status};
 
 use crate::auth::Access;
 use crate::https::{
-    Body, Caller, Denial, Form, Handler, Hello, HttpsServer, OpenStreams, Refusal, RequestAudit, ServingCertificate,
-    reply,
+    Body, Caller, Denial, Form, Handler, Hello, HttpsServer, NoCertificate, OpenStreams, Refusal, RequestAudit,
+    ServingCertificate, reply,
 };
 use crate::net::Listener;
 use crate::nodes::Directory;
 use crate::pki::{CallerTrust, CertificateCache, Progress};
 use crate::publish::NO_PORT;
 use crate::telemetry::{Asked, Ending, Metrics};
-use crate::tunnel::{Registry, SHUTTING_DOWN};
+use crate::tunnel::{Registry, TunnelEnd};
 use crate::watches::Relays;
+use crate::wire::diagnosis::{Code, Diagnosis};
 
 const TEXT: &str = "text/plain; charset=utf-8";
 pub(crate) const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -122,23 +123,28 @@ impl Admin {
 
     /// Returns why the gateway cannot serve, if it cannot.
     pub(crate) fn unready(&self) -> Option<String> {
-        self.unready_with(&(self.listening)())
+        self.unready_with(&(self.listening)()).map(|fault| fault.line())
     }
 
-    fn unready_with(&self, listening: &Listening) -> Option<String> {
-        let lacks_client_ca = self.trust.clients.get().is_none();
-        let lacks_tunnel_ca = self.trust.edges.get().is_none();
-        let reasons = [
-            listening.is_leaving.then_some(SHUTTING_DOWN),
-            listening.obstacle.as_deref(),
-            (!self.directory.is_complete()).then_some("the node directory has not loaded"),
-            (!self.certificates.is_loaded()).then_some("the stored certificates have not loaded"),
-            lacks_client_ca
-                .then_some("the client CA has not loaded. If the cluster publishes none, set clients.caFile"),
-            lacks_tunnel_ca.then_some("the tunnel CA has not loaded. Start cloudcore, or set tunnel.caFile"),
-            listening.kubelet_port.is_none().then_some(NO_PORT),
-        ];
-        reasons.into_iter().find_map(|reason| reason.map(String::from))
+    fn unready_with(&self, listening: &Listening) -> Option<Diagnosis> {
+        let because = |detail: &str| Diagnosis::new(Code::NotReady, detail);
+        Some(if listening.is_leaving {
+            because(&TunnelEnd::GatewayStops.to_string())
+        } else if let Some(obstacle) = &listening.obstacle {
+            because(obstacle)
+        } else if !self.directory.is_complete() {
+            because("the node directory has not loaded")
+        } else if !self.certificates.is_loaded() {
+            because("the stored certificates have not loaded")
+        } else if self.trust.clients.get().is_none() {
+            because("the client CA has not loaded").with_fix("If the cluster publishes none, set clients.caFile")
+        } else if self.trust.edges.get().is_none() {
+            because("the tunnel CA has not loaded").with_fix("Start cloudcore, or set tunnel.caFile")
+        } else if listening.kubelet_port.is_none() {
+            because(NO_PORT)
+        } else {
+            return None;
+        })
     }
 
     fn render(&self, page: Page) -> Response<Body> {
@@ -194,7 +200,7 @@ async fn authorize(request: &Request<()>, caller: &Caller, audit: &mut RequestAu
 }
 
 impl Handler for Admin {
-    async fn certificate(&self, _: Hello<'_>) -> anyhow::Result<ServingCertificate> {
+    async fn certificate(&self, _: Hello<'_>) -> Result<ServingCertificate, NoCertificate> {
         Ok(ServingCertificate {
             key: (self.own_certificate)(),
             because: "it dialled the admin port",

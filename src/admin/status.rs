@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::SystemTime;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use super::Admin;
@@ -11,8 +12,6 @@ use crate::pki::{Progress, Subject};
 use crate::telemetry::timestamp;
 use crate::tunnel::Totals;
 use crate::wire::{Address, NodeName};
-
-const CONNECTED: &str = "connected";
 
 /// The gateway's report on its nodes.
 #[derive(Debug, Serialize, Deserialize)]
@@ -49,8 +48,7 @@ pub(crate) struct NodeStatus {
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct TunnelStatus {
-    /// `connected`, `refused`, `lost` or `absent`.
-    pub state: String,
+    pub state: TunnelState,
     pub since: Option<String>,
     pub reason: Option<String>,
     /// The gateway that has it, or had it last.
@@ -59,6 +57,18 @@ pub(crate) struct TunnelStatus {
     pub round_trip_ms: Option<f64>,
     pub streams: usize,
     pub shared_identity: bool,
+}
+
+/// Whether a node has a tunnel, and if not, what it last did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, Serialize, Deserialize)]
+#[display(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum TunnelState {
+    Connected,
+    Refused,
+    Lost,
+    #[default]
+    Absent,
 }
 
 /// An address that is not in a node's certificate, and why.
@@ -109,7 +119,7 @@ impl Admin {
         let absence = match self.tunnels.session(&node.name) {
             Ok(session) => {
                 return TunnelStatus {
-                    state: CONNECTED.into(),
+                    state: TunnelState::Connected,
                     since: Some(timestamp(session.since)),
                     reason: self.tunnels.recent_refusal(&node.name).map(|reason| reason.to_string()),
                     gateway: None,
@@ -125,33 +135,37 @@ impl Admin {
         // The condition is the same for every replica, and outlives a restart.
         let down = condition.filter(|condition| condition.is_down());
         let (state, since, reason) = match (absence.refusal_at(SystemTime::now()), down, &absence.lost) {
-            _ if self.tunnels.other_holder(node).is_some() => (CONNECTED, condition.map(|it| it.since), None),
-            (Some((when, why)), ..) => ("refused", Some(down.map_or(*when, |it| it.since)), Some(&**why)),
+            _ if self.tunnels.other_holder(node).is_some() => {
+                (TunnelState::Connected, condition.map(|it| it.since), None)
+            }
+            (Some((when, why)), ..) => {
+                (TunnelState::Refused, Some(down.map_or(*when, |it| it.since)), Some(why.to_string()))
+            }
             (None, Some(down), _) => {
                 let state = match down.reason {
-                    Reason::Refused => "refused",
-                    Reason::NeverConnected => "absent",
-                    _ => "lost",
+                    Reason::Refused => TunnelState::Refused,
+                    Reason::NeverConnected => TunnelState::Absent,
+                    _ => TunnelState::Lost,
                 };
-                (state, Some(down.since), Some(&*down.message))
+                (state, Some(down.since), Some(down.message.to_string()))
             }
-            (None, None, Some((when, why))) => ("lost", Some(*when), Some(&**why)),
-            (None, None, None) => ("absent", None, None),
+            (None, None, Some((when, why))) => (TunnelState::Lost, Some(*when), Some(why.to_string())),
+            (None, None, None) => (TunnelState::Absent, None, None),
         };
-        let (since, reason) = (since.map(timestamp), reason.map(String::from));
-        TunnelStatus { state: state.into(), since, reason, ..TunnelStatus::default() }
+        TunnelStatus { state, since: since.map(timestamp), reason, ..TunnelStatus::default() }
     }
 }
 
 impl NodeStatus {
     /// Says whether the node is Ready and has no tunnel.
     pub(crate) fn is_unreachable(&self) -> bool {
-        self.ready != Some(false) && self.tunnel.state != CONNECTED
+        self.ready != Some(false) && self.tunnel.state != TunnelState::Connected
     }
 
     /// Adds what another gateway says of the node. The one that has the tunnel knows best, and then the last holder.
     fn merge(&mut self, mut other: Self) {
-        let rank = |it: &Self| (it.tunnel.peer.is_some(), it.tunnel.state != CONNECTED, it.tunnel.since.clone());
+        let rank =
+            |it: &Self| (it.tunnel.peer.is_some(), it.tunnel.state != TunnelState::Connected, it.tunnel.since.clone());
         if rank(&other) > rank(self) {
             std::mem::swap(self, &mut other);
         }

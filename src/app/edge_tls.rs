@@ -8,6 +8,7 @@ use rustls::sign::CertifiedKey;
 
 use crate::pki::{Distrust, HTTP_1, Live, Summary, Trust, self_signed, server_config};
 use crate::tunnel::{Rejection, TunnelTls, VerifiedEdge};
+use crate::wire::diagnosis::{Code, Diagnosis};
 
 pub(super) struct EdgeTls {
     ca: Arc<Live<Trust>>,
@@ -64,12 +65,17 @@ impl TunnelTls for EdgeTls {
             }
             Err(distrust) => distrust,
         };
-        let reason = |fix: &str| format!("its certificate {summary} is rejected: {distrust}. {fix}");
+        let detail = format!("its certificate {summary} is rejected: {distrust}");
+        let of_edge = |code, fix| Rejection::OfEdge(Diagnosis::new(code, &detail).with_fix(fix));
+        let reason = |fix: &str| format!("{detail}. {fix}");
         Err(match distrust {
             Distrust::Expired => {
-                Rejection::OfEdge(reason("Restart edgecore, which loads its tunnel certificate only at start"))
+                of_edge(Code::ExpiredIdentity, "Restart edgecore, which loads its tunnel certificate only at start")
             }
-            Distrust::NotValidYet => Rejection::OfEdge(reason("The edge will be admitted when it is")),
+            Distrust::NotValidYet => of_edge(
+                Code::ClockSkew,
+                "Synchronize the clocks of cloudcore and the gateway, or wait until it is valid",
+            ),
             Distrust::NoCaYet => Rejection::OfStranger(reason("Start cloudcore, or set tunnel.caFile")),
             _ => Rejection::OfStranger(reason(
                 "If this is your edge and KubeEdge's CA was replaced, delete /etc/kubeedge/ca and /etc/kubeedge/certs \

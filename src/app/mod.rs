@@ -8,39 +8,31 @@ mod material;
 mod parts;
 mod ports;
 mod reservations;
+mod tasks;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context as _, anyhow};
+use anyhow::Context as _;
 use futures::FutureExt;
-use futures::future::{OptionFuture, join};
+use futures::future::OptionFuture;
 pub(crate) use material::Files;
 pub(crate) use parts::static_nodes;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 use tracing::info;
 
-use self::edge_tls::EdgeTls;
 use self::parts::Parts;
 use self::ports::Ports;
-use crate::admin::{Admin, Listening};
+use self::tasks::{TakenOver, Tasks};
+use crate::admin::Listening;
 use crate::config::{Config, Listen};
-use crate::https::StandIn;
 use crate::kube::Cluster;
-use crate::net::{answer_probes, raise_descriptor_limit};
-use crate::nodes::{Directory, NamePolicy};
+use crate::net::raise_descriptor_limit;
 use crate::pki::{CertificateCache, SecretStore};
-use crate::publish::{Conditions, report_left_out_addresses, report_tunnel_events};
-use crate::telemetry::{AuditLog, Metrics};
-use crate::tunnel::{Departures, Registry, Relays, TunnelServer};
+use crate::publish::{Conditions, Publisher};
+use crate::tunnel::{Relays, TunnelServer};
 use crate::watches::takeover::Record;
-
-const RELEASE_EVERY: Duration = Duration::from_secs(1);
 
 /// A gateway whose ports are bound, and that is ready to run.
 pub(crate) struct App {
@@ -51,11 +43,7 @@ pub(crate) struct App {
     certificates: Arc<CertificateCache>,
     secrets: Option<Arc<SecretStore>>,
     conditions: Option<Arc<Conditions>>,
-    /// Stopped first, so that edges turn to another replica.
-    accepting: JoinSet<()>,
-    /// The kubelet port, which stays open for as long as a tunnel does.
-    serving: JoinSet<()>,
-    background: JoinSet<()>,
+    tasks: Tasks,
 }
 
 impl App {
@@ -64,118 +52,47 @@ impl App {
         raise_descriptor_limit();
         let files = Files::load(&config)?;
         let cluster = connect(&config)?;
-        let [mut accepting, mut serving, mut background] = [(); 3].map(|()| JoinSet::new());
-        let ports = Ports::new(&config, &reservations(&config, cluster.as_ref(), &mut background))?;
-        let metrics = Arc::new(Metrics::default());
-        let label_keys = config.access.iter().flat_map(|rule| rule.labels.keys().cloned());
-        let directory = Arc::new(Directory::new(NamePolicy::of(&config)).keeping_labels(label_keys));
-        let parts = Parts {
-            material: files.keep_current(cluster.as_ref(), &metrics, &mut background),
-            tunnels: Registry::new(&config, directory.clone(), metrics.clone()),
-            directory,
-            peers: Arc::default(),
-            leaving: CancellationToken::new(),
-            audit: AuditLog::open(&config.audit, metrics.clone())?,
-            streams: Arc::default(),
-            tasks: TaskTracker::new(),
-            draining: CancellationToken::new(),
-            departures: Departures::default(),
-            stand_in: StandIn::new(config.limits.handshake)?,
-            config,
-            cluster,
-            metrics,
-        };
-        background.spawn(parts.tunnels.clone().follow_directory());
-        background.spawn(parts.tunnels.clone().follow_relays(parts.departures.clone()));
-        background.spawn(parts.audit.clone().keep_summarizing());
-        let (publisher, conditions) = parts.fill_directory(&mut background).unzip();
+        let mut tasks = Tasks::default();
+        let background = &mut tasks.background;
+        let ports = Ports::new(&config, &reservations(&config, cluster.as_ref(), background))?;
+        let addresses = ports.addresses();
+
+        let parts = Parts::new(config, cluster, files, background)?;
+        let (publisher, conditions) = parts.fill_directory(background).unzip();
         let secrets = parts.secrets();
-        let certificates = parts.certificates(secrets.as_ref(), &mut background)?;
-        let edge_tls =
-            Arc::new(EdgeTls::new(parts.material.trust.edges.clone(), parts.material.tunnel_certificate.clone())?);
+        let certificates = parts.certificates(secrets.as_ref(), background)?;
+        let edge_tls = parts.edge_tls()?;
         let (insiders, gatekeeper) = parts.identities();
         let callers = parts.callers(insiders.clone(), gatekeeper.clone());
         let edges = parts.edges(edge_tls.clone(), Relays::new(insiders, gatekeeper))?;
-        let server = callers.clone();
-        let gateway = parts.gateway(certificates.clone(), ports.addresses().kubelet.port(), &mut background)?;
-        serving
-            .spawn(ports.kubelet.clone().keep(move |listener| server.clone().accept_from(listener, gateway.clone())));
-        // Only a gateway that edges can reach writes to their Nodes.
-        let server = edges.clone();
-        let writers = publisher.clone().zip(conditions.clone());
-        let takeover = await_takeover(parts.cluster.clone().filter(|_| parts.config.cluster.steered)).boxed().shared();
-        let taken_over = takeover.clone();
-        accepting.spawn(ports.tunnel.clone().keep(move |listener| {
-            let publishing = OptionFuture::from(
-                writers
-                    .clone()
-                    .map(|(ports, conditions)| join(ports.run(), taken_over.clone().then(|()| conditions.run()))),
-            );
-            join(server.clone().accept_from(listener), publishing).map(drop)
-        }));
-        accepting.spawn(release_edges(ports.clone(), edges.clone()));
-        // Stopped with the listeners, so that TunnelLost is not reported during shutdown.
-        if let Some(cluster) = &parts.cluster {
-            accepting.spawn(report_tunnel_events(cluster.clone(), parts.tunnels.events()));
-            accepting.spawn(report_left_out_addresses(cluster.clone(), parts.directory.clone()));
-            if parts.config.cluster.steered {
-                let port = parts.config.listen.tunnel.port();
-                let directory = parts.directory.clone();
-                let watching = cloud_stream::watch_for_gaps(cluster.clone(), port, directory, parts.metrics.clone());
-                accepting.spawn(takeover.then(|()| watching));
-            }
-        }
+        let gateway = parts.gateway(certificates.clone(), addresses.kubelet.port(), background)?;
+        let listening = listening(&parts, &ports, publisher.clone());
+        let admin = parts.admin(certificates.clone(), callers.clone(), edge_tls, listening, background);
 
-        let addresses = ports.addresses();
-        let watched = ports.clone();
-        let leaving = parts.leaving.clone();
-        let status = Arc::new(Admin {
-            directory: parts.directory.clone(),
-            tunnels: parts.tunnels.clone(),
-            certificates: certificates.clone(),
-            streams: parts.streams.clone(),
-            relays: parts.relays(&mut background),
-            server: callers,
-            trust: parts.material.trust.clone(),
-            metrics: parts.metrics.clone(),
-            deadline: parts.config.limits.request_head,
-            own_certificate: Box::new(move || edge_tls.certificate()),
-            listening: Box::new(move || Listening {
-                is_leaving: leaving.is_cancelled(),
-                obstacle: watched.obstacle(),
-                is_left_to_cloudcore: watched.are_left_to_cloudcore(),
-                kubelet_port: publisher.as_ref().map_or(Some(addresses.kubelet.port()), |writer| writer.kubelet_port()),
-            }),
-        });
-        let admin = status.clone();
-        let health = status.clone();
-        background.spawn(ports.admin.keep(move |listener| admin.clone().serve_admin(listener)));
-        background.spawn(ports.health.keep(move |listener| health.clone().serve_health(listener)));
-        if let Some(path) = probe_socket {
-            background.spawn(answer_probes(path, move || status.unready())?);
-        }
+        let taken_over = await_takeover(&parts);
+        tasks.serve_callers(&ports, callers, gateway);
+        tasks.serve_edges(&ports, &edges, publisher.zip(conditions.clone()), taken_over.clone());
+        tasks.report_faults(&parts, taken_over);
+        tasks.serve_admin(&ports, admin, probe_socket)?;
         let Listen { kubelet, tunnel, admin, health } = &addresses;
         info!(%kubelet, %tunnel, %admin, %health, version = env!("CARGO_PKG_VERSION"), "listening");
-        Ok(Self { addresses, parts, edges, certificates, secrets, conditions, accepting, serving, background })
+        Ok(Self { addresses, parts, edges, certificates, secrets, conditions, tasks })
     }
 
     /// Serves until `shutdown`, and then drains.
     pub(crate) async fn run_until(mut self, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
         let ran = tokio::select! {
             () = shutdown => Ok(()),
-            // These tasks never end. Running on without one would be a silent outage.
-            Some(ended) = self.background.join_next() => Err(anyhow!("a background task ended: {ended:?}")),
-            Some(ended) = self.accepting.join_next() => Err(anyhow!("a listener ended: {ended:?}")),
-            Some(ended) = self.serving.join_next() => Err(anyhow!("the kubelet listener ended: {ended:?}")),
+            error = self.tasks.failure() => Err(error),
         };
         self.parts.leaving.cancel();
-        self.accepting.shutdown().await;
+        self.tasks.accepting.shutdown().await;
         // The next gateway gets the newest certificates before it gets their tunnels.
         OptionFuture::from(self.secrets.as_ref().map(|secrets| secrets.flush(&self.certificates))).await;
-        drain::drain(&self.parts, &self.edges, &mut self.serving).await;
+        drain::drain(&self.parts, &self.edges, &mut self.tasks.serving).await;
         OptionFuture::from(self.conditions.as_deref().map(Conditions::leave)).await;
         tokio::task::block_in_place(|| self.parts.audit.flush());
-        self.background.shutdown().await;
+        self.tasks.background.shutdown().await;
         info!("stopped");
         ran
     }
@@ -196,9 +113,30 @@ pub(crate) fn connect(config: &Config) -> anyhow::Result<Option<Cluster>> {
     }
 }
 
+/// Returns what tells the admin port whether callers and edges can reach the gateway.
+fn listening(
+    parts: &Parts,
+    ports: &Ports,
+    publisher: Option<Arc<Publisher>>,
+) -> impl Fn() -> Listening + Send + Sync + 'static {
+    let (leaving, ports) = (parts.leaving.clone(), ports.clone());
+    move || Listening {
+        is_leaving: leaving.is_cancelled(),
+        obstacle: ports.obstacle(),
+        is_left_to_cloudcore: ports.are_left_to_cloudcore(),
+        kubelet_port: publisher.as_ref().map_or(Some(ports.addresses().kubelet.port()), |it| it.kubelet_port()),
+    }
+}
+
 /// Until the takeover it is no fault that cloudStream answers, or that a node has no tunnel here.
-async fn await_takeover(cluster: Option<Cluster>) {
-    OptionFuture::from(cluster.as_ref().map(|cluster| Record::wait_for(cluster, |record| record.taken_over))).await;
+fn await_takeover(parts: &Parts) -> TakenOver {
+    let cluster = parts.cluster.clone().filter(|_| parts.config.cluster.steered);
+    let waiting = async move {
+        if let Some(cluster) = cluster {
+            Record::wait_for(&cluster, |record| record.taken_over).await;
+        }
+    };
+    waiting.boxed().shared()
 }
 
 fn reservations(
@@ -217,14 +155,4 @@ fn reservations(
         (None, None) => drop(sender.send_replace(Some([].into()))),
     }
     receiver
-}
-
-/// While cloudStream is on, closes tunnels so that their edges redial and reach it.
-async fn release_edges(ports: Ports, edges: Arc<TunnelServer>) {
-    loop {
-        sleep(RELEASE_EVERY).await;
-        if ports.are_left_to_cloudcore() {
-            edges.end_idle_tunnels("the gateway has left its ports to cloudStream");
-        }
-    }
 }

@@ -12,14 +12,15 @@ use tokio_util::task::TaskTracker;
 
 use super::duty::Duty;
 use super::edge_tls::EdgeTls;
-use super::material::Material;
+use super::material::{Files, Material};
+use crate::admin::{Admin, Listening};
 use crate::auth::{Gatekeeper, Insiders, Reviewer};
 use crate::config::{Config, Port};
 use crate::https::{self, HttpsServer, OpenStreams, StandIn};
 use crate::kube::Cluster;
 use crate::kubelet::{AccessRules, Edged, Gateway, Locator};
 use crate::net::{HandshakeLimiter, PendingConnections, Places};
-use crate::nodes::{Directory, Node};
+use crate::nodes::{Directory, NamePolicy, Node};
 use crate::pki::{
     self, Authority, CertificateCache, CsrIssuer, Folder, Live, OUTSIDER_NAMES, SecretStore, Store, Subject,
 };
@@ -59,6 +60,38 @@ pub(crate) fn static_nodes(config: &Config, directory: &Directory) {
 }
 
 impl Parts {
+    /// Makes what every other part shares.
+    pub(super) fn new(
+        config: Config,
+        cluster: Option<Cluster>,
+        files: Files,
+        background: &mut JoinSet<()>,
+    ) -> anyhow::Result<Self> {
+        let metrics = Arc::new(Metrics::default());
+        let label_keys = config.access.iter().flat_map(|rule| rule.labels.keys().cloned());
+        let directory = Arc::new(Directory::new(NamePolicy::of(&config)).keeping_labels(label_keys));
+        let parts = Self {
+            material: files.keep_current(cluster.as_ref(), &metrics, background),
+            tunnels: Registry::new(&config, directory.clone(), metrics.clone()),
+            directory,
+            peers: Arc::default(),
+            leaving: CancellationToken::new(),
+            audit: AuditLog::open(&config.audit, metrics.clone())?,
+            streams: Arc::default(),
+            tasks: TaskTracker::new(),
+            draining: CancellationToken::new(),
+            departures: Departures::default(),
+            stand_in: StandIn::new(config.limits.handshake)?,
+            config,
+            cluster,
+            metrics,
+        };
+        background.spawn(parts.tunnels.clone().follow_directory());
+        background.spawn(parts.tunnels.clone().follow_relays(parts.departures.clone()));
+        background.spawn(parts.audit.clone().keep_summarizing());
+        Ok(parts)
+    }
+
     pub(super) fn fill_directory(&self, background: &mut JoinSet<()>) -> Option<(Arc<Publisher>, Arc<Conditions>)> {
         let Self { config, directory, tunnels, metrics, .. } = self;
         let Some(cluster) = &self.cluster else {
@@ -86,7 +119,34 @@ impl Parts {
         Some((Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()), conditions))
     }
 
-    pub(super) fn relays(&self, background: &mut JoinSet<()>) -> Arc<Relays> {
+    pub(super) fn edge_tls(&self) -> anyhow::Result<Arc<EdgeTls>> {
+        EdgeTls::new(self.material.trust.edges.clone(), self.material.tunnel_certificate.clone()).map(Arc::new)
+    }
+
+    pub(super) fn admin(
+        &self,
+        certificates: Arc<CertificateCache>,
+        server: Arc<HttpsServer>,
+        edge_tls: Arc<EdgeTls>,
+        listening: impl Fn() -> Listening + Send + Sync + 'static,
+        background: &mut JoinSet<()>,
+    ) -> Arc<Admin> {
+        Arc::new(Admin {
+            directory: self.directory.clone(),
+            tunnels: self.tunnels.clone(),
+            certificates,
+            streams: self.streams.clone(),
+            relays: self.relays(background),
+            server,
+            trust: self.material.trust.clone(),
+            metrics: self.metrics.clone(),
+            deadline: self.config.limits.request_head,
+            own_certificate: Box::new(move || edge_tls.certificate()),
+            listening: Box::new(listening),
+        })
+    }
+
+    fn relays(&self, background: &mut JoinSet<()>) -> Arc<Relays> {
         let relays = Arc::new(Relays::default());
         if let Some((cluster, service)) = self.cluster.clone().zip(self.config.cluster.gateway_service.as_ref()) {
             background.spawn(relays.clone().follow(cluster, format!("{service}-host-relay")));
@@ -128,7 +188,7 @@ impl Parts {
                 let cache = match secrets {
                     None => cache(Arc::new(issuer), Store::Folder(Folder::open(&state_dir)?))?,
                     Some(secrets) => {
-                        let cache = cache(Arc::new(issuer), Store::Secrets(secrets.clone()))?;
+                        let cache = cache(Arc::new(issuer), secrets.store())?;
                         Folder::import(&state_dir)?.into_iter().for_each(|serving| cache.adopt(serving));
                         background.spawn(secrets.clone().follow(cache.clone()));
                         cache

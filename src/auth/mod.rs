@@ -49,6 +49,9 @@ pub enum Target {
 pub(crate) enum ReviewFailed {
     #[error("{0}")]
     Unanswered(Arc<str>),
+    /// The gateway may not ask.
+    #[error("{0}")]
+    LacksRights(Arc<str>),
     #[error("too many tokens from {0} wait to be checked, or have failed; try again later")]
     Crowded(IpAddr),
 }

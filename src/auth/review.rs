@@ -203,7 +203,12 @@ impl Reviewer {
             let _turn = turns.acquire().await;
             Api::<K>::all(self.client.clone()).create(&PostParams::default(), &review).await
         }));
-        created.await.map_err(|error| self.failure(format!("the gateway cannot create a {}: {error}", K::kind(&()))))
+        created.await.map_err(|error| {
+            match self.failure(format!("the gateway cannot create a {}: {error}", K::kind(&()))) {
+                ReviewFailed::Unanswered(why) if error.code() == Some(403) => ReviewFailed::LacksRights(why),
+                failure => failure,
+            }
+        })
     }
 
     fn failure(&self, reason: String) -> ReviewFailed {

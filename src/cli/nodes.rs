@@ -32,7 +32,7 @@ pub(super) struct Arguments {
 const COLUMNS: &[Column<NodeStatus>] = &[
     ("NAME", Format::Text, |node| Some(node.name.to_string())),
     ("READY", Format::Text, |node| node.ready.map(|is_ready| if is_ready { "True" } else { "False" }.into())),
-    ("TUNNEL", Format::Text, |node| Some(node.tunnel.state.clone())),
+    ("TUNNEL", Format::Text, |node| Some(node.tunnel.state.to_string())),
     ("SINCE", Format::Text, |node| age(node.tunnel.since.as_ref()?)),
     ("RTT", Format::Text, |node| node.tunnel.round_trip_ms.map(|millis| format!("{millis:.1}ms"))),
     ("STREAMS", Format::Text, |node| Some(node.tunnel.streams.to_string())),

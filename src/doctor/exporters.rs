@@ -5,7 +5,7 @@
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
 
-use super::report::Finding;
+use super::finding::Finding;
 use crate::kube::pod_ips;
 use crate::pods::REACH_LABEL;
 use crate::telemetry::printable;

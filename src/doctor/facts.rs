@@ -27,6 +27,7 @@ use crate::publish::TWO_MACHINES;
 use crate::telemetry::printable;
 use crate::watches::{RECORD_NAME, TunnelPorts, parse_record};
 use crate::wire::Address;
+use crate::wire::diagnosis::Diagnosis;
 
 /// A certificate request of this age counts as stuck.
 const PENDING_AFTER_SECONDS: i64 = 3;
@@ -54,7 +55,7 @@ pub(super) struct ClusterFacts {
     /// What each gateway says of its certificates.
     pub signing: Vec<Signing>,
     /// A gateway's pod, and what its `/readyz` says.
-    pub unready: Option<(String, String)>,
+    pub unready: Option<(String, Diagnosis)>,
     /// KubeEdge's `tunnelport` record. With the chart, its gateways take the record's place.
     pub record: Option<TunnelPorts>,
     pub api_addresses: BTreeSet<IpAddr>,

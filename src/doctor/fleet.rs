@@ -5,11 +5,10 @@ use std::fmt;
 
 use serde_json::{Value, json};
 
-use super::report::{Finding, NodeReport, Status};
+use super::finding::{Finding, NodeReport, OFFLINE, Status};
 use crate::nodes::some_names;
 use crate::wire::NodeName;
 
-pub(super) const OFFLINE: &str = "offline";
 /// A job for more nodes than this is only in the JSON output.
 const NAMES_IN_TEXT: usize = 20;
 

@@ -2,11 +2,11 @@
 
 mod api_server;
 mod attempt;
-mod before;
 mod causes;
 mod cloud_stream;
 mod exporters;
 mod facts;
+mod finding;
 mod fleet;
 mod local;
 mod node_facts;
@@ -30,9 +30,9 @@ pub(crate) use symptom::Symptom;
 pub(crate) use workloads::running_gateways;
 
 use self::facts::ClusterFacts;
+use self::finding::{Hop, NodeReport};
 use self::fleet::EdgeStreamJob;
 use self::node_facts::{Depth, NodeFacts};
-use self::report::{Hop, NodeReport};
 use crate::kube::{Cluster, call, list_each};
 use crate::nodes::EDGE_LABEL;
 use crate::wire::NodeName;

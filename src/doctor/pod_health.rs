@@ -13,6 +13,7 @@ use crate::admin::Signing;
 use crate::kube::{Cluster, call, node_of};
 use crate::net::read_text;
 use crate::telemetry::printable;
+use crate::wire::diagnosis::Diagnosis;
 
 /// cloudcore runs for up to 10 s before it binds its ports, so a shorter run proves nothing.
 const STABLE_AFTER_SECONDS: i64 = 30;
@@ -126,13 +127,11 @@ pub(super) async fn signing(cluster: &Cluster, pod: &Pod, health_port: u16) -> O
 }
 
 /// The gateway's own reason for not being ready.
-pub(super) async fn unready_reason(cluster: &Cluster, pod: &Pod, health_port: u16) -> Option<String> {
+pub(super) async fn unready_reason(cluster: &Cluster, pod: &Pod, health_port: u16) -> Option<Diagnosis> {
     let request = health_request(cluster, pod, health_port, "readyz").body(kube::client::Body::empty()).ok()?;
     let response = call(cluster.client.send(request)).await.ok()?;
-    // The API server's own errors are JSON.
-    let is_gateways = response.headers().get("content-type")?.as_bytes().starts_with(b"text/plain");
-    let (status, text) = read_text(response).await.ok()?;
-    (is_gateways && status == http::StatusCode::SERVICE_UNAVAILABLE).then(|| printable(text.trim()))
+    let (_, text) = read_text(response).await.ok()?;
+    Diagnosis::read(&printable(text.trim()))
 }
 
 #[cfg(test)]

@@ -11,8 +11,8 @@ use kube::api::ListParams;
 use tokio::time::timeout;
 
 use super::exporters;
+use super::finding::{Finding, Hop};
 use super::node_facts::Depth;
-use super::report::{Finding, Hop};
 use crate::config::Reach;
 use crate::kube::{Cluster, call};
 use crate::pods::{Pod, REACH_LABEL};

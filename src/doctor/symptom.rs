@@ -1,10 +1,11 @@
 //! What happened when the API server itself tried the node.
 //!
-//! Its errors reach a client only as text, so this is the one place that matches on text.
+//! A gateway's refusals carry a code. The API server's own errors are only text, so this one place matches on text.
 
 use http::StatusCode;
 
 use crate::pki::{OUTSIDER_NAMES, STAND_IN_NAMES};
+use crate::wire::diagnosis::{Code, Diagnosis};
 
 /// How far the API server's request got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,15 +36,8 @@ pub(crate) enum Symptom {
     Healthy,
 }
 
-const BY_TEXT: [(&str, Symptom); 33] = [
-    ("has no tunnel", Symptom::NoTunnel),
-    ("edgegate: the access rule", Symptom::RuleForbids),
-    ("limits.streamsPerNode", Symptom::Full),
-    ("limits.connections", Symptom::Full),
-    ("deploy/rbac.yaml", Symptom::GatewayLacksRights),
-    ("edgegate: user", Symptom::ClientForbidden),
-    ("a proxy in front ends TLS", Symptom::ProxyInFront),
-    ("edgegate: give a valid", Symptom::ClientRejected),
+const BY_TEXT: [(&str, Symptom); 25] = [
+    // A refusal of the gateway's that has no code.
     ("edgegate:", Symptom::EdgedFailed),
     ("proxyconnect tcp", Symptom::HttpsProxy),
     ("does not look like a TLS handshake", Symptom::ProxyInFront),
@@ -83,6 +77,7 @@ impl Symptom {
         let quotes = |names: [&str; 2]| names.iter().any(|name| text.contains(&format!("valid for {name},")));
         match (status, BY_TEXT.iter().find(|(marker, _)| text.contains(marker))) {
             (StatusCode::OK, _) => Self::Healthy,
+            _ if let Some(fault) = Diagnosis::read(text) => fault.code.into(),
             _ if quotes(OUTSIDER_NAMES) => Self::TakenForOutsider,
             _ if quotes(STAND_IN_NAMES) => Self::NoCertificate,
             (_, Some((_, symptom))) => *symptom,
@@ -90,6 +85,27 @@ impl Symptom {
             // edged's own health check lists what failed.
             (StatusCode::INTERNAL_SERVER_ERROR, None) if text.contains("check failed") => Self::EdgedFailed,
             (_, None) => Self::Unknown,
+        }
+    }
+}
+
+impl From<Code> for Symptom {
+    fn from(code: Code) -> Self {
+        match code {
+            Code::NotReady => Self::NoConnection,
+            Code::CallerBehindProxy => Self::ProxyInFront,
+            Code::Unauthenticated => Self::ClientRejected,
+            Code::MissingRights => Self::GatewayLacksRights,
+            Code::Forbidden => Self::ClientForbidden,
+            Code::RuleForbids => Self::RuleForbids,
+            Code::LimitReached => Self::Full,
+            Code::NoTunnel
+            | Code::EdgeBehindProxy
+            | Code::SharedIdentity
+            | Code::ExpiredIdentity
+            | Code::ClockSkew
+            | Code::TwoMachines
+            | Code::TunnelRefused => Self::NoTunnel,
         }
     }
 }
@@ -112,6 +128,7 @@ mod tests {
             (503, "x509: certificate is valid for 0.0.0.1, not 192.168.1.100", Symptom::NoCertificate),
             (503, "x509: certificate is valid for 10.0.0.0, not 192.168.1.100", Symptom::WrongName),
             (503, "error trying to reach service: Forbidden", Symptom::Unknown),
+            (502, "edgegate: node a: it said `dial tcp` [tunnel-refused]\n", Symptom::NoTunnel),
             (404, "no route", Symptom::Unknown),
             (500, "oops", Symptom::Unknown),
         ] {

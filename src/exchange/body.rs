@@ -12,34 +12,44 @@ use hyper::body::Frame;
 use super::log_text::LogText;
 use crate::https::{Body, RequestAudit, whole};
 use crate::telemetry::Ending;
-use crate::tunnel::Cut;
-use crate::tunnel::Stream;
-use crate::wire::http::{BodyDecoder, Head};
+use crate::tunnel::{Cut, Stream};
+use crate::wire::http::{BadAnswer, BodyDecoder, Head};
 
 const MAX_REFUSAL_BODY: usize = 64 << 10;
 
-/// The error for a stream that ended before any byte of an answer.
+/// Why an answer cannot be read to its end.
 #[derive(Debug, thiserror::Error)]
-#[error("the node closed the stream without an answer")]
-pub(crate) struct NoAnswer;
+pub(crate) enum ReadError {
+    #[error(transparent)]
+    Cut(#[from] Cut),
+    #[error("the node closed the stream without an answer")]
+    NoAnswer,
+    #[error(transparent)]
+    BadAnswer(#[from] BadAnswer),
+    #[error("the node ended the stream before its answer was complete")]
+    Incomplete,
+    /// What the stream carries is at fault, such as its gzip. Trying again would not help.
+    #[error("{0}")]
+    Content(#[from] anyhow::Error),
+}
 
 /// Where an answer's bytes come from.
 pub(crate) trait Source: Send + 'static {
     /// `None` at their end.
-    fn next_bytes(&mut self) -> BoxFuture<'_, anyhow::Result<Option<Bytes>>>;
+    fn next_bytes(&mut self) -> BoxFuture<'_, Result<Option<Bytes>, ReadError>>;
 }
 
 impl Source for Stream {
-    fn next_bytes(&mut self) -> BoxFuture<'_, anyhow::Result<Option<Bytes>>> {
+    fn next_bytes(&mut self) -> BoxFuture<'_, Result<Option<Bytes>, ReadError>> {
         Box::pin(async { Ok(self.recv().await?) })
     }
 }
 
 /// Reads an answer's head, and returns it with what arrived behind it.
-pub(crate) async fn read_head(source: &mut impl Source) -> anyhow::Result<(Head, BytesMut)> {
+pub(crate) async fn read_head(source: &mut impl Source) -> Result<(Head, BytesMut), ReadError> {
     let mut input = BytesMut::new();
     loop {
-        input.extend_from_slice(&source.next_bytes().await?.ok_or(NoAnswer)?);
+        input.extend_from_slice(&source.next_bytes().await?.ok_or(ReadError::NoAnswer)?);
         if let Some(head) = Head::parse(&mut input)? {
             return Ok((head, input));
         }
@@ -59,7 +69,7 @@ pub(crate) struct EdgeBody {
     decoder: BodyDecoder,
     /// What `read_ahead` has read, and how that ended if it failed.
     ahead: BytesMut,
-    failure: Option<anyhow::Error>,
+    failure: Option<ReadError>,
 }
 
 impl EdgeBody {
@@ -78,10 +88,8 @@ impl EdgeBody {
             match self.decode().await {
                 Ok(Some(piece)) => self.ahead.extend_from_slice(&piece),
                 Ok(None) => break,
-                Err(error) => match error.downcast_ref() {
-                    Some(cut @ Cut::TunnelEnded(_)) => return Err(cut.clone()),
-                    _ => self.failure = Some(error),
-                },
+                Err(ReadError::Cut(cut @ Cut::TunnelEnded(_))) => return Err(cut),
+                Err(error) => self.failure = Some(error),
             }
         }
         Ok(())
@@ -98,7 +106,7 @@ impl EdgeBody {
         StreamBody::new(frames).boxed_unsync()
     }
 
-    async fn next(&mut self) -> anyhow::Result<Option<Bytes>> {
+    async fn next(&mut self) -> Result<Option<Bytes>, ReadError> {
         if !self.ahead.is_empty() {
             return Ok(Some(std::mem::take(&mut self.ahead).freeze()));
         }
@@ -108,7 +116,7 @@ impl EdgeBody {
         }
     }
 
-    async fn decode(&mut self) -> anyhow::Result<Option<Bytes>> {
+    async fn decode(&mut self) -> Result<Option<Bytes>, ReadError> {
         while self.decoder != BodyDecoder::Done {
             let piece = self.decoder.decode(&mut self.input)?;
             if !piece.is_empty() {
@@ -121,20 +129,20 @@ impl EdgeBody {
         Ok(None)
     }
 
-    async fn refill(&mut self) -> anyhow::Result<()> {
+    async fn refill(&mut self) -> Result<(), ReadError> {
         if self.input.is_empty() {
             self.input = BytesMut::new();
         }
         match self.source.next_bytes().await? {
             Some(bytes) => self.input.unsplit(bytes.into()),
             None if self.decoder == BodyDecoder::UntilEnd => self.decoder = BodyDecoder::Done,
-            None => anyhow::bail!("the node ended the stream before its answer was complete"),
+            None => return Err(ReadError::Incomplete),
         }
         Ok(())
     }
 
     /// Reads enough of the body to show a refusal.
-    pub(crate) async fn beginning(mut self) -> anyhow::Result<Bytes> {
+    pub(crate) async fn beginning(mut self) -> Result<Bytes, ReadError> {
         let mut gathered = Vec::new();
         while gathered.len() < MAX_REFUSAL_BODY
             && let Some(piece) = self.next().await?
@@ -146,7 +154,7 @@ impl EdgeBody {
 }
 
 impl Source for EdgeBody {
-    fn next_bytes(&mut self) -> BoxFuture<'_, anyhow::Result<Option<Bytes>>> {
+    fn next_bytes(&mut self) -> BoxFuture<'_, Result<Option<Bytes>, ReadError>> {
         Box::pin(self.next())
     }
 }

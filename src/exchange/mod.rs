@@ -9,7 +9,7 @@ mod open;
 mod upgrade;
 
 pub(crate) use answer::{Answer, Rest};
-pub(crate) use body::{EdgeBody, NoAnswer, Source, read_head};
+pub(crate) use body::{EdgeBody, ReadError, Source, read_head};
 pub(crate) use headers::{flag, headers_for_edge, parameter, passed_headers, query_for_edge, query_of};
 pub(crate) use log_text::LogText;
 pub(crate) use open::{NodeFault, open_stream};

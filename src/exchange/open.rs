@@ -2,18 +2,19 @@
 
 use http::StatusCode;
 
+use super::ReadError;
 use crate::auth::Permit;
 use crate::https::Cause;
-use crate::tunnel::Cut;
-use crate::tunnel::{Absence, OpenError, Purpose, Registry, Stream};
+use crate::tunnel::{Cut, OpenError, Purpose, Registry, Stream};
 use crate::wire::NodeName;
+use crate::wire::diagnosis::{Code, Diagnosis};
 use crate::wire::tunnel::EdgeRequest;
 
 /// Why a request got no answer from its node.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum NodeFault {
     #[error("node {0} has no tunnel: {1}")]
-    Offline(NodeName, Absence),
+    Offline(NodeName, Diagnosis),
     #[error("node {0}: {1}")]
     CannotOpen(NodeName, OpenError),
     #[error("node {0}: {1}")]
@@ -27,10 +28,10 @@ pub(crate) enum NodeFault {
 
 impl NodeFault {
     /// Returns the fault for an error in reading an answer.
-    pub(crate) fn of(node: &NodeName, problem: &anyhow::Error) -> Self {
-        match problem.downcast_ref() {
-            Some(cut @ Cut::TunnelEnded(_)) => Self::Dropped(node.clone(), cut.clone()),
-            _ => Self::Broken(node.clone(), problem.to_string()),
+    pub(crate) fn of(node: &NodeName, problem: ReadError) -> Self {
+        match problem {
+            ReadError::Cut(cut @ Cut::TunnelEnded(_)) => Self::Dropped(node.clone(), cut),
+            problem => Self::Broken(node.clone(), problem.to_string()),
         }
     }
 }
@@ -44,6 +45,14 @@ impl Cause for NodeFault {
             Self::Silent(..) => StatusCode::GATEWAY_TIMEOUT,
         }
     }
+
+    fn code(&self) -> Option<Code> {
+        match self {
+            Self::Offline(_, absence) => Some(absence.code),
+            Self::CannotOpen(_, OpenError::TooManyStreams { .. }) => Some(Code::LimitReached),
+            Self::CannotOpen(..) | Self::Broken(..) | Self::Dropped(..) | Self::Silent(..) => None,
+        }
+    }
 }
 
 /// Opens a stream to the permit's node, and sends it `request`.
@@ -54,7 +63,7 @@ pub(crate) fn open_stream(
     purpose: &Purpose,
 ) -> Result<Stream, NodeFault> {
     tunnels.open(permit, request, purpose).map_err(|error| match error {
-        OpenError::Offline(absence) => NodeFault::Offline(permit.node().clone(), absence),
+        OpenError::Offline(absence) => NodeFault::Offline(permit.node().clone(), absence.diagnosis()),
         error => NodeFault::CannotOpen(permit.node().clone(), error),
     })
 }

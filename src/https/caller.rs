@@ -8,8 +8,8 @@ use futures::FutureExt;
 use http::{HeaderMap, HeaderName, Request, Response};
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
-use super::Handler;
 use super::credentials::{ClientCertificate, bearer_token};
 use super::{Body, Context, Denial, Form, Refusal, RequestAudit};
 use crate::auth::{Access, Identity, Permit, ReviewFailed, Revocation, Target};
@@ -19,9 +19,7 @@ use crate::telemetry::{Asked, AuditRecord, Held};
 use crate::tunnel::Visit;
 use crate::wire::NodeName;
 use crate::wire::opening::Intermediary;
-use crate::wire::proxy::Notice;
-use crate::wire::proxy::RelayId;
-use tokio_util::sync::CancellationToken;
+use crate::wire::proxy::{Notice, RelayId};
 
 /// Lower, because every unauthenticated connection can hold this much memory.
 const HEAD_WITHOUT_CERTIFICATE: usize = 96 << 10;
@@ -39,11 +37,26 @@ pub(crate) struct Caller {
     pub(super) context: Arc<Context>,
     /// `Err` says why the certificate that it showed is rejected. As on a kubelet, a token may still do.
     pub(super) certificate: Option<Result<ClientCertificate, String>>,
-    /// As in `HTTP/1.1`.
-    pub(super) protocol: &'static str,
+    pub(super) protocol: Protocol,
     pub(super) admitted: Mutex<Option<Admission>>,
     pub(super) visit: Mutex<Option<Visit>>,
     pub(super) has_asked: CancellationToken,
+}
+
+/// The version of HTTP that the TLS handshake agreed on.
+#[derive(Clone, Copy)]
+pub(super) enum Protocol {
+    Http1,
+    Http2,
+}
+
+impl Protocol {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Http1 => "HTTP/1.1",
+            Self::Http2 => "HTTP/2",
+        }
+    }
 }
 
 /// A connection's place under one of two limits.
@@ -79,7 +92,7 @@ impl Caller {
     pub(crate) fn audit(&self, asked: Asked) -> RequestAudit {
         let claimed_source = Some(self.source).filter(|source| *source != self.peer);
         let record = AuditRecord { peer: Some(self.peer), claimed_source, asked, ..AuditRecord::default() };
-        RequestAudit::new(AuditRecord { protocol: Some(self.protocol), ..record }, self.context.clone())
+        RequestAudit::new(AuditRecord { protocol: Some(self.protocol.name()), ..record }, self.context.clone())
     }
 
     /// Takes from `request` its chance to switch protocols.
@@ -92,18 +105,23 @@ impl Caller {
         let certificate = self.certificate.as_ref().and_then(|shown| shown.as_ref().ok());
         let identity = match (certificate.and_then(|it| it.identity(&self.context.trust)), bearer_token(headers)) {
             (None, Some(token)) => match self.context.gatekeeper.identify_token(&token, self.source.ip()).await {
-                Err(ReviewFailed::Unanswered(_)) => return Err(Denial::TokenUnchecked.into()),
+                Err(ReviewFailed::Unanswered(_) | ReviewFailed::LacksRights(_)) => {
+                    return Err(Denial::TokenUnchecked.into());
+                }
                 reviewed => reviewed?,
             },
             (identity, _) => identity,
         };
         let identity = identity.ok_or_else(|| {
-            Denial::Unauthenticated(match &self.certificate {
-                Some(shown) => shown.as_ref().err().cloned(),
+            match &self.certificate {
+                Some(shown) => Denial::Unauthenticated(shown.as_ref().err().cloned()),
                 // The API server adds such headers itself, and says so with one more.
-                None if headers.contains_key("x-forwarded-uri") && !headers.contains_key("via") => None,
-                None => Intermediary::by_headers(headers.keys().map(HeaderName::as_str)).map(|it| it.to_string()),
-            })
+                None if headers.contains_key("x-forwarded-uri") && !headers.contains_key("via") => {
+                    Denial::Unauthenticated(None)
+                }
+                None => Intermediary::by_headers(headers.keys().map(HeaderName::as_str))
+                    .map_or(Denial::Unauthenticated(None), Denial::BehindProxy),
+            }
         })?;
         self.slot.protect_for(REVIEW_GRACE);
         Ok(identity)
@@ -169,11 +187,10 @@ impl Caller {
         draining.run_until_cancelled(in_order).await;
     }
 
-    /// Has `handler` answer a request on this connection.
-    pub(super) async fn ask(self: &Arc<Self>, handler: &impl Handler, request: Request<()>) -> Response<Body> {
-        let _visit = self.visit.lock().take();
+    /// Returns what keeps the node's tunnel here, if this is the connection's first request.
+    pub(super) fn begin_request(&self) -> Option<Visit> {
         self.has_asked.cancel();
-        handler.handle(request, self.clone()).await
+        self.visit.lock().take()
     }
 
     pub(super) fn has_certificate(&self) -> bool {

@@ -13,7 +13,7 @@ use crate::tunnel::Visit;
 
 /// A service behind the HTTPS server.
 pub(crate) trait Handler: Send + Sync + 'static {
-    fn certificate(&self, hello: Hello<'_>) -> impl Future<Output = anyhow::Result<ServingCertificate>> + Send;
+    fn certificate(&self, hello: Hello<'_>) -> impl Future<Output = Result<ServingCertificate, NoCertificate>> + Send;
 
     fn handle(&self, request: Request<()>, caller: Arc<Caller>) -> impl Future<Output = Response<Body>> + Send;
 }
@@ -48,7 +48,16 @@ pub(crate) struct ServingCertificate {
     pub visit: Option<Visit>,
 }
 
-/// The error with which a handler has the relay take a connection to another gateway.
-#[derive(Debug, thiserror::Error)]
-#[error("the node's tunnel is at another gateway")]
-pub(crate) struct PassOn;
+/// Why a handler shows a connection no certificate.
+pub(crate) enum NoCertificate {
+    /// The node's tunnel is at another gateway, where the relay should take the connection.
+    PassOn,
+    /// With the reason, for the log.
+    Unavailable(String),
+}
+
+/// Has `handler` answer a request on the caller's connection.
+pub(super) async fn ask(handler: &impl Handler, request: Request<()>, caller: &Arc<Caller>) -> Response<Body> {
+    let _visit = caller.begin_request();
+    handler.handle(request, caller.clone()).await
+}

@@ -18,6 +18,7 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::first_head::FirstHead;
+use super::handler::ask;
 use super::socket::CallerSocket;
 use super::{Body, Caller, Denial, Form, Handler};
 use crate::telemetry::Asked;
@@ -60,7 +61,7 @@ pub(super) async fn serve(
             let _answering = answering.lock().await;
             let response = match is_too_long {
                 true => refuse_long_head(caller).await,
-                false => caller.ask(&*handler, request.map(drop)).await,
+                false => ask(&*handler, request.map(drop), &caller).await,
             };
             Ok::<_, Infallible>(response.map(|body| ending_apart(body, flushed)))
         })

@@ -20,7 +20,7 @@ pub(crate) use audit::RequestAudit;
 pub(crate) use caller::{Caller, Switch};
 pub(crate) use context::Context;
 pub(crate) use first_head::LongQuery;
-pub(crate) use handler::{Handler, Hello, PassOn, ServingCertificate};
+pub(crate) use handler::{Handler, Hello, NoCertificate, ServingCertificate};
 pub(crate) use refusal::{Body, Cause, Denial, Form, Refusal, failure_status, reply, whole};
 pub(crate) use server::HttpsServer;
 pub(crate) use stand_in::StandIn;

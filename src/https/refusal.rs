@@ -11,6 +11,8 @@ use serde_json::json;
 
 use crate::auth::{Access, ReviewFailed};
 use crate::telemetry::{Ending, printable};
+use crate::wire::diagnosis::Code;
+use crate::wire::opening::Intermediary;
 
 /// The body of any response.
 pub(crate) type Body = UnsyncBoxBody<Bytes, io::Error>;
@@ -20,6 +22,11 @@ pub(crate) type Body = UnsyncBoxBody<Bytes, io::Error>;
 /// Each step of a request has an enum of its own causes, and there is no other way to refuse.
 pub(crate) trait Cause: fmt::Display {
     fn status(&self) -> StatusCode;
+
+    /// Returns the code by which `doctor` knows this cause, if it does.
+    fn code(&self) -> Option<Code> {
+        None
+    }
 }
 
 /// Why a caller is turned away, whatever the route.
@@ -30,6 +37,8 @@ pub(crate) enum Denial {
     /// With what was wrong with the credentials that it showed, if any.
     #[error("give a valid client certificate or bearer token{}", .0.as_ref().map(|why| format!("; {why}")).unwrap_or_default())]
     Unauthenticated(Option<String>),
+    #[error("give a valid client certificate or bearer token; {0}")]
+    BehindProxy(Intermediary),
     #[error("the token could not be checked; the gateway's log says why")]
     TokenUnchecked,
     /// The words are the same whether or not the node exists, so they reveal nothing.
@@ -48,11 +57,21 @@ impl Cause for Denial {
     fn status(&self) -> StatusCode {
         match self {
             Self::NoSuchRoute => StatusCode::NOT_FOUND,
-            Self::Unauthenticated(_) => StatusCode::UNAUTHORIZED,
+            Self::Unauthenticated(_) | Self::BehindProxy(_) => StatusCode::UNAUTHORIZED,
             Self::TokenUnchecked => StatusCode::INTERNAL_SERVER_ERROR,
             Self::Forbidden { .. } => StatusCode::FORBIDDEN,
             Self::NoPlace => StatusCode::SERVICE_UNAVAILABLE,
             Self::HeadTooLong(_) => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+        }
+    }
+
+    fn code(&self) -> Option<Code> {
+        match self {
+            Self::Unauthenticated(_) => Some(Code::Unauthenticated),
+            Self::BehindProxy(_) => Some(Code::CallerBehindProxy),
+            Self::Forbidden { .. } => Some(Code::Forbidden),
+            Self::NoPlace => Some(Code::LimitReached),
+            Self::NoSuchRoute | Self::TokenUnchecked | Self::HeadTooLong(_) => None,
         }
     }
 }
@@ -60,9 +79,13 @@ impl Cause for Denial {
 impl Cause for ReviewFailed {
     fn status(&self) -> StatusCode {
         match self {
-            Self::Unanswered(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            Self::Unanswered(_) | Self::LacksRights(_) => StatusCode::INTERNAL_SERVER_ERROR,
             Self::Crowded(_) => StatusCode::TOO_MANY_REQUESTS,
         }
+    }
+
+    fn code(&self) -> Option<Code> {
+        matches!(self, Self::LacksRights(_)).then_some(Code::MissingRights)
     }
 }
 
@@ -71,11 +94,12 @@ impl Cause for ReviewFailed {
 pub(crate) struct Refusal {
     status: StatusCode,
     message: String,
+    code: Option<Code>,
 }
 
 impl<C: Cause> From<C> for Refusal {
     fn from(cause: C) -> Self {
-        Self { status: cause.status(), message: cause.to_string() }
+        Self { status: cause.status(), message: cause.to_string(), code: cause.code() }
     }
 }
 
@@ -103,6 +127,7 @@ impl Refusal {
             _ => self.status,
         };
         let message = format!("edgegate: {}", self.message);
+        let message = self.code.map(|code| code.mark(&message)).unwrap_or(message);
         let mut response = match form {
             Form::Status => reply(status, "application/json", failure_status(&message, status)),
             Form::Text | Form::TextForLogs => reply(status, "text/plain; charset=utf-8", message + "\n"),

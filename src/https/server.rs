@@ -6,19 +6,20 @@ use std::time::Duration;
 
 use anyhow::{Context as _, anyhow, bail};
 use parking_lot::Mutex;
+use rustls::server::Acceptor;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
+use tokio_rustls::server::TlsStream;
+use tokio_rustls::{LazyConfigAcceptor, StartHandshake};
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
-use super::PassOn;
+use super::caller::Protocol;
 use super::credentials::ClientCertificate;
 use super::origin::Origin;
 use super::socket::{CallerSocket, linger, resets_after};
-use super::{Caller, Context, Handler, Hello, ServingCertificate, http1, http2};
-use crate::net::{
-    ClientHello, Listener, PendingConnections, PendingSlot, TlsStream, bound_kernel_buffers, detect_dead_peer,
-};
+use super::{Caller, Context, Handler, Hello, NoCertificate, ServingCertificate, http1, http2};
+use crate::net::{Listener, PendingConnections, PendingSlot, bound_kernel_buffers, detect_dead_peer};
 use crate::nodes::Claim;
 use crate::pki::{HTTP_1, HTTP_2, Summary, server_config};
 use crate::telemetry::{Asked, AuditRecord, Ending, Metrics, Throttle, warn_throttled};
@@ -36,10 +37,15 @@ pub(crate) struct HttpsServer {
     warnings: Throttle,
 }
 
-/// A caller at this address was not refused, but there is nothing to show it yet.
+/// Why a connection got no further than its TLS handshake.
 #[derive(Debug, thiserror::Error)]
-#[error("{1}")]
-struct NoCertificate(SocketAddr, String);
+enum HandshakeFailure {
+    /// The caller was not refused, but there is nothing to show it yet.
+    #[error("{why}")]
+    NoCertificate { caller: SocketAddr, why: String },
+    #[error("{0:#}")]
+    Refused(#[from] anyhow::Error),
+}
 
 struct Handshake {
     tls: TlsStream<TcpStream>,
@@ -80,8 +86,8 @@ impl HttpsServer {
         // Each step is boxed, so that a connection holds the state of only the one that it is in.
         let Some((socket, caller)) = Box::pin(self.establish(socket, peer, slot, &*handler)).await else { return };
         let served = match caller.protocol {
-            "HTTP/2" => Box::pin(http2::serve(socket, caller, handler)).await,
-            _ => Box::pin(http1::serve(socket, caller, handler)).await,
+            Protocol::Http2 => Box::pin(http2::serve(socket, caller, handler)).await,
+            Protocol::Http1 => Box::pin(http1::serve(socket, caller, handler)).await,
         };
         if let Err(error) = served {
             debug!(%peer, "connection ended: {error}");
@@ -100,10 +106,11 @@ impl HttpsServer {
         Metrics::count_result(&self.context.metrics.handshakes, &handshake);
         let Handshake { tls, origin, claims, visit } =
             handshake.inspect_err(|error| self.report_failure(peer, error)).ok()?;
-        bound_kernel_buffers(&tls.io, self.context.limits.stream_buffer.in_memory());
-        detect_dead_peer(&tls.io, self.context.limits.caller_silence);
+        let (socket, session) = tls.get_ref();
+        bound_kernel_buffers(socket, self.context.limits.stream_buffer.in_memory());
+        detect_dead_peer(socket, self.context.limits.caller_silence);
         let certificate =
-            tls.session().peer_certificates().map(|chain| ClientCertificate::verify(chain, &self.context.trust));
+            session.peer_certificates().map(|chain| ClientCertificate::verify(chain, &self.context.trust));
         if let Some(Err(rejection)) = &certificate {
             warn_throttled!(self.warnings, %peer, "{rejection}");
         }
@@ -115,7 +122,7 @@ impl HttpsServer {
             slot,
             context: self.context.clone(),
             certificate,
-            protocol: if tls.session().alpn_protocol() == Some(HTTP_2) { "HTTP/2" } else { "HTTP/1.1" },
+            protocol: if session.alpn_protocol() == Some(HTTP_2) { Protocol::Http2 } else { Protocol::Http1 },
             admitted: Mutex::default(),
             visit: Mutex::new(visit),
             has_asked: CancellationToken::new(),
@@ -127,45 +134,33 @@ impl HttpsServer {
     /// that is passed on.
     async fn handshake(
         &self,
-        mut socket: TcpStream,
+        socket: TcpStream,
         peer: SocketAddr,
         slot: &PendingSlot,
         handler: &impl Handler,
-    ) -> anyhow::Result<Option<Handshake>> {
+    ) -> Result<Option<Handshake>, HandshakeFailure> {
         let Context { insiders, limits, stand_in, .. } = &*self.context;
         let deadline = Instant::now() + limits.handshake;
-        let hello = async {
-            let Some(origin) = Origin::read(&mut socket, peer, &self.context).await? else {
-                return Ok(None);
-            };
-            slot.attribute_to(origin.source.ip());
-            let mut first = [0; FIRST_BYTES];
-            if socket.peek(&mut first).await? == 0 {
-                return Ok(None);
-            }
-            if let Some(intermediary) = Intermediary::by_first_bytes(&first) {
-                bail!("it sent no TLS: {intermediary}");
-            }
-            let start = ClientHello::read(socket).await;
-            Ok(Some((origin, start.context("it sent no usable TLS 1.2 or 1.3 ClientHello")?)))
-        };
-        let hello = timeout_at(deadline, hello).await.context("no ClientHello within limits.handshake")?;
-        let Some((origin, start)) = hello? else { return Ok(None) };
+        let hello = timeout_at(deadline, self.read_hello(socket, peer, slot)).await;
+        let Some((origin, start)) = hello.context("no ClientHello within limits.handshake")?? else { return Ok(None) };
         slot.protect_for(HANDSHAKE_GRACE);
 
-        let hello = Hello { server_name: start.server_name.as_deref(), origin: &origin, insiders };
-        let chosen = timeout_at(deadline, handler.certificate(hello)).await;
+        let server_name = start.client_hello().server_name().map(str::to_owned);
+        let hello = Hello { server_name: server_name.as_deref(), origin: &origin, insiders };
+        let unavailable = |why| HandshakeFailure::NoCertificate { caller: origin.source, why };
         let ServingCertificate { key, because, claims, visit } =
-            match chosen.unwrap_or_else(|_| Err(anyhow!("the issuer gave no certificate within limits.handshake"))) {
-                Err(error) if error.is::<PassOn>() => {
+            match timeout_at(deadline, handler.certificate(hello)).await {
+                Ok(Ok(chosen)) => chosen,
+                Ok(Err(NoCertificate::PassOn)) => {
                     start.io.try_write(&[TRY_ANOTHER_GATEWAY]).ok();
                     return Ok(None);
                 }
-                chosen => chosen.map_err(|error| NoCertificate(origin.source, format!("{error:#}")))?,
+                Ok(Err(NoCertificate::Unavailable(why))) => return Err(unavailable(why)),
+                Err(_) => return Err(unavailable("the issuer gave no certificate within limits.handshake".into())),
             };
 
-        let finishing = timeout_at(deadline, start.accept(server_config(key.clone(), &[HTTP_2, HTTP_1])?));
-        let finished = finishing.await;
+        let config = server_config(key.clone(), &[HTTP_2, HTTP_1]).context("TLS cannot be set up")?;
+        let finished = timeout_at(deadline, start.into_stream(config).into_fallible()).await;
         if let Some(finished) = finished.as_ref().ok().filter(|_| Arc::ptr_eq(&key, &stand_in.key)) {
             stand_in.note(origin.source.ip(), finished.as_ref().err().map(|(error, _)| error));
         }
@@ -181,20 +176,39 @@ impl HttpsServer {
         };
         let shown = key.cert.first().map(|leaf| Summary::describe(leaf)).unwrap_or_default();
         let source = (origin.source != peer).then(|| format!(". A relay carries it for {}", origin.source));
-        Err(anyhow!("{failure}. It was shown {shown}, because {because}{}", source.unwrap_or_default()))
+        Err(anyhow!("{failure}. It was shown {shown}, because {because}{}", source.unwrap_or_default()).into())
     }
 
-    fn report_failure(&self, peer: SocketAddr, error: &anyhow::Error) {
-        warn_throttled!(self.warnings, %peer, "TLS handshake failed: {error:#}");
-        let unsigned = error.downcast_ref::<NoCertificate>();
-        let ending = if unsigned.is_some() { Ending::Failed } else { Ending::Refused };
-        self.context.audit.write(&AuditRecord {
-            peer: Some(peer),
-            claimed_source: unsigned.map(|it| it.0).filter(|source| *source != peer),
-            is_routine: unsigned.is_some(),
-            asked: Asked::route("handshake"),
-            ending: ending(format!("{error:#}")),
-            ..AuditRecord::default()
+    async fn read_hello(
+        &self,
+        mut socket: TcpStream,
+        peer: SocketAddr,
+        slot: &PendingSlot,
+    ) -> anyhow::Result<Option<(Origin, StartHandshake<TcpStream>)>> {
+        let Some(origin) = Origin::read(&mut socket, peer, &self.context).await? else { return Ok(None) };
+        slot.attribute_to(origin.source.ip());
+        let mut first = [0; FIRST_BYTES];
+        if socket.peek(&mut first).await? == 0 {
+            return Ok(None);
+        }
+        if let Some(intermediary) = Intermediary::by_first_bytes(&first) {
+            bail!("it sent no TLS: {intermediary}");
+        }
+        let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await;
+        Ok(Some((origin, start.context("it sent no usable TLS 1.2 or 1.3 ClientHello")?)))
+    }
+
+    fn report_failure(&self, peer: SocketAddr, failure: &HandshakeFailure) {
+        warn_throttled!(self.warnings, %peer, "TLS handshake failed: {failure}");
+        let record = AuditRecord { peer: Some(peer), asked: Asked::route("handshake"), ..AuditRecord::default() };
+        self.context.audit.write(&match failure {
+            HandshakeFailure::NoCertificate { caller, why } => AuditRecord {
+                claimed_source: Some(*caller).filter(|caller| *caller != peer),
+                is_routine: true,
+                ending: Ending::Failed(why.clone()),
+                ..record
+            },
+            HandshakeFailure::Refused(_) => AuditRecord { ending: Ending::Refused(failure.to_string()), ..record },
         });
     }
 }

@@ -7,12 +7,11 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::time::{Sleep, sleep, timeout};
-
-use crate::net::TlsStream;
+use tokio_rustls::server::TlsStream;
 
 /// Closing with unread input sends a reset, which would discard the answer on its way.
 const LINGER: Duration = Duration::from_secs(2);
@@ -43,18 +42,13 @@ impl CallerSocket {
     pub(super) fn new(tls: TlsStream<TcpStream>) -> Self {
         Self { tls, read_ahead: Bytes::new(), flushed: Arc::default(), linger: None, resets: false }
     }
-
-    /// Resolves when a read would not wait. An end or an error shows again in that read.
-    pub(super) async fn readable(&mut self) {
-        self.tls.fill_buf().await.ok();
-    }
 }
 
 impl AsyncRead for CallerSocket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if self.read_ahead.is_empty() {
             let read = ready!(Pin::new(&mut self.tls).poll_read(cx, buffer));
-            self.resets |= read.as_ref().is_err_and(|error| resets_after(error, &self.tls.io));
+            self.resets |= read.as_ref().is_err_and(|error| resets_after(error, self.tls.get_ref().0));
             return Poll::Ready(read);
         }
         let size = self.read_ahead.len().min(buffer.remaining());
@@ -96,7 +90,8 @@ impl AsyncWrite for CallerSocket {
         let mut discarded = [0; 4096];
         while self.linger.get_or_insert_with(|| Box::pin(sleep(LINGER))).as_mut().poll(cx).is_pending() {
             let mut buffer = ReadBuf::new(&mut discarded);
-            if ready!(Pin::new(&mut self.tls.io).poll_read(cx, &mut buffer)).is_err() || buffer.filled().is_empty() {
+            if ready!(Pin::new(self.tls.get_mut().0).poll_read(cx, &mut buffer)).is_err() || buffer.filled().is_empty()
+            {
                 break;
             }
         }

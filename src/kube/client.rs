@@ -10,7 +10,6 @@ use k8s_openapi::NamespaceResourceScope;
 use kube::{Api, Client, Config, Resource};
 use tokio::sync::watch;
 
-use super::error::explain;
 use super::v1_identity::accept_version_1_identities;
 use super::{kubeconfig, transport};
 use crate::net::read_text;
@@ -65,10 +64,7 @@ impl Cluster {
         let host = config.cluster_url.host().unwrap_or_default().to_owned();
         accept_version_1_identities();
         let (names, server_names) = watch::channel(BTreeSet::new());
-        let client = transport::client(&config, names).map_err(|error| match error.downcast() {
-            Ok(error) => anyhow!("the kubeconfig's credentials are unusable: {}", explain(error)),
-            Err(error) => error.context("the kubeconfig's cluster is unusable"),
-        })?;
+        let client = transport::client(&config, names)?;
         let [namespace, cloudcore_namespace] = [namespace; 2].map(String::from);
         Ok(Self { client, host, namespace, cloudcore_namespace, server_names, config: Arc::new(config) })
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::anyhow;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::Uri;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream};
@@ -20,6 +20,7 @@ use tower::util::MapResponse;
 use tower::{BoxError, ServiceBuilder};
 
 use super::call::CALL_TIMEOUT;
+use super::error::explain;
 use super::pinning::AcceptsPinned;
 use crate::wire::Address;
 
@@ -29,7 +30,28 @@ const POOL_IDLE: Duration = Duration::from_secs(25);
 /// The names in the certificates that the API server has shown.
 pub(super) type ServerNames = watch::Sender<BTreeSet<Address>>;
 
-pub(super) fn client(config: &Config, names: ServerNames) -> anyhow::Result<Client> {
+/// The part of a kubeconfig that cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Unusable {
+    #[error("the kubeconfig's credentials are unusable: {0}")]
+    Credentials(String),
+    #[error("the kubeconfig's cluster is unusable: {0:#}")]
+    Cluster(anyhow::Error),
+}
+
+impl From<kube::Error> for Unusable {
+    fn from(error: kube::Error) -> Self {
+        Self::Credentials(explain(error))
+    }
+}
+
+impl From<anyhow::Error> for Unusable {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Cluster(error)
+    }
+}
+
+pub(super) fn client(config: &Config, names: ServerNames) -> Result<Client, Unusable> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_connect_timeout(Some(CALL_TIMEOUT));
@@ -45,7 +67,7 @@ pub(super) fn client(config: &Config, names: ServerNames) -> anyhow::Result<Clie
         Some("http" | "https") => {
             over(noting(with_tls(tunnel(proxy, with_tls(tcp, tls.clone(), None)?)?, tls, name)?, names), config)
         }
-        _ => bail!("the proxy's URL must start with http, https or socks5"),
+        _ => Err(anyhow!("the proxy's URL must start with http, https or socks5").into()),
     }
 }
 
@@ -88,7 +110,7 @@ fn noting<Inner, Io>(
     })
 }
 
-fn over(connector: impl Connect + Clone + Send + Sync + 'static, config: &Config) -> anyhow::Result<Client> {
+fn over(connector: impl Connect + Clone + Send + Sync + 'static, config: &Config) -> Result<Client, Unusable> {
     let mut pool = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())

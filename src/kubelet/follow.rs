@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail};
 use bytes::{Bytes, BytesMut};
 use futures::future::BoxFuture;
 use http::StatusCode;
@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::log_cursor::{LONGEST_STAMP, LogCursor, PlaceLost};
 use crate::auth::{Permit, Revocation};
-use crate::exchange::{EdgeBody, NodeFault, Source, flag, open_stream, parameter, read_head};
+use crate::exchange::{EdgeBody, NodeFault, ReadError, Source, flag, open_stream, parameter, read_head};
 use crate::tunnel::{Cut, Purpose, Registry};
 use crate::wire::http::{BodyDecoder, Head};
 use crate::wire::tunnel::EdgeRequest;
@@ -95,20 +95,20 @@ impl Follower {
         }
     }
 
-    async fn next(&mut self) -> anyhow::Result<Option<Bytes>> {
+    async fn next(&mut self) -> Result<Option<Bytes>, ReadError> {
         let mut output = BytesMut::new();
         while let Some(body) = self.body.as_mut().filter(|_| output.is_empty() && self.bytes_left > 0) {
             let received = match self.cursor.is_searching() {
-                true => timeout(SEARCH_SILENCE, body.next_bytes()).await.unwrap_or(Err(PlaceLost.into())),
+                true => timeout(SEARCH_SILENCE, body.next_bytes()).await.unwrap_or(Err(anyhow!(PlaceLost).into())),
                 false => body.next_bytes().await,
             };
             match received {
-                Ok(Some(bytes)) => self.cursor.take(&bytes, &mut output)?,
+                Ok(Some(bytes)) => self.cursor.take(&bytes, &mut output).map_err(|lost| anyhow!(lost))?,
                 Ok(None) => {
                     self.body = None;
-                    self.cursor.finish(&mut output)?;
+                    self.cursor.finish(&mut output).map_err(|lost| anyhow!(lost))?;
                 }
-                Err(cut) if matches!(cut.downcast_ref(), Some(Cut::TunnelEnded(_))) => {
+                Err(ReadError::Cut(cut @ Cut::TunnelEnded(_))) => {
                     self.body = None;
                     self.resume().await.map_err(|why| anyhow!("{cut}, and the log cannot go on, because {why}"))?;
                 }
@@ -131,9 +131,20 @@ impl Follower {
 }
 
 impl Source for Follower {
-    fn next_bytes(&mut self) -> BoxFuture<'_, anyhow::Result<Option<Bytes>>> {
+    fn next_bytes(&mut self) -> BoxFuture<'_, Result<Option<Bytes>, ReadError>> {
         Box::pin(self.next())
     }
+}
+
+/// Why asking for the log again has failed.
+#[derive(Debug, thiserror::Error)]
+enum AskError {
+    #[error(transparent)]
+    Open(#[from] NodeFault),
+    #[error(transparent)]
+    Read(#[from] ReadError),
+    #[error("edged now answers {0}")]
+    Status(StatusCode),
 }
 
 impl Again {
@@ -147,13 +158,13 @@ impl Again {
                     anyhow!("the node's clock keeps going back")
                 }
                 Ok(Ok((_, body))) => return Ok(body),
-                Ok(Err(problem)) if matches!(problem.downcast_ref(), Some(NodeFault::Offline(..))) => {
+                Ok(Err(AskError::Open(NodeFault::Offline(..)))) => {
                     bail!(
                         "the node is not back at this gateway, which waits for {:?} at most (limits.logResume)",
                         self.patience
                     )
                 }
-                Ok(Err(problem)) => problem,
+                Ok(Err(problem)) => problem.into(),
                 Err(_) => anyhow!("edged does not answer"),
             };
             if Instant::now() >= deadline {
@@ -163,13 +174,15 @@ impl Again {
         }
     }
 
-    async fn ask(&self, since: Timestamp) -> anyhow::Result<(Head, EdgeBody)> {
+    async fn ask(&self, since: Timestamp) -> Result<(Head, EdgeBody), AskError> {
         let query = with_timestamps(&self.request.query, &BOUNDS, Some(("sinceTime", format!("{since:.0}"))));
         let request = EdgeRequest { query, ..self.request.clone() };
         let mut stream = open_stream(&self.tunnels, &self.permit, &request, &self.purpose)?;
         let (head, input) = read_head(&mut stream).await?;
-        ensure!(head.status == StatusCode::OK, "edged now answers {}", head.status);
-        let body = EdgeBody::new(stream, input, BodyDecoder::of(&head)?);
+        if head.status != StatusCode::OK {
+            return Err(AskError::Status(head.status));
+        }
+        let body = EdgeBody::new(stream, input, BodyDecoder::of(&head).map_err(ReadError::from)?);
         Ok((head, body))
     }
 }

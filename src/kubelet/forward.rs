@@ -1,29 +1,25 @@
 //! Sends a request to edged, and reads the head of its answer.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, UPGRADE};
 use http::{HeaderValue, StatusCode};
 use tokio::time::timeout;
 
-use super::follow::Again;
-use super::follow::Follower;
+use super::follow::{Again, Follower};
 use super::inflate::Inflated;
 use super::request::Outbound;
 use super::route::PodAction;
 use crate::auth::Permit;
 use crate::config::Limits;
 use crate::exchange::{
-    Answer, Cargo, EdgeBody, NodeFault, Rest, Splice, Upgraded, open_stream, passed_headers, read_head,
+    Answer, Cargo, EdgeBody, NodeFault, ReadError, Rest, Splice, Upgraded, open_stream, passed_headers, read_head,
 };
 use crate::telemetry::Metrics;
-use crate::tunnel::OpenError;
-use crate::tunnel::Span;
-use crate::tunnel::{Registry, Stream};
+use crate::tunnel::{OpenError, Registry, Span, Stream};
 use crate::wire::http::BodyDecoder;
-use std::time::Duration;
 
 /// A read is sent this often at most, on a new tunnel each time.
 const READ_TRIES: u32 = 3;
@@ -69,7 +65,7 @@ impl Edged {
             );
             NodeFault::Silent(permit.node().clone(), problem)
         })?;
-        let mut answer = answer.map_err(|problem| NodeFault::of(permit.node(), &problem))?;
+        let mut answer = answer.map_err(|problem| NodeFault::of(permit.node(), problem))?;
         self.metrics.first_byte_seconds.observe(opened.elapsed().as_secs_f64());
         if let (Rest::Streamed(body, _), Span::Finite) = (&mut answer.rest, outbound.purpose.span) {
             let reading = timeout(HELD_BACK, body.read_ahead(self.limits.stream_buffer.in_memory()));
@@ -78,7 +74,7 @@ impl Edged {
         Ok(answer)
     }
 
-    async fn read(&self, mut stream: Stream, permit: &Permit, outbound: &Outbound) -> anyhow::Result<Answer> {
+    async fn read(&self, mut stream: Stream, permit: &Permit, outbound: &Outbound) -> Result<Answer, ReadError> {
         let Outbound { ref request, upgrade, action, hides_its_client, inflates, .. } = *outbound;
         let (head, input) = read_head(&mut stream).await?;
         let mut headers = passed_headers(&head.headers);

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use anyhow::anyhow;
 use http::header::UPGRADE;
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
@@ -12,13 +11,13 @@ use tokio::time::timeout;
 use super::Edged;
 use super::locate::Locator;
 use super::request::Outbound;
-use super::route::{OptionalRoutes, PodAction, Route, RouteError};
+use super::route::{NodePage, OptionalRoutes, PodAction, Route, RouteError};
 use super::rules::AccessRules;
 use crate::config;
 use crate::exchange::{Answer, flag, parameter, query_of};
 use crate::https::{
-    Body, Caller, Cause, Form, Handler, Hello, OpenStreams, PassOn, Refusal, RequestAudit, ServingCertificate, StandIn,
-    reply,
+    Body, Caller, Cause, Form, Handler, Hello, NoCertificate, OpenStreams, Refusal, RequestAudit, ServingCertificate,
+    StandIn, reply,
 };
 use crate::nodes::Claim;
 use crate::pki::{CertificateCache, Choice, Subject, Unavailable, choose};
@@ -62,7 +61,7 @@ impl Cause for NoSuchStream {
 }
 
 impl Handler for Gateway {
-    async fn certificate(&self, hello: Hello<'_>) -> anyhow::Result<ServingCertificate> {
+    async fn certificate(&self, hello: Hello<'_>) -> Result<ServingCertificate, NoCertificate> {
         let Locator { directory, shared_ports, .. } = &self.locator;
         directory.completed().await;
         let Choice { mut subject, mut because, mut claims } =
@@ -80,7 +79,7 @@ impl Handler for Gateway {
         let visit = match &subject {
             Subject::Node(node) if hello.can_be_passed_on() => match self.edged.tunnels.receive(node).await {
                 Reception::Serve(visit) => visit,
-                Reception::PassOn => return Err(PassOn.into()),
+                Reception::PassOn => return Err(NoCertificate::PassOn),
             },
             _ => None,
         };
@@ -92,7 +91,9 @@ impl Handler for Gateway {
                 let because = "the certificate that it needs is not signed yet. `edgegate doctor` says why";
                 Ok(ServingCertificate { key: self.stand_in.key.clone(), because, claims, visit })
             }
-            Ok(Err(unavailable)) => Err(anyhow!("it needs {subject}, because {because}, but {unavailable}")),
+            Ok(Err(unavailable)) => {
+                Err(NoCertificate::Unavailable(format!("it needs {subject}, because {because}, but {unavailable}")))
+            }
         }
     }
 
@@ -168,8 +169,8 @@ impl Gateway {
             ports_in(query_of(head)).into_iter().for_each(|port| audit.traffic().note_port(port));
         }
         match route {
-            Route::Fixed { label: "metrics" | "stats" | "healthz", .. } => audit.mark_routine(),
-            Route::Fixed { .. } => {}
+            Route::Node(NodePage::Metrics | NodePage::Stats | NodePage::Health, _) => audit.mark_routine(),
+            Route::Node(NodePage::Pods | NodePage::Config, _) => {}
             _ => permit = audit.stream_starts(permit),
         }
         Ok(Outcome::Answered(self.edged.ask(&permit, &outbound).await?))

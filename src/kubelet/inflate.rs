@@ -2,14 +2,14 @@
 
 use std::io::Write;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use bytes::{Buf, Bytes};
 use flate2::write::GzDecoder;
 use futures::future::BoxFuture;
 use http::HeaderMap;
 use http::header::ACCEPT_ENCODING;
 
-use crate::exchange::Source;
+use crate::exchange::{ReadError, Source};
 
 /// A node with hundreds of pods has some megabytes of metrics.
 const MAX_INFLATED: usize = 256 << 20;
@@ -38,12 +38,11 @@ impl<S: Source> Inflated<S> {
     }
 
     /// Each step of the decoder gives some tens of KiB at most, however far its input would expand.
-    async fn next(&mut self) -> anyhow::Result<Option<Bytes>> {
+    async fn next(&mut self) -> Result<Option<Bytes>, ReadError> {
         const MALFORMED: &str = "the node's gzip is malformed or incomplete";
         while !self.is_finished && self.decoder.get_ref().is_empty() {
             if !self.compressed.is_empty() {
-                let taken = self.decoder.write(&self.compressed).context(MALFORMED)?;
-                ensure!(taken > 0, MALFORMED);
+                let taken = self.decoder.write(&self.compressed).ok().filter(|taken| *taken > 0).context(MALFORMED)?;
                 self.compressed.advance(taken);
             } else if let Some(bytes) = self.source.next_bytes().await? {
                 self.compressed = bytes;
@@ -60,7 +59,7 @@ impl<S: Source> Inflated<S> {
 }
 
 impl<S: Source> Source for Inflated<S> {
-    fn next_bytes(&mut self) -> BoxFuture<'_, anyhow::Result<Option<Bytes>>> {
+    fn next_bytes(&mut self) -> BoxFuture<'_, Result<Option<Bytes>, ReadError>> {
         Box::pin(self.next())
     }
 }
@@ -75,7 +74,7 @@ mod tests {
     struct Pieces(std::vec::IntoIter<Bytes>);
 
     impl Source for Pieces {
-        fn next_bytes(&mut self) -> BoxFuture<'_, anyhow::Result<Option<Bytes>>> {
+        fn next_bytes(&mut self) -> BoxFuture<'_, Result<Option<Bytes>, ReadError>> {
             Box::pin(async { Ok(self.0.next()) })
         }
     }

@@ -20,6 +20,7 @@ use crate::kube::ApiError;
 use crate::nodes::{Candidates, Claim, Directory, Mismatch, Names, some_names};
 use crate::pods::{PodTable, Pods};
 use crate::wire::NodeName;
+use crate::wire::diagnosis::Code;
 
 /// KubeEdge numbers its cloudcores from edged's port up, and a caller may still know an earlier one.
 const RECENT_KUBELET_PORTS: RangeInclusive<u16> = EDGED_PORT..=10399;
@@ -73,6 +74,10 @@ impl Cause for Lost {
             Self::ForeignPort(..) => StatusCode::MISDIRECTED_REQUEST,
             Self::PodUnchecked(..) => StatusCode::INTERNAL_SERVER_ERROR,
         }
+    }
+
+    fn code(&self) -> Option<Code> {
+        matches!(self, Self::PodUnchecked(_, error) if error.code() == Some(403)).then_some(Code::MissingRights)
     }
 }
 

@@ -8,7 +8,7 @@ use http::request::Parts;
 
 use super::follow::Following;
 use super::inflate::accepts_gzip;
-use super::route::{PodAction, Route, RouteError};
+use super::route::{NodePage, PodAction, Route, RouteError};
 use crate::exchange::LogText;
 use crate::exchange::{flag, headers_for_edge, query_for_edge, query_of};
 use crate::tunnel::{Purpose, RequestKind, Share, Span};
@@ -46,7 +46,7 @@ impl Outbound {
             query: query_for_edge(head),
             headers: headers_for_edge(&head.headers, upgrade),
         };
-        let inflates = matches!(route, Route::Fixed { label: "metrics", .. })
+        let inflates = matches!(route, Route::Node(NodePage::Metrics, _))
             && head.method == Method::GET
             && !accepts_gzip(&head.headers);
         if inflates {

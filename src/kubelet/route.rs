@@ -11,32 +11,29 @@ use crate::config::AccessKind;
 use crate::https::Cause;
 use crate::telemetry::Asked;
 
-/// Paths without parameters: the path that edged serves, its metric label, and its subresources.
-const FIXED: &[(&str, &str, &[&str])] = &[
-    ("/metrics", "metrics", &["metrics"]),
-    ("/metrics/cadvisor", "metrics", &["metrics"]),
-    ("/metrics/probes", "metrics", &["metrics"]),
-    ("/metrics/resource", "metrics", &["metrics"]),
-    ("/metrics/slis", "metrics", &["metrics"]),
-    ("/stats/summary", "stats", &["stats"]),
-    ("/healthz", "healthz", &["healthz", "proxy"]),
-    ("/healthz/log", "healthz", &["healthz", "proxy"]),
-    ("/healthz/ping", "healthz", &["healthz", "proxy"]),
-    ("/healthz/syncloop", "healthz", &["healthz", "proxy"]),
-    ("/pods", "pods", &["pods", "proxy"]),
-    ("/runningpods/", "pods", &["pods", "proxy"]),
-    ("/configz", "configz", &["configz", "proxy"]),
+/// The paths that edged serves about the node as a whole.
+const NODE_PAGES: [(&str, NodePage); 13] = [
+    ("/metrics", NodePage::Metrics),
+    ("/metrics/cadvisor", NodePage::Metrics),
+    ("/metrics/probes", NodePage::Metrics),
+    ("/metrics/resource", NodePage::Metrics),
+    ("/metrics/slis", NodePage::Metrics),
+    ("/stats/summary", NodePage::Stats),
+    ("/healthz", NodePage::Health),
+    ("/healthz/log", NodePage::Health),
+    ("/healthz/ping", NodePage::Health),
+    ("/healthz/syncloop", NodePage::Health),
+    ("/pods", NodePage::Pods),
+    ("/runningpods/", NodePage::Pods),
+    ("/configz", NodePage::Config),
 ];
 
 /// A request that the kubelet port serves.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Route {
     Pod(PodAction, PodTarget),
-    Fixed {
-        path: &'static str,
-        label: &'static str,
-        subresources: &'static [&'static str],
-    },
+    /// With the path that edged serves it under.
+    Node(NodePage, &'static str),
     /// A decoded path below `/logs/`.
     NodeLogs(String),
     /// One request to a port of the node or of a pod. The path is that port's own, and stays encoded.
@@ -45,6 +42,38 @@ pub enum Route {
     Relayed(Target),
     /// An operator ends the node's stream that has this id.
     EndStream(String),
+}
+
+/// What a page about the node as a whole shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NodePage {
+    Metrics,
+    Stats,
+    Health,
+    Pods,
+    Config,
+}
+
+impl NodePage {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Metrics => "metrics",
+            Self::Stats => "stats",
+            Self::Health => "healthz",
+            Self::Pods => "pods",
+            Self::Config => "configz",
+        }
+    }
+
+    fn subresources(self) -> &'static [&'static str] {
+        match self {
+            Self::Metrics => &["metrics"],
+            Self::Stats => &["stats"],
+            Self::Health => &["healthz", "proxy"],
+            Self::Pods => &["pods", "proxy"],
+            Self::Config => &["configz", "proxy"],
+        }
+    }
 }
 
 /// What a request does with a pod.
@@ -129,7 +158,7 @@ impl Route {
                 target(rest).filter(|(_, below)| below.is_empty()).map(|(target, _)| Self::Relayed(target))
             }
             ["streams", id] if is_object_name(id) => Some(Self::EndStream(id.into())),
-            _ => fixed(path),
+            _ => node_page(path),
         };
         let route = route.ok_or(RouteError::Unknown)?;
         let methods: &[Method] = match route {
@@ -149,7 +178,7 @@ impl Route {
     pub fn target(&self) -> Target {
         match self {
             Self::Reach(target, _) | Self::Relayed(target) => target.clone(),
-            Self::Pod(..) | Self::Fixed { .. } | Self::NodeLogs(_) | Self::EndStream(_) => Target::Kubelet,
+            Self::Pod(..) | Self::Node(..) | Self::NodeLogs(_) | Self::EndStream(_) => Target::Kubelet,
         }
     }
 
@@ -158,7 +187,7 @@ impl Route {
     pub fn access(&self) -> Access {
         let subresources: &[&str] = match self {
             Self::Pod(..) => &["proxy"],
-            Self::Fixed { subresources, .. } => subresources,
+            Self::Node(page, _) => page.subresources(),
             Self::NodeLogs(_) => &["log"],
             Self::Reach(..) => &["reach", "proxy"],
             Self::Relayed(_) => &["reach"],
@@ -174,10 +203,10 @@ impl Route {
             Self::Pod(PodAction::Exec, _) => AccessKind::Exec,
             Self::Pod(PodAction::Attach, _) => AccessKind::Attach,
             Self::Pod(PodAction::PortForward, _) => AccessKind::PortForward,
-            Self::Fixed { label: "healthz", .. } | Self::EndStream(_) => return None,
-            Self::Fixed { label: "metrics" | "stats", .. } => AccessKind::Metrics,
-            Self::Fixed { label: "configz", .. } => AccessKind::Configz,
-            Self::Fixed { .. } => AccessKind::Pods,
+            Self::Node(NodePage::Health, _) | Self::EndStream(_) => return None,
+            Self::Node(NodePage::Metrics | NodePage::Stats, _) => AccessKind::Metrics,
+            Self::Node(NodePage::Config, _) => AccessKind::Configz,
+            Self::Node(NodePage::Pods, _) => AccessKind::Pods,
             Self::NodeLogs(_) => AccessKind::NodeLogs,
             Self::Reach(..) | Self::Relayed(_) => AccessKind::Reach,
         })
@@ -187,7 +216,7 @@ impl Route {
     pub fn label(&self) -> &'static str {
         match self {
             Self::Pod(action, _) => action.segment(),
-            Self::Fixed { label, .. } => label,
+            Self::Node(page, _) => page.label(),
             Self::NodeLogs(_) => "logs",
             Self::Reach(Target::PodPort { .. }, _) => "reachPod",
             Self::Reach(..) => "reachPort",
@@ -217,7 +246,7 @@ impl Route {
                 let rest = [Some(namespace), Some(name), uid.as_ref(), container.as_ref()];
                 rest.into_iter().flatten().fold(format!("/{}", action.segment()), |path, segment| path + "/" + segment)
             }
-            Self::Fixed { path, .. } => (*path).into(),
+            Self::Node(_, path) => (*path).into(),
             Self::NodeLogs(below) => format!("/logs/{below}"),
             Self::Reach(..) | Self::Relayed(_) | Self::EndStream(_) => return None,
         })
@@ -236,12 +265,12 @@ fn target<'a>(segments: &'a [&'a str]) -> Option<(Target, &'a [&'a str])> {
     }
 }
 
-fn fixed(path: &str) -> Option<Route> {
+fn node_page(path: &str) -> Option<Route> {
     fn bare(path: &str) -> &str {
         path.strip_suffix('/').unwrap_or(path)
     }
-    let (path, label, subresources) = FIXED.iter().copied().find(|(known, ..)| bare(known) == bare(path))?;
-    Some(Route::Fixed { path, label, subresources })
+    let (path, page) = NODE_PAGES.into_iter().find(|(known, _)| bare(known) == bare(path))?;
+    Some(Route::Node(page, path))
 }
 
 fn pod(action: PodAction, segments: &[&str]) -> Option<Route> {

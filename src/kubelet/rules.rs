@@ -12,6 +12,7 @@ use crate::https::Cause;
 use crate::nodes::Directory;
 use crate::telemetry::printable;
 use crate::wire::NodeName;
+use crate::wire::diagnosis::Code;
 
 /// An open stream ends this soon after its node has got a rule's labels.
 const RECHECK_EVERY: Duration = Duration::from_secs(2);
@@ -27,6 +28,10 @@ pub(super) struct RuledOut {
 impl Cause for RuledOut {
     fn status(&self) -> StatusCode {
         StatusCode::FORBIDDEN
+    }
+
+    fn code(&self) -> Option<Code> {
+        Some(Code::RuleForbids)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Sockets: listening, what a connection reveals before TLS, TLS itself, and one-off requests.
+//! Sockets: listening, what a connection reveals before TLS, and one-off requests.
 
 mod batched;
 mod copy;
@@ -12,7 +12,6 @@ mod places;
 mod probe;
 mod recent;
 mod refusal;
-mod tls;
 
 pub(crate) use batched::{BatchedSocket, UNSENT_LIMIT};
 pub(crate) use copy::{copy, poll_piece};
@@ -29,4 +28,3 @@ pub(crate) use places::{Place, Places};
 pub(crate) use probe::{answer_probes, ask_readiness};
 pub(crate) use recent::Recent;
 pub(crate) use refusal::{OPENING_SIZE, explain_refusal};
-pub(crate) use tls::{ClientHello, TlsStream};

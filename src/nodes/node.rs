@@ -1,9 +1,7 @@
-//! An edge node, and the other things that can hold an address.
+//! An edge node.
 
 use std::net::IpAddr;
 use std::sync::Arc;
-
-use derive_more::Display;
 
 use super::{Holder, LeftOut, Reason, TunnelCondition};
 use crate::wire::{Address, NodeName};
@@ -108,30 +106,4 @@ pub struct Listing {
     pub node: Arc<Node>,
     pub addresses: Vec<Address>,
     pub left_out: Vec<(String, LeftOut)>,
-}
-
-/// Something other than an edge node that holds addresses.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Display)]
-pub enum Owner {
-    #[display("the API server")]
-    ApiServer(String),
-    #[display("the Service {_0}")]
-    Service(String),
-    #[display("the non-edge node {_0}")]
-    CloudNode(String),
-    /// Only the approver knows these.
-    #[display("the node {_0}, which has been a cloud node; if it is one no longer, delete that Node")]
-    RecordedCloudNode(String),
-    /// These include its load balancer, which is no host of the cloud's.
-    #[display("the API server, whose certificate names it")]
-    ApiServerCertificate,
-    #[display("a gateway")]
-    Gateways,
-}
-
-impl Owner {
-    /// Says whether the owner is the API server or a cloud node.
-    pub(crate) fn is_host(&self) -> bool {
-        matches!(self, Self::ApiServer(_) | Self::CloudNode(_))
-    }
 }

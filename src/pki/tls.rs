@@ -13,14 +13,20 @@ use rustls::{
     CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
     SignatureScheme,
 };
-
-use super::trust::version_1;
+use x509_parser::prelude::{X509Certificate, X509Version, parse_x509_certificate};
 
 /// Returns the cryptography that all TLS here uses.
 pub fn provider() -> &'static Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> =
         LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
     &PROVIDER
+}
+
+/// Parses an X.509 version 1 certificate, which webpki refuses. `None` for any other.
+pub(super) fn version_1(der: &[u8]) -> Option<X509Certificate<'_>> {
+    let (rest, certificate) = parse_x509_certificate(der).ok()?;
+    let plain = rest.is_empty() && certificate.version() == X509Version::V1 && certificate.extensions().is_empty();
+    plain.then_some(certificate)
 }
 
 fn algorithms() -> &'static WebPkiSupportedAlgorithms {

@@ -7,8 +7,9 @@ use anyhow::{anyhow, ensure};
 use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
 use webpki::{EndEntityCert, KeyUsage};
 use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
-use x509_parser::prelude::{X509Certificate, X509Version, parse_x509_certificate};
+use x509_parser::prelude::{X509Certificate, parse_x509_certificate};
 
+use super::tls::version_1;
 use super::{Live, Summary, provider};
 use crate::telemetry::timestamp;
 use crate::wire::sha256;
@@ -151,12 +152,6 @@ impl Trust {
 
 fn digest_of(anchor: &TrustAnchor<'_>) -> [u8; 32] {
     sha256(&anchor.subject_public_key_info)
-}
-
-pub(super) fn version_1(der: &[u8]) -> Option<X509Certificate<'_>> {
-    let (rest, certificate) = parse_x509_certificate(der).ok()?;
-    let plain = rest.is_empty() && certificate.version() == X509Version::V1 && certificate.extensions().is_empty();
-    plain.then_some(certificate)
 }
 
 /// Who may vouch for a caller: the client CA, and never KubeEdge's.

@@ -6,47 +6,26 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::future::join_all;
-use k8s_openapi::api::core::v1 as core;
-use kube::api::{Patch, PatchParams};
-use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
 use super::events::node_reference;
 use super::no_gateway::mark_unknown;
 use super::outage::{Duties, Part, condition_for};
+use super::write::{SECOND, WRITES_A_SECOND, write};
 use crate::config::{self, Port};
-use crate::kube::{ApiError, Cluster, call, record_warning};
+use crate::kube::{Cluster, record_warning};
 use crate::net::is_local_address;
-use crate::nodes::{CONDITION_TYPE, Directory, Node, Reason, TunnelCondition};
-use crate::telemetry::{Metrics, Throttle, printable, timestamp, warn_throttled};
+use crate::nodes::{Directory, Node, Reason, TunnelCondition};
+use crate::telemetry::{Metrics, Throttle, timestamp, warn_throttled};
 use crate::tunnel::Registry;
 use crate::watches::{Peers, TunnelPorts};
 use crate::wire::NodeName;
 
 /// A break that is shorter than this writes nothing.
 const DAMPING: Duration = Duration::from_secs(20);
-pub(super) const WRITES_A_SECOND: usize = 50;
-pub(super) const SECOND: Duration = Duration::from_secs(1);
 /// How long the last gateway spends on the conditions when it stops.
 const FAREWELL: Duration = Duration::from_secs(2);
-
-/// Returns the condition as an entry of a strategic merge patch, which leaves the Node's other conditions alone.
-pub(super) fn as_entry(TunnelCondition { reason, since, message }: &TunnelCondition) -> Value {
-    json!({
-        "type": CONDITION_TYPE,
-        "status": reason.status(),
-        "reason": reason.to_string(),
-        "message": if *reason == Reason::Connected { "A gateway holds the node's tunnel".into() } else { printable(message) },
-        "lastTransitionTime": timestamp(*since),
-        "lastHeartbeatTime": timestamp(SystemTime::now()),
-    })
-}
-
-pub(super) async fn write(cluster: &Cluster, node: &NodeName, condition: &TunnelCondition) -> Result<(), ApiError> {
-    let patch = Patch::Strategic(json!({ "status": { "conditions": [as_entry(condition)] } }));
-    call(cluster.all::<core::Node>().patch_status(node.as_str(), &PatchParams::default(), &patch)).await.map(drop)
-}
 
 /// Reports the outages that last.
 pub(crate) struct Conditions {

@@ -12,7 +12,8 @@ use crate::kube::{Cluster, record_warning};
 use crate::net::Recent;
 use crate::nodes::{Directory, LeftOut, SECOND_ADDRESS};
 use crate::telemetry::Throttle;
-use crate::tunnel::{TunnelChange, TunnelEvent, is_planned};
+use crate::tunnel::{TunnelChange, TunnelEvent};
+use crate::wire::diagnosis::Code;
 use crate::wire::{NodeName, sha256};
 
 /// For each node and reason. A throttle across the fleet applies besides.
@@ -26,11 +27,12 @@ pub(crate) async fn report_tunnel_events(cluster: Cluster, mut events: Receiver<
     let reported = Recent::new(REPEAT);
     loop {
         let (subject, message) = match events.recv().await {
-            Ok((node, TunnelChange::Lost(why))) if !is_planned(&why) => {
+            Ok((node, TunnelChange::Lost(why))) if !why.is_planned() => {
                 ((node, "TunnelLost"), format!("the tunnel was lost: {why}"))
             }
-            Ok((node, TunnelChange::Refused(why))) => ((node, "TunnelRefused"), why.to_string()),
-            Ok((node, TunnelChange::Contested(why))) => ((node, TWO_MACHINES), why.to_string()),
+            Ok((node, TunnelChange::Refused(why))) => {
+                ((node, if why.code == Code::TwoMachines { TWO_MACHINES } else { "TunnelRefused" }), why.line())
+            }
             Ok(_) | Err(RecvError::Lagged(_)) => continue,
             Err(RecvError::Closed) => return,
         };

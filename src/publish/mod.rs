@@ -7,6 +7,7 @@ mod neighbours;
 mod no_gateway;
 mod outage;
 mod publisher;
+mod write;
 
 pub(crate) use conditions::Conditions;
 pub(crate) use events::{TWO_MACHINES, report_left_out_addresses, report_tunnel_events};

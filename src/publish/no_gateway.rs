@@ -7,7 +7,7 @@ use futures::future::join_all;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::conditions::{SECOND, WRITES_A_SECOND, write};
+use super::write::{SECOND, WRITES_A_SECOND, write};
 use crate::kube::{ApiError, Cluster};
 use crate::nodes::{CONDITION_TYPE, Directory, Node, Reason, TunnelCondition};
 use crate::watches::{GatewayPod, Peers};

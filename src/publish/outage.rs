@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use crate::nodes::{Node, Reason, TunnelCondition};
 use crate::tunnel::{Absence, NEVER_DIALLED};
 use crate::watches::GatewayPod;
+use crate::wire::diagnosis::{Code, Diagnosis};
 
 /// A condition's time is in whole seconds.
 const ROUNDING: Duration = Duration::from_secs(1);
@@ -77,7 +78,7 @@ pub(super) fn condition_for(
     let (reason, since, message) = match (absence.refusal_at(noticed), lost, down) {
         // Only the gateway that an edge dials knows of a refusal, so any may add it.
         (Some(_), _, Some(down)) if down.reason == Reason::Refused => return None,
-        (Some((_, why)), _, Some(down)) => (Reason::Refused, down.since, why.to_string()),
+        (Some((_, why)), _, Some(down)) => (Reason::Refused, down.since, why.line()),
         _ if part == Part::Bystander => return None,
         (Some((_, why)), lost, None) => (Reason::Refused, lost.map_or(noticed, |(when, _)| *when), why.to_string()),
         (None, Some((when, why)), down) if down.is_none_or(|down| down.since + ROUNDING < *when) => {
@@ -85,7 +86,8 @@ pub(super) fn condition_for(
         }
         (None, _, Some(_)) => return None,
         (None, _, None) if part == Part::Greeter && current.is_none() => {
-            (Reason::NeverConnected, noticed, format!("The edge has never opened a tunnel. {NEVER_DIALLED}"))
+            let fault = Diagnosis::new(Code::NoTunnel, "The edge has never opened a tunnel").with_fix(NEVER_DIALLED);
+            (Reason::NeverConnected, noticed, fault.line())
         }
         (None, _, None) => (Reason::Lost, noticed, GATEWAY_GONE.into()),
     };
@@ -151,7 +153,8 @@ mod tests {
             (Some(Connected), Some(995), Some(990), Holder, Some((Lost, 995))),
         ] {
             let current = current.map(|reason| TunnelCondition { reason, ..TunnelCondition::connected(at(100)) });
-            let [lost, refused] = [lost, refused].map(|second| second.map(|second| (at(second), "why".into())));
+            let lost = lost.map(|second| (at(second), crate::tunnel::TunnelEnd::Closed));
+            let refused = refused.map(|second| (at(second), Diagnosis::new(Code::TunnelRefused, "why").into()));
             let absence = Absence { lost, refused, intermediary: None };
             let new = condition_for(current.as_ref(), &absence, part, at(1000));
             let expected = written.map(|(reason, second)| (reason, at(second)));

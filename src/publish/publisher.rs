@@ -18,9 +18,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
-use super::conditions::as_entry;
 use super::decide::{Facts, Place, Write, claim, rival};
 use super::neighbours::Neighbourhood;
+use super::write::as_entry;
 use crate::config;
 use crate::kube::{ApiError, Backoff, Cluster, call};
 use crate::net::{Recent, is_local_address};

@@ -8,7 +8,7 @@ use bytes::{Bytes, BytesMut};
 use futures::future::BoxFuture;
 use http::StatusCode;
 
-use crate::exchange::{Cargo, EdgeBody, NoAnswer, Source, Splice, read_head};
+use crate::exchange::{Cargo, EdgeBody, ReadError, Source, Splice, read_head};
 use crate::pods::Pod;
 use crate::telemetry::printable;
 use crate::tunnel::{Flow, Sender, Stream};
@@ -51,11 +51,11 @@ impl PodPipe {
 
     /// `stream` was opened with `request`. A closed port shows only later, as the pipe's ending.
     pub(super) async fn open(mut stream: Stream, port: u16) -> anyhow::Result<Self> {
-        let (head, input) = read_head(&mut stream).await.map_err(|error| match error.is::<NoAnswer>() {
-            true => {
+        let (head, input) = read_head(&mut stream).await.map_err(|error| match error {
+            ReadError::NoAnswer => {
                 anyhow!("{error}. An edgecore before 1.12 does that because it is too old for port-forward; upgrade it")
             }
-            false => error,
+            error => error.into(),
         })?;
         if head.status != StatusCode::SWITCHING_PROTOCOLS {
             let text = EdgeBody::new(stream, input, BodyDecoder::of(&head)?).beginning().await?;
@@ -138,12 +138,12 @@ impl PodPipe {
 }
 
 impl Source for PodPipe {
-    fn next_bytes(&mut self) -> BoxFuture<'_, anyhow::Result<Option<Bytes>>> {
+    fn next_bytes(&mut self) -> BoxFuture<'_, Result<Option<Bytes>, ReadError>> {
         Box::pin(async {
             loop {
                 match (self.take_output(), self.ending()) {
                     (output, _) if !output.is_empty() => return Ok(Some(output.freeze())),
-                    (_, Some(ending)) => return ending.map(|()| None),
+                    (_, Some(ending)) => return Ok(ending.map(|()| None)?),
                     (_, None) => self.advance(Flow::Free).await?,
                 }
             }

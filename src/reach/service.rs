@@ -12,7 +12,7 @@ use super::policy::{Destination, Policy};
 use super::request::Request;
 use crate::auth::Permit;
 use crate::config::{Config, Limits};
-use crate::exchange::{Answer, NodeFault, Source, open_stream, read_head};
+use crate::exchange::{Answer, NodeFault, ReadError, Source, open_stream, read_head};
 use crate::https::{Refusal, RequestAudit};
 use crate::net::Places;
 use crate::nodes::Directory;
@@ -116,9 +116,9 @@ pub(super) fn purpose(destination: &Destination, holder: &str, span: Span) -> Pu
 }
 
 async fn read_answer(mut source: impl Source, request: &Request) -> anyhow::Result<Answer> {
-    let (head, input) = read_head(&mut source).await.map_err(|error| match error.downcast_ref() {
-        Some(BadAnswer::Malformed(_)) => anyhow!("{error}. Only plain HTTP is carried this way"),
-        _ => error,
+    let (head, input) = read_head(&mut source).await.map_err(|error| match error {
+        ReadError::BadAnswer(BadAnswer::Malformed(_)) => anyhow!("{error}. Only plain HTTP is carried this way"),
+        error => error.into(),
     })?;
     Answer::plain(request.method, &head, (request.pass_back)(&head.headers), source, input)
 }

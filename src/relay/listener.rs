@@ -137,8 +137,8 @@ impl Forwarder {
         let Some(destination) = destination else {
             let takers = self.takers(peer).await?.into_iter();
             let port = self.routes.policy.gateway_port;
-            return hop::connect(&Vec::from_iter(takers.map(|it| SocketAddr::new(it.tunnel_port.ip(), port))), &header)
-                .await;
+            let gateways: Vec<_> = takers.map(|it| SocketAddr::new(it.tunnel_port.ip(), port)).collect();
+            return hop::connect(&gateways, &header).await;
         };
         // The Nodes are read again each time, since a gateway passes a connection on when they have changed.
         let gateways = || {

@@ -11,8 +11,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
+use super::port::share_port;
 use super::routes::Routes;
-use super::share_port;
 use crate::admin::{OPEN_METRICS, PlainServer};
 use crate::https::{Denial, Form, Refusal, reply};
 use crate::telemetry::register;

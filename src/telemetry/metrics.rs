@@ -21,7 +21,6 @@ pub struct Metrics {
     pub streams: Gauge,
     pub spool_bytes: Gauge,
     pub connections: Gauge,
-    pub resting_connections: Gauge,
     pub reach_connections: Gauge,
     pub handshakes: Counters<1>,
     pub nodes: Gauge,
@@ -63,7 +62,6 @@ impl Default for Metrics {
             streams: register(r, "streams", "Open streams"),
             spool_bytes: register(r, "spool_bytes", "Bytes on disk that wait for slow callers"),
             connections: register(r, "connections", "Authenticated callers' connections"),
-            resting_connections: register(r, "resting_connections", "Idle HTTP/2 connections, which hold no buffer"),
             reach_connections: register(
                 r,
                 "reach_connections",

@@ -7,8 +7,8 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
-use super::audit::{AuditRecord, Decision};
 use super::logging::{precise_timestamp, timestamp};
+use super::record::{AuditRecord, Decision};
 use crate::wire::NodeName;
 
 /// Past this many in a minute, a further kind of read gets its own lines.

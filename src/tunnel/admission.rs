@@ -8,6 +8,7 @@ use rustls::pki_types::CertificateDer;
 use crate::config::Tunnel;
 use crate::telemetry::printable;
 use crate::wire::NodeName;
+use crate::wire::diagnosis::{Code, Diagnosis};
 
 /// Every node's common name before KubeEdge 1.16.
 const SHARED_NAME: &str = "kubeedge.io";
@@ -31,9 +32,7 @@ pub(crate) trait TunnelTls: Send + Sync {
 /// Why an edge is refused a tunnel.
 pub(crate) enum Rejection {
     /// KubeEdge's CA signed its certificate, so the refusal is reported on the node that it names.
-    OfEdge(String),
-    /// Another machine holds the node's tunnel.
-    Duplicate(String),
+    OfEdge(Diagnosis),
     /// Anyone can cause this and choose its words, so it goes only to the log.
     OfStranger(String),
 }
@@ -55,23 +54,26 @@ pub(super) struct Credential {
     pub shared: bool,
 }
 
-pub(super) fn admit(node: &NodeName, edge: &VerifiedEdge, settings: &Tunnel) -> Result<Credential, String> {
+pub(super) fn admit(node: &NodeName, edge: &VerifiedEdge, settings: &Tunnel) -> Result<Credential, Diagnosis> {
     let VerifiedEdge { common_name, key_digest, ca_digest, description } = edge;
     let credential = |shared| Credential { key_digest: *key_digest, ca_digest: *ca_digest, shared };
+    let refusal = |code, what: &str, fix| {
+        Err(Diagnosis::new(code, format!("its certificate {description} {what}")).with_fix(fix))
+    };
     match common_name.strip_prefix("system:node:") {
         Some(named) if named.eq_ignore_ascii_case(node.as_str()) => Ok(credential(false)),
-        Some(named) => Err(format!(
-            "its certificate {description} names another node, {}. Correct hostnameOverride on that machine, \
-             or delete its /etc/kubeedge/certs and join it again",
-            printable(named)
-        )),
-        None if common_name != SHARED_NAME => {
-            Err(format!("its certificate {description} names no node. Join the edge again"))
-        }
+        Some(named) => refusal(
+            Code::TunnelRefused,
+            &format!("names another node, {}", printable(named)),
+            "Correct hostnameOverride on that machine, or delete its /etc/kubeedge/certs and join it again",
+        ),
+        None if common_name != SHARED_NAME => refusal(Code::TunnelRefused, "names no node", "Join the edge again"),
         None if settings.allow_shared_identity => Ok(credential(true)),
-        None => Err(format!(
-            "its certificate {description} has the shared identity of KubeEdge before 1.16. Upgrade the edge and \
-             join it again, or set tunnel.allowSharedIdentity, which lets any such edge claim any name"
-        )),
+        None => refusal(
+            Code::SharedIdentity,
+            "has the shared identity of KubeEdge before 1.16",
+            "Upgrade the edge and join it again, or set tunnel.allowSharedIdentity, which lets any such edge claim \
+             any name",
+        ),
     }
 }

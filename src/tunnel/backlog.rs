@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::inbox::{Cut, Inbox, PendingRead};
+use super::Cut;
+use super::inbox::{Inbox, PendingRead};
 
 /// Bytes that wait for the edge to take them.
 pub(crate) struct Backlog {

@@ -5,7 +5,8 @@
 
 use std::sync::Arc;
 
-use super::inbox::{Cut, Inbox};
+use super::Cut;
+use super::inbox::Inbox;
 use super::mux::NeverOpened;
 use super::session::Session;
 

@@ -10,8 +10,7 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, sleep};
 
-use super::session::RELAY_STOPS;
-use super::{Departures, Phase, Registry, SHUTTING_DOWN, Session};
+use super::{Departures, Phase, Registry, Session, TunnelEnd};
 use crate::wire::proxy::Notice;
 
 /// The tunnels that may be between two gateways. Each arrival lets the next one go, so the new gateway sets the pace.
@@ -30,7 +29,7 @@ impl Registry {
         }
         while !self.is_empty() {
             stream::iter(self.sessions())
-                .for_each_concurrent(AT_ONCE, |session| self.let_go(session, SHUTTING_DOWN))
+                .for_each_concurrent(AT_ONCE, |session| self.let_go(session, TunnelEnd::GatewayStops))
                 .await;
             sleep(LOOK_EVERY).await;
         }
@@ -41,13 +40,18 @@ impl Registry {
         let handing_over = async {
             loop {
                 let sessions = self.carried_by(&departures, Notice::HandingOver).await;
-                stream::iter(sessions).for_each_concurrent(AT_ONCE, |session| self.let_go(session, RELAY_STOPS)).await;
+                stream::iter(sessions)
+                    .for_each_concurrent(AT_ONCE, |session| self.let_go(session, TunnelEnd::RelayStops))
+                    .await;
                 sleep(CROSSING).await;
             }
         };
         let leaving = async {
             loop {
-                self.carried_by(&departures, Notice::Leaving).await.iter().for_each(|it| drop(it.end(RELAY_STOPS)));
+                self.carried_by(&departures, Notice::Leaving)
+                    .await
+                    .iter()
+                    .for_each(|it| drop(it.end(TunnelEnd::RelayStops)));
                 sleep(CROSSING).await;
             }
         };
@@ -67,7 +71,7 @@ impl Registry {
         }
     }
 
-    async fn let_go(&self, session: Arc<Session>, reason: &str) {
+    async fn let_go(&self, session: Arc<Session>, reason: TunnelEnd) {
         if session.has_finite_stream_older_than(SHORT_REQUEST) {
             return;
         }
@@ -76,11 +80,11 @@ impl Registry {
         while !session.is_idle() {
             if Instant::now() >= deadline {
                 session.state.lock().is_leaving = false;
-                return self.waiting.wake(&session.node);
+                return self.waiters.wake(&session.node);
             }
             sleep(LOOK_EVERY).await;
         }
         session.end(reason);
-        self.look_for(&session.node, self.waiting.redial_wait, Phase::HandingOver).await;
+        self.look_for(&session.node, self.waiters.redial_wait, Phase::HandingOver).await;
     }
 }

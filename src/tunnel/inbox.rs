@@ -13,32 +13,8 @@ use tokio::sync::Notify;
 use tokio::task::{JoinHandle, spawn_blocking, yield_now};
 use tokio::time::Instant;
 
-use super::RequestKind;
 use super::spool::{Spool, SpoolSpace};
-use crate::auth::Revocation;
-
-/// Why a stream ended before the edge ended it.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Cut {
-    #[error("the tunnel to the node ended: {0}")]
-    TunnelEnded(Arc<str>),
-    #[error("the caller read too slowly, and its backlog passed {0}")]
-    Overflow(&'static str),
-    #[error("its stdin was not being read, and the node needed its place (limits.streamsPerNode)")]
-    Displaced,
-    #[error("{0}")]
-    Revoked(Revocation),
-    #[error(
-        "the caller read slowly, and the gateway could not spool its backlog: {0}; check the disk of spoolDir and the limit on open files"
-    )]
-    Disk(Arc<str>),
-}
-
-impl From<io::Error> for Cut {
-    fn from(error: io::Error) -> Self {
-        Self::Disk(error.to_string().into())
-    }
-}
+use super::{Cut, RequestKind};
 
 /// Whether bytes can move in one direction of a stream.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -10,16 +10,17 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncBufRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep_until, timeout};
+use tokio_rustls::server::TlsStream;
 
+use super::TunnelEnd;
 use super::delivery::Delivery;
 use super::liveness::Liveness;
 use super::meter::LinkMeter;
-use super::mux::NeverOpened;
 use super::session::Session;
-use crate::net::{BatchedSocket, LinkBytes, MEASURE_BUSY, MEASURE_IDLE, TlsStream};
+use crate::net::{BatchedSocket, LinkBytes, MEASURE_BUSY, MEASURE_IDLE};
 use crate::telemetry::printable;
 use crate::wire::tunnel::{Kind, MAX_PREFIX, Message, MessageError};
-use crate::wire::websocket::{self, Decoder, Frame, FrameError, Opcode, Side};
+use crate::wire::websocket::{self, Decoder, Frame, Opcode, Side};
 
 const READ_BATCH: usize = 128 << 10;
 /// About one TLS record: the most that a keystroke waits behind in this process.
@@ -27,33 +28,6 @@ const WRITE_BATCH: usize = 16 << 10;
 /// The Node can name the edge's old release for a moment after an upgrade.
 const RELEASE_CHECK: Duration = Duration::from_mins(1);
 const FAREWELL: Duration = Duration::from_millis(500);
-
-#[derive(Debug, thiserror::Error)]
-pub(super) enum LinkError {
-    #[error("the edge closed the connection")]
-    Closed,
-    #[error("the edge closed the tunnel: {0}")]
-    ClosedWith(String),
-    #[error("the edge did not answer for {0:?}")]
-    Silent(Duration),
-    #[error("{0}")]
-    Io(io::Error),
-    #[error("the edge broke the protocol: {0}")]
-    Frame(#[from] FrameError),
-    #[error("the edge broke the protocol: {0}")]
-    Message(#[from] MessageError),
-    #[error("the edge broke the protocol: {0}")]
-    Stream(#[from] NeverOpened),
-}
-
-impl From<io::Error> for LinkError {
-    fn from(error: io::Error) -> Self {
-        match error.kind() {
-            io::ErrorKind::UnexpectedEof => Self::Closed,
-            _ => Self::Io(error),
-        }
-    }
-}
 
 pub(super) struct Link {
     tls: TlsStream<BatchedSocket>,
@@ -94,9 +68,9 @@ impl Link {
     }
 
     /// Runs until the tunnel ends, and returns why it did.
-    pub(super) async fn run(&mut self) -> Arc<str> {
+    pub(super) async fn run(&mut self) -> TunnelEnd {
         let reason = match self.serve().await {
-            Err(error) => self.session.end(&error.to_string()),
+            Err(error) => self.session.end(error),
             Ok(reason) => {
                 // Send the queued remove messages first, or idle streams would stay open on the edge.
                 let farewell = async {
@@ -112,10 +86,11 @@ impl Link {
     }
 
     fn measure(&mut self) {
-        self.meter.iter().for_each(|meter| meter.add(self.tls.io.measure(&mut self.bytes)));
+        self.meter.iter().for_each(|meter| meter.add(self.tls.get_ref().0.measure(&mut self.bytes)));
     }
 
-    async fn serve(&mut self) -> Result<Arc<str>, LinkError> {
+    /// Returns the reason if the gateway ended the tunnel, and fails if the edge or the link did.
+    async fn serve(&mut self) -> Result<TunnelEnd, TunnelEnd> {
         let session = self.session.clone();
         let mut alarm = pin!(sleep_until(self.liveness.next_deadline()));
         loop {
@@ -141,7 +116,7 @@ impl Link {
     }
 
     /// Does what is due, and returns when something next will be.
-    fn keep_time(&mut self) -> Result<Instant, LinkError> {
+    fn keep_time(&mut self) -> Result<Instant, TunnelEnd> {
         let now = Instant::now();
         // The edge's pings wake this task, so measuring needs no timer.
         if now >= self.measure_at {
@@ -152,10 +127,10 @@ impl Link {
         state.pushing_back = self.delivery.is_blocked();
         if state.pushing_back {
             // Nothing is read or written meanwhile, so only TCP's own probes can find the edge gone.
-            self.tls.io.check()?;
+            self.tls.get_ref().0.check()?;
             self.liveness.heard_answer(now);
         } else if self.liveness.is_dead(now) {
-            return Err(LinkError::Silent(self.liveness.silence));
+            return Err(TunnelEnd::Silent(self.liveness.silence));
         }
         state.ping_wanted |= self.liveness.take_due_ping(now);
         state.awaiting_since = self.liveness.awaiting_since;
@@ -222,7 +197,7 @@ impl Link {
         state.awaiting_since = self.liveness.awaiting_since;
     }
 
-    async fn digest_input(&mut self) -> Result<(), LinkError> {
+    async fn digest_input(&mut self) -> Result<(), TunnelEnd> {
         let mut has_answered = false;
         while let Some(frame) = self.decoder.decode(&mut self.input)? {
             has_answered |= !matches!(frame, Frame::Ping(_));
@@ -234,7 +209,7 @@ impl Link {
                         self.session.state.lock().round_trip = Some(round_trip);
                     }
                 }
-                Frame::Close => return self.fail(LinkError::Closed).await,
+                Frame::Close => return self.fail(TunnelEnd::Closed).await,
             }
         }
         self.delivery.flush().await?;
@@ -262,17 +237,17 @@ impl Link {
         }
     }
 
-    async fn take_message(&mut self, Message { id, kind, payload }: Message) -> Result<(), LinkError> {
+    async fn take_message(&mut self, Message { id, kind, payload }: Message) -> Result<(), TunnelEnd> {
         match kind {
             Kind::Data => Ok(self.delivery.data(id, &payload).await?),
             Kind::Remove => Ok(self.delivery.end(id).await?),
-            Kind::Close => self.fail(LinkError::ClosedWith(printable(&String::from_utf8_lossy(&payload)))).await,
+            Kind::Close => self.fail(TunnelEnd::ClosedWith(printable(&String::from_utf8_lossy(&payload)).into())).await,
             Kind::Open => self.fail(MessageError::UnexpectedKind(Kind::Open as u64).into()).await,
         }
     }
 
     /// The data that came before the error is still delivered.
-    async fn fail(&mut self, error: LinkError) -> Result<(), LinkError> {
+    async fn fail(&mut self, error: TunnelEnd) -> Result<(), TunnelEnd> {
         self.delivery.flush().await?;
         Err(error)
     }

@@ -1,10 +1,14 @@
 //! The tunnels that edges open to the gateway, and the streams inside them. KubeEdge's protocol has
 //! no flow control, so this module adds it.
 
+mod absence;
 mod admission;
 mod backlog;
+mod contest;
 mod delivery;
 mod departures;
+mod end;
+mod greeting;
 mod handover;
 mod inbox;
 mod link;
@@ -19,16 +23,21 @@ mod server;
 mod session;
 mod spool;
 mod stream;
+mod waiters;
 
+pub(crate) use absence::{Absence, NEVER_DIALLED};
 pub(crate) use admission::{Rejection, TunnelTls, VerifiedEdge};
 pub(crate) use backlog::Backlog;
+pub(crate) use contest::CLONE_FIX;
 pub(crate) use departures::Departures;
-pub(crate) use inbox::{Cut, Flow};
+pub(crate) use end::{Cut, TunnelEnd};
+pub(crate) use inbox::Flow;
 pub(crate) use quota::{RequestKind, Share};
-pub(crate) use redial::{Phase, Reception};
-pub(crate) use registry::{Absence, CLONE_FIX, NEVER_DIALLED, Registry, Totals, TunnelChange, TunnelEvent};
+pub(crate) use redial::Reception;
+pub(crate) use registry::{Registry, Totals, TunnelChange, TunnelEvent};
 pub(crate) use relays::Relays;
 pub(crate) use server::TunnelServer;
-pub(crate) use session::{Context, OpenError, Purpose, SHUTTING_DOWN, Session, Span, Visit, is_planned};
+pub(crate) use session::{Context, OpenError, Purpose, Session, Span, Visit};
 pub(crate) use spool::SpoolSpace;
 pub(crate) use stream::{Sender, Stream};
+pub(crate) use waiters::Phase;

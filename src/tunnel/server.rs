@@ -6,31 +6,33 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
+use rustls::server::Acceptor;
 use socket2::SockRef;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::server::TlsStream;
 use tokio_util::task::TaskTracker;
 use tracing::warn;
 
-use super::TunnelChange;
 use super::admission::{Rejection, TunnelTls, admit};
+use super::greeting::{Greeting, read_greeting, starts_like_a_greeting};
 use super::link::Link;
 use super::relays::{Measured, Peer, Relays, Visitor};
-use super::session::SHUTTING_DOWN;
-use super::{Context, Registry, Session};
+use super::{Context, Registry, Session, TunnelEnd};
 use crate::config;
 use crate::net::{
-    BatchedSocket, ClientHello, HandshakeLimiter, LinkBytes, Listener, PendingConnections, PendingSlot, TlsStream,
-    UNSENT_LIMIT, detect_dead_peer,
+    BatchedSocket, HandshakeLimiter, LinkBytes, Listener, PendingConnections, PendingSlot, UNSENT_LIMIT,
+    detect_dead_peer,
 };
 use crate::nodes::{Directory, EDGE_LABEL};
 use crate::telemetry::{Throttle, warn_throttled};
+use crate::wire::NodeName;
+use crate::wire::diagnosis::{Code, Diagnosis};
 use crate::wire::opening::{FIRST_BYTES, Intermediary};
-use crate::wire::tunnel::{CONNECT_PATH, NAME_HEADER, PROBE_NAME};
-use crate::wire::{NodeName, websocket};
+use crate::wire::tunnel::PROBE_NAME;
 
-const MAX_HEAD: usize = 8 << 10;
 /// An edge that is joining can dial before its Node reaches the directory.
 const REGISTRATION_WAIT: Duration = Duration::from_secs(5);
 /// Several round trips on a satellite link.
@@ -38,7 +40,6 @@ const HANDSHAKE_GRACE: Duration = Duration::from_secs(5);
 /// A Node that is replaced within this time keeps its tunnel.
 const PRUNE_AFTER: Duration = Duration::from_secs(2);
 const CA_CHECK_EVERY: Duration = Duration::from_secs(1);
-const CA_REMOVED: &str = "the CA that signed its certificate is no longer trusted";
 
 /// Admits edges, and runs their tunnels.
 pub(crate) struct TunnelServer {
@@ -78,7 +79,7 @@ impl TunnelServer {
                 continue;
             }
             for session in self.registry.sessions().iter().filter(|it| !self.tls.trusts(&it.credential.ca_digest)) {
-                session.end(CA_REMOVED);
+                session.end(TunnelEnd::CaRemoved);
             }
         }
     }
@@ -94,8 +95,8 @@ impl TunnelServer {
                 sleep(PRUNE_AFTER).await;
                 for node in changed.iter().filter(|node| is_gone(node)) {
                     match self.directory.is_unlabelled_edge(node.as_str()) {
-                        true => self.registry.forget(node, &lost_label()),
-                        false => self.registry.forget(node, "its Node was deleted"),
+                        true => self.registry.forget(node, TunnelEnd::LabelLost),
+                        false => self.registry.forget(node, TunnelEnd::NodeDeleted),
                     }
                 }
             }
@@ -105,13 +106,13 @@ impl TunnelServer {
     /// Ends every tunnel, and drops the backlogs, so that callers hear of the cut before the process exits.
     pub(crate) fn end_all_tunnels(&self) {
         self.context.out_of_time.store(true, Ordering::Relaxed);
-        self.registry.sessions().iter().for_each(|session| drop(session.end(SHUTTING_DOWN)));
+        self.registry.sessions().iter().for_each(|session| drop(session.end(TunnelEnd::GatewayStops)));
     }
 
-    /// Ends the tunnels that are idle.
-    pub(crate) fn end_idle_tunnels(&self, reason: &str) {
+    /// Ends the tunnels that are idle, so that their edges dial cloudStream.
+    pub(crate) fn release_idle_tunnels(&self) {
         for session in self.registry.sessions().iter().filter(|session| session.is_idle()) {
-            session.end(reason);
+            session.end(TunnelEnd::LeftToCloudStream);
         }
     }
 
@@ -141,7 +142,7 @@ impl TunnelServer {
         let installed = match session {
             Ok(session) => {
                 slot.admitted();
-                self.registry.install(&session).await.map(|()| session)
+                self.registry.install(&session).await.map(|()| session).map_err(Rejection::OfEdge)
             }
             Err(rejection) => Err(rejection),
         };
@@ -162,12 +163,12 @@ impl TunnelServer {
         // This fits in the socket's buffer, and the link notices if it failed.
         tls.write_all(response.as_bytes()).await.ok();
         if let (Err(_), Some(meter)) = (&installed, &meter) {
-            meter.add(tls.io.measure(&mut LinkBytes::new(peer.address)));
+            meter.add(tls.get_ref().0.measure(&mut LinkBytes::new(peer.address)));
         }
         let session = installed.ok()?;
         // The CA may have gone since the certificate was verified, while `follow_ca` could not see this session.
         if !self.tls.trusts(&session.credential.ca_digest) {
-            session.end(CA_REMOVED);
+            session.end(TunnelEnd::CaRemoved);
         }
         Some((Box::new(Link::new(tls, session.clone(), meter)), session, measured))
     }
@@ -203,10 +204,10 @@ impl TunnelServer {
                 }
                 seen => self.refuse_intermediary(seen)?,
             }
-            anyhow::Ok(Some(ClientHello::read(BatchedSocket::new(socket)).await?))
+            anyhow::Ok(Some(LazyConfigAcceptor::new(Acceptor::default(), BatchedSocket::new(socket)).await?))
         };
         let hello = timeout(limits.handshake, hello).await.context("no ClientHello within limits.handshake")??;
-        let Some(hello) = hello.filter(|hello| hello.server_name.as_deref() != Some(PROBE_NAME)) else {
+        let Some(hello) = hello.filter(|hello| hello.client_hello().server_name() != Some(PROBE_NAME)) else {
             return Ok(None);
         };
         // The time spent waiting for the limiter does not count against the edge.
@@ -215,13 +216,12 @@ impl TunnelServer {
             // When a fleet redials at once, work for those that have left would make the rest give up too.
             ensure!(!hello.io.peer_has_closed(), "the peer gave up before its turn came");
             slot.protect_for(HANDSHAKE_GRACE);
-            let handshake = timeout(limits.handshake, hello.accept(self.tls.server_config()?));
-            let mut tls =
-                handshake.await.context("TLS took longer than limits.handshake")?.map_err(|(error, _)| error)?;
+            let handshake = timeout(limits.handshake, hello.into_stream(self.tls.server_config()?));
+            let mut tls = handshake.await.context("TLS took longer than limits.handshake")??;
             let greeting = timeout(limits.request_head, read_greeting(&mut tls))
                 .await
                 .context("no request within limits.requestHead")??;
-            if tls.session().peer_certificates().is_none() {
+            if tls.get_ref().1.peer_certificates().is_none() {
                 self.refuse_intermediary(greeting.intermediary.or(Some(Intermediary::EncryptsAgain)))?;
             }
             let session = self.vet(&greeting.node, *peer, &tls).await;
@@ -240,19 +240,22 @@ impl TunnelServer {
         peer: Peer,
         tls: &TlsStream<BatchedSocket>,
     ) -> Result<Arc<Session>, Rejection> {
-        let edge = self.tls.verify(tls.session().peer_certificates().unwrap_or_default())?;
+        let edge = self.tls.verify(tls.get_ref().1.peer_certificates().unwrap_or_default())?;
         let credential = admit(node, &edge, &self.settings).map_err(Rejection::OfEdge)?;
         let deadline = Instant::now() + REGISTRATION_WAIT;
         while self.directory.node(node.as_str()).is_none() {
-            if self.directory.is_unlabelled_edge(node.as_str()) && Instant::now() > deadline {
-                return Err(Rejection::OfEdge(lost_label()));
-            }
             if Instant::now() > deadline {
-                return Err(Rejection::OfEdge(
-                    "no edge node has that name. Check that its Node exists and has the label \
-                     node-role.kubernetes.io/edge, or that `nodes:` lists it"
-                        .into(),
-                ));
+                let (detail, fix) = match self.directory.is_unlabelled_edge(node.as_str()) {
+                    true => (
+                        format!("its Node lacks the label {EDGE_LABEL}"),
+                        "Put it back with `kubectl label node`".into(),
+                    ),
+                    false => (
+                        "no edge node has that name".into(),
+                        format!("Check that its Node exists and has the label {EDGE_LABEL}, or that `nodes:` lists it"),
+                    ),
+                };
+                return Err(Rejection::OfEdge(Diagnosis::new(Code::TunnelRefused, detail).with_fix(fix)));
             }
             sleep(Duration::from_millis(50)).await;
         }
@@ -262,10 +265,7 @@ impl TunnelServer {
     fn report_refusal(&self, node: &NodeName, peer: SocketAddr, rejection: &Rejection) {
         match rejection {
             Rejection::OfEdge(reason) if self.directory.node(node.as_str()).is_some() => {
-                self.registry.record_refusal(node, peer.ip(), reason, TunnelChange::Refused);
-            }
-            Rejection::Duplicate(reason) => {
-                self.registry.record_refusal(node, peer.ip(), reason, TunnelChange::Contested)
+                self.registry.record_refusal(node, peer.ip(), reason.clone());
             }
             Rejection::OfEdge(reason) if self.warnings.allow() => {
                 warn!(%node, "a tunnel from {} was refused: {reason}", peer.ip());
@@ -276,44 +276,5 @@ impl TunnelServer {
                 warn_throttled!(self.untrusted_warnings, %peer, "an untrusted peer was refused a tunnel: {reason}");
             }
         }
-    }
-}
-
-fn lost_label() -> String {
-    format!("its Node lacks the label {EDGE_LABEL}; put it back with `kubectl label node`")
-}
-
-struct Greeting {
-    node: NodeName,
-    accept_key: String,
-    intermediary: Option<Intermediary>,
-}
-
-fn starts_like_a_greeting(first: &[u8]) -> bool {
-    first.strip_prefix(b"GET ").is_some_and(|path| CONNECT_PATH.as_bytes().starts_with(path))
-}
-
-async fn read_greeting(tls: &mut TlsStream<BatchedSocket>) -> anyhow::Result<Greeting> {
-    let mut head = Vec::with_capacity(512);
-    loop {
-        ensure!(head.len() < MAX_HEAD, "the request is longer than {MAX_HEAD} bytes");
-        ensure!(tls.read_buf(&mut head).await? > 0, "the peer closed before its request");
-        let mut headers = [httparse::EMPTY_HEADER; 32];
-        let mut request = httparse::Request::new(&mut headers);
-        let httparse::Status::Complete(size) = request.parse(&head)? else { continue };
-        let header = |name: &str| {
-            request.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name)).map(|header| header.value)
-        };
-        let (Some("GET"), Some(CONNECT_PATH), Some(key), Some(name)) =
-            (request.method, request.path, header("Sec-WebSocket-Key"), header(NAME_HEADER))
-        else {
-            bail!("the request is not edgecore's WebSocket upgrade of {CONNECT_PATH}");
-        };
-        ensure!(size == head.len(), "the peer sent data before the upgrade");
-        return Ok(Greeting {
-            node: String::from_utf8_lossy(name).parse()?,
-            accept_key: websocket::accept_key(key),
-            intermediary: Intermediary::by_headers(request.headers.iter().map(|header| header.name)),
-        });
     }
 }

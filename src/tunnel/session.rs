@@ -1,5 +1,6 @@
 //! One edge's tunnel, as the rest of the gateway sees it.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -11,22 +12,18 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 use super::admission::Credential;
-use super::inbox::{Cut, Inbox};
+use super::inbox::Inbox;
 use super::mux::Mux;
 use super::quota::{Share, StreamPlace, StreamQuota};
 use super::relays::Peer;
-use super::{Absence, Flow, SpoolSpace, Stream};
-use crate::auth::Permit;
+use super::{Absence, Cut, Flow, SpoolSpace, TunnelEnd};
 use crate::config::{Limits, Size};
 use crate::nodes::Directory;
 use crate::telemetry::Metrics;
 use crate::wire::NodeName;
 use crate::wire::proxy::RelayId;
 use crate::wire::tunnel::EdgeRequest;
-use std::collections::BTreeMap;
 
-pub(crate) const SHUTTING_DOWN: &str = "the gateway is shutting down";
-pub(super) const RELAY_STOPS: &str = "the relay that carries the tunnel is stopping";
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// Several round trips on a satellite link.
 const PROBE_WAIT: Duration = Duration::from_secs(3);
@@ -34,11 +31,6 @@ const PROBE_WAIT: Duration = Duration::from_secs(3);
 const QUICK_ROUND_TRIP: Duration = Duration::from_millis(100);
 /// What an edge may take for an answer, besides the round trip.
 const OVERDUE: Duration = Duration::from_millis(50);
-
-/// Says whether a tunnel was ended for a rollout, which is no fault of its link.
-pub(crate) fn is_planned(reason: &str) -> bool {
-    [SHUTTING_DOWN, RELAY_STOPS].contains(&reason)
-}
 
 /// Why a stream cannot be opened.
 #[derive(Debug, thiserror::Error)]
@@ -52,7 +44,7 @@ pub(crate) enum OpenError {
     TooLong(Size),
     #[error(transparent)]
     Ended(Cut),
-    #[error("{0}")]
+    #[error("{}", .0.diagnosis())]
     Offline(Absence),
 }
 
@@ -111,7 +103,7 @@ pub(super) struct State {
     pub ping_wanted: bool,
     pub pushing_back: bool,
     pub round_trip: Option<Duration>,
-    pub ended: Option<Arc<str>>,
+    pub ended: Option<TunnelEnd>,
 }
 
 /// A request that is on its way to a tunnel, and has no stream yet.
@@ -139,13 +131,12 @@ impl Session {
         })
     }
 
-    /// Opens a stream. The registry has found this session by the permit's node.
-    pub(super) fn open(
-        self: &Arc<Self>,
-        permit: &Permit,
+    /// Queues a new stream's request, and returns the stream's id, its inbox and its place.
+    pub(super) fn add_stream(
+        &self,
         request: &EdgeRequest,
         purpose: &Purpose,
-    ) -> Result<Stream, OpenError> {
+    ) -> Result<(u64, Arc<Inbox>, Arc<StreamPlace>), OpenError> {
         let Context { limits, spool, .. } = &*self.context;
         let share = purpose.share.clone();
         let (limit, setting) = share.kind.limit(limits);
@@ -170,7 +161,7 @@ impl Session {
             }
             Ok((state.mux.open(payload, (inbox.clone(), share), place.clone()), place))
         })?;
-        Ok(Stream::new(permit.clone(), self.clone(), id, inbox, purpose.clone(), place))
+        Ok((id, inbox, place))
     }
 
     /// containerd can hang for ever on a command that exits with stdin unread, and the API server
@@ -211,9 +202,9 @@ impl Session {
     }
 
     /// Cuts every stream and closes the tunnel. If it has ended already, the earlier reason is kept.
-    pub(super) fn end(&self, reason: &str) -> Arc<str> {
+    pub(super) fn end(&self, reason: TunnelEnd) -> TunnelEnd {
         let (reason, inboxes) =
-            self.update(|state| (state.ended.get_or_insert_with(|| reason.into()).clone(), state.mux.abandon_all()));
+            self.update(|state| (state.ended.get_or_insert(reason).clone(), state.mux.abandon_all()));
         for (inbox, _) in inboxes {
             inbox.finish(Err(Cut::TunnelEnded(reason.clone())));
         }

@@ -8,14 +8,15 @@ use bytes::Bytes;
 use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Flow;
 use super::backlog::Backlog;
-use super::inbox::{Cut, Inbox, PendingRead};
+use super::inbox::{Inbox, PendingRead};
 use super::quota::StreamPlace;
-use super::session::{Purpose, SHUTTING_DOWN, Session};
+use super::session::{OpenError, Purpose, Session};
+use super::{Cut, Flow, TunnelEnd};
 use crate::auth::Permit;
 use crate::telemetry::Held;
 use crate::wire::holding;
+use crate::wire::tunnel::EdgeRequest;
 
 /// Messages of one stream that may wait for the tunnel's socket.
 const OUTBOX: usize = 4;
@@ -34,33 +35,33 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    /// Makes a stream that is cut, backlog and all, when `permit` is revoked. That needs no help from the caller.
-    pub(super) fn new(
-        permit: Permit,
+    /// Opens a stream in the tunnel of the permit's node. It is cut, backlog and all, when `permit` is revoked. That
+    /// needs no help from the caller.
+    pub(super) fn open(
         session: Arc<Session>,
-        id: u64,
-        inbox: Arc<Inbox>,
-        purpose: Purpose,
-        place: Arc<StreamPlace>,
-    ) -> Self {
-        let revocation = tokio::spawn(cut_when_revoked(permit, session.clone(), id, inbox.clone()));
+        permit: &Permit,
+        request: &EdgeRequest,
+        purpose: &Purpose,
+    ) -> Result<Self, OpenError> {
+        let (id, inbox, place) = session.add_stream(request, purpose)?;
+        let revocation = tokio::spawn(cut_when_revoked(permit.clone(), session.clone(), id, inbox.clone()));
         let counted = Held::new(&session.context.metrics.streams);
-        Self {
+        Ok(Self {
             session,
             id,
             inbox,
-            purpose,
+            purpose: purpose.clone(),
             pending: None,
             _revocation: AbortOnDropHandle::new(revocation),
             _place: place,
             _counted: counted,
-        }
+        })
     }
 
     /// Returns the next bytes from edged, or `None` at their end. Safe to cancel.
     pub(crate) async fn recv(&mut self) -> Result<Option<Bytes>, Cut> {
         if self.session.context.out_of_time.load(Ordering::Relaxed) {
-            return Err(Cut::TunnelEnded(SHUTTING_DOWN.into()));
+            return Err(Cut::TunnelEnded(TunnelEnd::GatewayStops));
         }
         self.inbox.take(&mut self.pending).await
     }

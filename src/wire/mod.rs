@@ -1,11 +1,11 @@
 //! Parsers and encoders. Nothing here does any I/O, so all of it can be fuzzed and tested without a socket.
 
 mod address;
+pub(crate) mod diagnosis;
 mod digest;
 pub(crate) mod heartbeat;
 mod holding;
 pub(crate) mod http;
-pub(crate) mod http2;
 pub(crate) mod opening;
 pub(crate) mod pem;
 pub(crate) mod port_forward;

@@ -7,24 +7,40 @@ pub(crate) const FIRST_BYTES: usize = 12;
 
 /// The kind of proxy that stands in front of a port. The words are ours, so they are safe to show to anyone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}. {}", self.sign(), self.fix())]
 pub(crate) enum Intermediary {
-    #[error("a load balancer in front sends a PROXY header. Turn the PROXY protocol off there")]
     ProxyProtocol,
-    #[error("a client uses this port as its HTTPS_PROXY. Correct that variable")]
     Connect,
-    #[error("a proxy in front sends plain HTTP, or a health check does. Have it pass TCP through")]
     PlainHttp,
-    #[error("a proxy in front ends TLS, which loses the client's certificate. Have it pass TCP through")]
     EndsTls,
     /// edgecore does not start without a certificate, and a proxy need not add a header.
-    #[error(
-        "an edge's request came with no certificate, most likely because a proxy in front ends TLS and encrypts again. \
-         Have it pass TCP through"
-    )]
     EncryptsAgain,
 }
 
 impl Intermediary {
+    /// Says what gave the proxy away.
+    pub(crate) fn sign(self) -> &'static str {
+        match self {
+            Self::ProxyProtocol => "a load balancer in front sends a PROXY header",
+            Self::Connect => "a client uses this port as its HTTPS_PROXY",
+            Self::PlainHttp => "a proxy in front sends plain HTTP, or a health check does",
+            Self::EndsTls => "a proxy in front ends TLS, which loses the client's certificate",
+            Self::EncryptsAgain => {
+                "an edge's request came with no certificate, most likely because a proxy in front ends TLS and \
+                 encrypts again"
+            }
+        }
+    }
+
+    /// Says what to do about it.
+    pub(crate) fn fix(self) -> &'static str {
+        match self {
+            Self::ProxyProtocol => "Turn the PROXY protocol off there",
+            Self::Connect => "Correct that variable",
+            Self::PlainHttp | Self::EndsTls | Self::EncryptsAgain => "Have it pass TCP through",
+        }
+    }
+
     /// Recognises a proxy by what it sent in place of TLS.
     pub(crate) fn by_first_bytes(bytes: &[u8]) -> Option<Self> {
         let is_method = |word: &[u8]| ["GET", "HEAD", "POST", "OPTIONS", "PRI"].iter().any(|it| it.as_bytes() == word);

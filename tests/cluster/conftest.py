@@ -82,7 +82,7 @@ def undo() -> Iterator[Callable[[str], None]]:
     New hosts, services and objects go by themselves, and standing services return.
     """
     before = Inventory.take()
-    earlier = panics("edge-a/edge")
+    earlier = panics()
     scripts: list[str] = []
     yield scripts.append
     if "cloud/gateway" in before.services:
@@ -91,8 +91,10 @@ def undo() -> Iterator[Callable[[str], None]]:
         for script in reversed(scripts):
             sh(script)
     finally:
+        # A host that is removed takes its logs along.
+        seen = panics()
         before.restore()
-    assert panics("edge-a/edge") == earlier
+    assert not (seen | panics()) - earlier
 
 
 @pytest.fixture(params=["websocket", "spdy"])

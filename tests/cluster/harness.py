@@ -5,6 +5,7 @@ import re
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -147,11 +148,11 @@ def unchanged(script: str) -> Iterator[None]:
     assert sh(script) == before, f"the output of `{script}` has changed"
 
 
-def panics(service: str) -> list[str]:
-    """Returns the lines that tell of a panic, in any run of `HOST/NAME`."""
-    runs = [LAB / f"{service}.{suffix}" for suffix in ("earlier", "log")]
-    text = "".join(run.read_text(errors="replace") for run in runs)
-    return re.findall(r"(?m)^(?:(?:Error: )?panic|fatal error|.*panicked at).*", text)
+def panics() -> Counter[str]:
+    """Returns the lines that tell of a panic, in any run of an edge, a gateway, a relay or a pod of the chart."""
+    rust = r"grep -has 'panicked at' $LAB/*/*.{earlier,log} $LAB/pod-logs/*/*/*"
+    go = r"grep -hasE '^((Error: )?panic|fatal error)' $LAB/*/edge.{earlier,log}"
+    return Counter(sh(f"{rust} || true; {go} || true").splitlines())
 
 
 @contextmanager

@@ -99,49 +99,25 @@ async fn a_drain_lets_an_open_stream_finish() {
     assert!(fleet.gateway.exited().await.success());
 }
 
-async fn resting(fleet: &Fleet, connections: u64) {
-    fleet.metric_becomes("resting_connections ", |resting| resting == connections).await;
-}
-
 #[tokio::test]
-async fn a_connection_rests_between_requests_and_keeps_its_window_its_deadline_and_its_drain() {
+async fn an_idle_connection_keeps_its_window_its_deadline_and_its_drain() {
     let mut fleet = Fleet::with(json!({ "limits": { "idle": "4s", "requestHead": "4s" } })).await;
     // This window is soon used up, and the client ends the connection if we send past it.
     let narrow = Http2::with_window(&fleet.caller(), "edge-a", 200_000).await.unwrap();
     for lines in [1, 9000, 9000, 100_000, 1, 30_000] {
         let log = narrow.get(&format!("/containerLogs/default/seq-{lines}/main"), &[("x-kept", "a")]).await.unwrap();
         assert!(log.text == sequence(1..=lines) && log.headers["content-type"] == "text/plain");
-        resting(&fleet, 1).await;
     }
     closed(&narrow).await;
-    resting(&fleet, 0).await;
 
-    // The order in which a woken connection notices things is random, so one alone could be lucky.
+    // The order in which a connection notices things is random, so one alone could be lucky.
     let mut last = futures::future::join_all((0..32).map(|_| connect(&fleet))).await;
     for connection in &last {
         connection.get("/healthz", &[]).await.unwrap();
     }
-    resting(&fleet, 32).await;
     fleet.signal(Signal::TERM);
     for caller in &mut last {
         (&mut caller.connection).await.unwrap().unwrap();
     }
     assert!(fleet.gateway.exited().await.success());
-}
-
-#[tokio::test]
-async fn a_rest_loses_neither_the_header_table_of_an_old_client_nor_its_past_streams() {
-    let fleet = Fleet::new().await;
-    let mut old = RudeHttp2::connect(&fleet.caller(), "edge-a").await.unwrap();
-    // HEAD and its path go into the table, where later requests find them.
-    let first = old.ask(b"\x42\x04HEAD\x87\x44\x08/healthz").await.unwrap();
-    assert_eq!(old.answered(first).await.unwrap(), Some(STATUS_200));
-    old.acknowledge_settings().await.unwrap();
-    resting(&fleet, 1).await;
-    old.reset(first).await.unwrap();
-    for _ in 0..3 {
-        let next = old.ask(b"\xbf\x87\xbe").await.unwrap();
-        assert_eq!(old.answered(next).await.unwrap(), Some(STATUS_200));
-    }
-    assert_eq!(fleet.requests_at_edge(), 4);
 }

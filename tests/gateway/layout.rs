@@ -1,17 +1,26 @@
 //! The rules for the source that `docs/architecture.md` promises.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// A module may import only those that follow it.
 const ORDER: &str = "cli app takeover doctor relay admin kubelet reach exchange sim https publish tunnel pki auth watches pods \
                      nodes kube net telemetry config wire";
 
+fn src() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("src")
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path())
+}
+
 /// The source of a file or a folder under `src`, without its tests.
 fn source_of(path: impl AsRef<Path>) -> String {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(path);
+    let path = src().join(path);
     if path.is_dir() {
-        return fs::read_dir(path).unwrap().map(|entry| source_of(entry.unwrap().path())).collect();
+        return entries(&path).map(source_of).collect();
     }
     let text = if path.ends_with("tests.rs") { String::new() } else { fs::read_to_string(path).unwrap() };
     text.split("#[cfg(test)]\nmod tests").next().unwrap().to_owned()
@@ -26,6 +35,67 @@ fn imports_point_one_way() {
         for above in &modules[..position] {
             let imports = |end| source.contains(&format!("crate::{above}{end}"));
             assert!(!imports("::") && !imports(";"), "{module} imports {above}");
+        }
+    }
+}
+
+/// The names that follow `prefix` in the paths of `source`, as in `PREFIX::name` and `PREFIX::{one, two::more}`.
+fn names_after(prefix: &str, source: &str) -> BTreeSet<String> {
+    let word = |text: &str| text.trim_start().chars().take_while(|c| c.is_alphanumeric() || *c == '_').collect();
+    let paths = source.match_indices(prefix).filter(|(at, _)| !source[..*at].ends_with("::"));
+    let names = paths.flat_map(|(at, _)| match source[at + prefix.len()..].strip_prefix('{') {
+        Some(list) => list.split(';').next().unwrap().split(',').map(word).collect(),
+        None => vec![word(&source[at + prefix.len()..])],
+    });
+    names.collect()
+}
+
+/// Each file and subfolder of `folder`, with those beside it that it imports, directly or through `mod.rs`.
+fn imports_inside(folder: &Path) -> BTreeMap<String, BTreeSet<String>> {
+    let stem = |path: &Path| path.file_stem().unwrap().to_str().unwrap().to_owned();
+    let parts: Vec<_> = entries(folder).filter(|path| !["mod", "tests"].contains(&&*stem(path))).collect();
+    let head = source_of(if folder.with_extension("rs").exists() {
+        folder.with_extension("rs")
+    } else {
+        folder.join("mod.rs")
+    });
+    let exports = |part: &str| names_after(&format!("use {part}::"), &head.replace("use self::", "use "));
+    let exported: Vec<_> = parts.iter().map(|part| (stem(part), exports(&stem(part)))).collect();
+    let absolute = format!("crate::{}::", folder.strip_prefix(src()).unwrap().to_str().unwrap().replace('/', "::"));
+    let mut imports = BTreeMap::<_, BTreeSet<_>>::new();
+    for part in &parts {
+        let near = if part.is_dir() { part.join("mod.rs") } else { part.clone() };
+        let mut names = names_after(&absolute, &source_of(part));
+        names.extend(near.exists().then(|| names_after("super::", &source_of(near))).into_iter().flatten());
+        let used = exported.iter().filter(|(other, items)| names.contains(other) || !names.is_disjoint(items));
+        imports
+            .entry(stem(part))
+            .or_default()
+            .extend(used.map(|(other, _)| other.clone()).filter(|it| *it != stem(part)));
+    }
+    imports
+}
+
+/// Returns the parts that are in a circle, or that import one.
+fn circles(mut imports: BTreeMap<String, BTreeSet<String>>) -> Vec<String> {
+    while let Some(leaf) = imports.keys().find(|part| imports[*part].iter().all(|it| !imports.contains_key(it))) {
+        imports.remove(&leaf.clone());
+    }
+    imports.into_keys().collect()
+}
+
+#[test]
+fn imports_inside_a_folder_point_one_way() {
+    let mut tunnel = imports_inside(&src().join("tunnel"));
+    assert!(tunnel["registry"].contains("session") && tunnel["registry"].contains("waiters"));
+    tunnel.get_mut("session").unwrap().insert("registry".into());
+    assert!(circles(tunnel).contains(&"session".into()), "a circle would not be seen");
+
+    let mut folders: Vec<_> = entries(&src()).collect();
+    while let Some(folder) = folders.pop() {
+        if folder.is_dir() {
+            assert_eq!(circles(imports_inside(&folder)), [""; 0], "in {}", folder.display());
+            folders.extend(entries(&folder));
         }
     }
 }

@@ -8,6 +8,7 @@ pub(crate) mod rude_http2;
 
 use std::fs;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -33,20 +34,24 @@ pub(crate) async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Op
 }
 
 pub(crate) struct Gateway {
+    /// Dropped first, while its log is still there.
+    process: Process,
     pub setup: Setup,
     pub kubelet: SocketAddr,
     pub tunnel: SocketAddr,
     pub admin: SocketAddr,
     pub health: SocketAddr,
-    process: Process,
 }
 
-struct Process(Child);
+/// With the path of its log.
+struct Process(Child, PathBuf);
 
 impl Drop for Process {
     fn drop(&mut self) {
         self.0.kill().ok();
         self.0.wait().ok();
+        let log = fs::read_to_string(&self.1).unwrap_or_default();
+        assert!(!log.contains("panicked at") || std::thread::panicking(), "the gateway panicked: {log}");
     }
 }
 
@@ -71,6 +76,7 @@ impl Gateway {
                 .stderr(fs::File::create(&log).unwrap())
                 .spawn()
                 .unwrap(),
+            log.clone(),
         );
         let listening = eventually("the gateway to listen", async || {
             let log = fs::read_to_string(&log).unwrap();

@@ -1,8 +1,5 @@
 {{/* The value `settings`, with the chart's own keys and defaults, as JSON. */}}
 {{- define "edgegate.settings" -}}
-{{- if or (hasKey .Values "hostNetwork") (hasKey .Values "hooks") -}}
-  {{- fail "the values hostNetwork and hooks no longer exist, and --reuse-values carries them over from an earlier chart. Nothing has been changed. Save your values with `helm get values edgegate -n kubeedge -o yaml >values.yaml`, delete those two keys, add `service: {enabled: true}` if hostNetwork was false, and upgrade with `-f values.yaml` in place of --reuse-values. CHANGELOG.md has the details." -}}
-{{- end -}}
 {{- $settings := .Values.settings | default dict | deepCopy -}}
 {{- if kindIs "string" $settings -}}
   {{- $settings = fromYaml $settings -}}

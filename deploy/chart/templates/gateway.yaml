@@ -58,8 +58,8 @@ spec:
           {{- include "edgegate.securityContext" list | nindent 10 }}
           volumeMounts:
             - {name: settings, mountPath: /etc/edgegate, readOnly: true}
-            {{- if or .Values.state.existingClaim .Values.state.hostPath }}
-            - {name: state, mountPath: /var/lib/edgegate, readOnly: {{ empty .Values.state.existingClaim }}}
+            {{- if .Values.state.existingClaim }}
+            - {name: state, mountPath: /var/lib/edgegate}
             {{- end }}
             - {name: tmp, mountPath: /tmp}
             {{- if $mountsCa }}
@@ -75,8 +75,6 @@ spec:
         - {name: tmp, emptyDir: {}}
         {{- if .Values.state.existingClaim }}
         - {name: state, persistentVolumeClaim: {claimName: {{ quote .Values.state.existingClaim }}}}
-        {{- else if .Values.state.hostPath }}
-        - {name: state, hostPath: {path: {{ quote .Values.state.hostPath }}, type: DirectoryOrCreate}}
         {{- end }}
         {{- if $mountsCa }}
         # Only the certificate. The Secret also holds the CA's key.

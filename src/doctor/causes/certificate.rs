@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use super::{SYNC_CLOCKS, passed, replace_cloud_stream, restore_rights};
 use crate::doctor::facts::{ClusterFacts, PendingRequest};
+use crate::doctor::finding::Finding;
 use crate::doctor::node_facts::NodeFacts;
-use crate::doctor::report::Finding;
 use crate::doctor::symptom::Symptom;
 use crate::telemetry::{printable, rounded};
 

@@ -3,8 +3,8 @@
 use super::{NO_EGRESS_PROXY, SYNC_CLOCKS, passed, restore_rights};
 use crate::config::EDGED_PORT;
 use crate::doctor::facts::ClusterFacts;
+use crate::doctor::finding::Finding;
 use crate::doctor::node_facts::NodeFacts;
-use crate::doctor::report::Finding;
 use crate::doctor::symptom::Symptom;
 use crate::nodes::SECOND_ADDRESS;
 

@@ -2,22 +2,13 @@
 
 use super::{passed, replace_cloud_stream, restore_rights};
 use crate::doctor::facts::ClusterFacts;
-use crate::doctor::fleet::OFFLINE;
+use crate::doctor::finding::{Finding, OFFLINE};
 use crate::doctor::node_facts::NodeFacts;
 use crate::doctor::probe::Probe;
-use crate::doctor::report::Finding;
 use crate::doctor::symptom::Symptom;
 use crate::telemetry::timestamp;
 use crate::tunnel::CLONE_FIX;
-
-/// The words by which the gateway's answer tells why an edge was refused, and the cause for each.
-const REFUSALS: [(&str, &str); 5] = [
-    ("fails at the tunnel port", "proxy-in-front"),
-    ("allowSharedIdentity", "shared-identity"),
-    ("it has expired", "expired-identity"),
-    ("not valid yet", "clock-skew"),
-    ("was refused", "tunnel-refused"),
-];
+use crate::wire::diagnosis::{Code, Diagnosis};
 
 pub(super) fn cloud_stream_on(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
     let detail = match &facts.gateway {
@@ -86,7 +77,8 @@ pub(super) fn limit_reached(_: &ClusterFacts, facts: &NodeFacts) -> Option<Findi
 }
 
 pub(super) fn offline(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
-    let is_refused = REFUSALS.iter().any(|(marker, cause)| facts.answer.contains(marker) && *cause != "proxy-in-front");
+    let code = Diagnosis::read(&facts.answer).map(|fault| fault.code);
+    let is_refused = !matches!(code, None | Some(Code::NoTunnel | Code::EdgeBehindProxy));
     facts.answer_if(Symptom::NoTunnel).filter(|_| !facts.is_ready && !is_refused && !cluster.is_about_one_node)?;
     let since =
         facts.node.condition.as_ref().filter(|it| it.is_down()).map(|it| format!(", since {}", timestamp(it.since)));
@@ -96,16 +88,23 @@ pub(super) fn offline(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Findi
 
 pub(super) fn no_tunnel(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
     let answer = facts.answer_if(Symptom::NoTunnel)?;
-    // The gateway's answer ends in its own advice.
-    let (detail, fix) = answer.rsplit_once(". ").unwrap_or((answer, "The gateway's log says more"));
-    let cause = REFUSALS.iter().find(|(marker, _)| answer.contains(marker)).map_or("no-tunnel", |(_, cause)| cause);
-    Some(Finding::broken(cause, detail, format!("{fix}.")))
+    let fault = Diagnosis::read(answer).unwrap_or_else(|| Diagnosis::new(Code::NoTunnel, answer));
+    let cause = match fault.code {
+        Code::EdgeBehindProxy => "proxy-in-front",
+        Code::SharedIdentity => "shared-identity",
+        Code::ExpiredIdentity => "expired-identity",
+        Code::ClockSkew => "clock-skew",
+        Code::TunnelRefused | Code::TwoMachines => "tunnel-refused",
+        _ => "no-tunnel",
+    };
+    Some(Finding::diagnosed(cause, fault))
 }
 
 pub(super) fn two_machines(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
     let fix = format!("{CLONE_FIX}. This finding ends within seven minutes after that.");
-    let seen = facts.second_machine.as_ref()?.split(". ").next()?;
-    Some(Finding::broken("two-machines", format!("two machines claim this node: {seen}"), fix))
+    let event = facts.second_machine.as_ref()?;
+    let seen = Diagnosis::read(event).map_or_else(|| event.clone(), |fault| fault.detail);
+    Some(Finding::broken("two-machines", seen, fix))
 }
 
 pub(super) fn holds_tunnel(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {

@@ -14,8 +14,8 @@ mod tests;
 mod workloads;
 
 use super::facts::ClusterFacts;
+use super::finding::{Finding, Hop};
 use super::node_facts::NodeFacts;
-use super::report::{Finding, Hop};
 use super::symptom::Symptom;
 
 const INSTALL: &str = "Install the chart: helm install edgegate oci://REGISTRY/charts/edgegate -n kubeedge";
@@ -36,7 +36,7 @@ const WORKLOADS: &[(&str, &[ClusterCause])] = &[
     ("edges", &[platform::old_edges]),
     ("labels", &[platform::unlabelled_edges]),
     ("cloudcore", &[workloads::no_cloudcore, workloads::cloudcore_elsewhere, workloads::cloudcore_pods]),
-    ("cloudstream", &[workloads::cloud_stream_open, workloads::cloud_stream_left_off, workloads::cloud_stream_on]),
+    ("cloudstream", &[workloads::cloud_stream_open, workloads::cloud_stream_on]),
     ("settings", &[workloads::bad_settings]),
     ("gateway-pods", &[workloads::gateway_not_ready, workloads::gateway_pods]),
     ("approver", &[workloads::approver_pods]),

@@ -5,7 +5,7 @@ use kube::ResourceExt;
 
 use super::NO_EGRESS_PROXY;
 use crate::doctor::facts::ClusterFacts;
-use crate::doctor::report::Finding;
+use crate::doctor::finding::Finding;
 use crate::nodes::EDGE_LABEL;
 use crate::nodes::some_names;
 

@@ -1,8 +1,8 @@
 //! Judging a workload by its pods, and naming the chart's value that mends what Kubernetes objects to.
 
 use crate::doctor::facts::ClusterFacts;
+use crate::doctor::finding::Finding;
 use crate::doctor::pod_health::{Health, PodHealth};
-use crate::doctor::report::Finding;
 
 /// One of the chart's workloads.
 pub(super) struct Workload {

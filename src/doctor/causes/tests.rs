@@ -10,19 +10,19 @@ use super::{of_path, of_workloads};
 use crate::admin::Signing;
 use crate::config::{Config, EDGED_PORT};
 use crate::doctor::api_server::ApiServerProcess;
-use crate::doctor::before::BEFORE_ANNOTATION;
 use crate::doctor::cloud_stream::OpenCloudStream;
 use crate::doctor::facts::{ClusterFacts, PendingRequest};
+use crate::doctor::finding::Status;
 use crate::doctor::local::Rules;
 use crate::doctor::node_facts::NodeFacts;
 use crate::doctor::pod_health::{Health, PodHealth};
 use crate::doctor::probe::Probe;
-use crate::doctor::report::Status;
 use crate::doctor::symptom::Symptom;
 use crate::doctor::workloads::Workloads;
 use crate::nodes::Node;
 use crate::pki::Summary;
 use crate::watches::takeover::Record;
+use crate::wire::diagnosis::{Code, Diagnosis};
 
 const EDGE: &str = "192.168.1.100";
 const HOUR: Duration = Duration::from_hours(1);
@@ -59,16 +59,12 @@ const ROWS: &[Row] = &[
     ("cloudcore: cloudcore-down", |c, _| c.cloudcores.push(on("hub", down()))),
     ("cloudcore: cloudcore-restarts", |c, _| c.cloudcores = vec![on("hub", recovered())]),
     ("cloudstream: cloudstream-open!", |c, _| {
-        cloud_stream(c, "false", "");
+        cloud_stream(c, "false");
         c.open_cloud_streams.push(OpenCloudStream { address: "10.0.0.3:10004".parse().unwrap(), holds: vec![] });
     }),
-    // Version 1 of the annotation that a release stored.
-    ("cloudstream: cloudstream-left-off", |c, _| cloud_stream(c, "false", r#"{"cloudStream":true,"version":1}"#)),
-    ("", |c, _| cloud_stream(c, "true", r#"{"cloudStream":true,"version":1}"#)),
-    ("", |c, _| cloud_stream(c, "false", r#"{"cloudStream":false,"version":1}"#)),
-    ("cloudstream: cloudstream-on", |c, _| { cloud_stream(c, "true", ""); c.workloads.chart = None; }),
+    ("cloudstream: cloudstream-on", |c, _| { cloud_stream(c, "true"); c.workloads.chart = None; }),
     ("settings: bad-settings!", |c, _| c.workloads.chart = Some(chart("lisen: {}"))),
-    ("gateway-pods: gateway-not-ready!", |c, _| c.unready = Some(("pod".into(), "no CA. Give one".into()))),
+    ("gateway-pods: gateway-not-ready!", |c, _| c.unready = Some(("pod".into(), Diagnosis::new(Code::NotReady, "no CA")))),
     ("gateway-pods: gateway-down!", |c, _| c.gateways = vec![on("hub", down())]),
     ("gateway-pods: gateway-restarts", |c, _| c.gateways = vec![on("hub", recovered())]),
     ("gateway-pods: gateway-down!, relay: relay-without-gateway!", |c, _| c.gateways.clear()),
@@ -143,15 +139,15 @@ const ROWS: &[Row] = &[
     ("client: client-rejected!", |_, n| n.symptom = Symptom::ClientRejected),
     ("client: missing-rights!", |_, n| n.symptom = Symptom::ClientForbidden),
     ("tunnel: limit-reached!", |_, n| n.symptom = Symptom::Full),
-    ("tunnel: no-tunnel!", |_, n| no_tunnel(n, "none has connected")),
-    ("node: node-not-ready, tunnel: offline", |_, n| { no_tunnel(n, "it was last seen"); n.is_ready = false; }),
-    ("node: node-not-ready, tunnel: no-tunnel!", |c, n| { no_tunnel(n, "it was last seen"); n.is_ready = false; c.is_about_one_node = true; }),
-    ("node: node-not-ready, tunnel: tunnel-refused!", |_, n| { no_tunnel(n, "it was refused"); n.is_ready = false; }),
-    ("tunnel: proxy-in-front!", |_, n| no_tunnel(n, "TLS fails at the tunnel port")),
-    ("tunnel: shared-identity!", |_, n| no_tunnel(n, "it was refused. Set tunnel.allowSharedIdentity")),
-    ("tunnel: expired-identity!", |_, n| no_tunnel(n, "it was refused: it has expired")),
-    ("tunnel: clock-skew!", |_, n| no_tunnel(n, "it was refused: it is not valid yet")),
-    ("tunnel: tunnel-refused!", |_, n| no_tunnel(n, "it was refused")),
+    ("tunnel: no-tunnel!", |_, n| no_tunnel(n, Code::NoTunnel)),
+    ("node: node-not-ready, tunnel: offline", |_, n| { no_tunnel(n, Code::NoTunnel); n.is_ready = false; }),
+    ("node: node-not-ready, tunnel: no-tunnel!", |c, n| { no_tunnel(n, Code::NoTunnel); n.is_ready = false; c.is_about_one_node = true; }),
+    ("node: node-not-ready, tunnel: tunnel-refused!", |_, n| { no_tunnel(n, Code::TunnelRefused); n.is_ready = false; }),
+    ("tunnel: proxy-in-front!", |_, n| no_tunnel(n, Code::EdgeBehindProxy)),
+    ("tunnel: shared-identity!", |_, n| no_tunnel(n, Code::SharedIdentity)),
+    ("tunnel: expired-identity!", |_, n| no_tunnel(n, Code::ExpiredIdentity)),
+    ("tunnel: clock-skew!", |_, n| no_tunnel(n, Code::ClockSkew)),
+    ("tunnel: tunnel-refused!", |_, n| no_tunnel(n, Code::TunnelRefused)),
     ("tunnel: two-machines!", |_, n| n.second_machine = Some("a tunnel from 192.0.2.1 was refused".into())),
     ("edged: edged-failed!", |_, n| n.symptom = Symptom::EdgedFailed),
 ];
@@ -281,9 +277,8 @@ fn edge_of(cluster: &mut ClusterFacts, version: &str) {
     cluster.edges.push(object(edge));
 }
 
-fn cloud_stream(cluster: &mut ClusterFacts, enable: &str, before: &str) {
+fn cloud_stream(cluster: &mut ClusterFacts, enable: &str) {
     cluster.workloads.cloudcore_config = Some(object(json!({
-        "metadata": { "annotations": { BEFORE_ANNOTATION: before } },
         "data": { "cloudcore.yaml": format!("modules: {{cloudStream: {{enable: {enable}}}}}") },
     })));
 }
@@ -300,7 +295,7 @@ fn on_a_host(cluster: &mut ClusterFacts) {
     cluster.relays.clear();
 }
 
-fn no_tunnel(node: &mut NodeFacts, why: &str) {
+fn no_tunnel(node: &mut NodeFacts, code: Code) {
     node.symptom = Symptom::NoTunnel;
-    node.answer = format!("edgegate: node edge-a has no tunnel: {why}. Look at the edge");
+    node.answer = Diagnosis::new(code, "edgegate: node edge-a has no tunnel").with_fix("Look at the edge").line();
 }

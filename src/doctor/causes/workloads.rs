@@ -8,10 +8,9 @@ use kube::ResourceExt;
 
 use super::pods::{Workload, describe, worst_pod};
 use super::{INSTALL, UPGRADE};
-use crate::doctor::before::{BEFORE_ANNOTATION, was_cloud_stream_on};
 use crate::doctor::facts::ClusterFacts;
+use crate::doctor::finding::Finding;
 use crate::doctor::pod_health::{Health, PodHealth};
-use crate::doctor::report::Finding;
 use crate::kube::{addresses_of, node_of};
 use crate::telemetry::printable;
 
@@ -59,17 +58,6 @@ pub(super) fn cloud_stream_open(facts: &ClusterFacts) -> Option<Finding> {
     Some(Finding::broken("cloudstream-open", detail, fix))
 }
 
-pub(super) fn cloud_stream_left_off(facts: &ClusterFacts) -> Option<Finding> {
-    let is_off = !facts.workloads.cloudcore_settings()?.ok()?.cloud_stream;
-    let detail = "an earlier release of edgegate turned it off, so logs and exec do not work without edgegate";
-    let fix = format!(
-        "Set modules.cloudStream.enable to true in cloudcore's ConfigMap and restart cloudcore, which is safe beside \
-         the chart. To keep it off, remove the annotation {BEFORE_ANNOTATION} there."
-    );
-    (is_off && was_cloud_stream_on(facts.workloads.cloudcore_config.as_ref()?))
-        .then(|| Finding::warning("cloudstream-left-off", detail, fix))
-}
-
 pub(super) fn cloud_stream_on(facts: &ClusterFacts) -> Option<Finding> {
     Some(match facts.workloads.cloudcore_settings()? {
         Err(error) => Finding::warning("cloudstream-on", format!("{error:#}"), "Correct cloudcore's ConfigMap."),
@@ -89,8 +77,7 @@ pub(super) fn bad_settings(facts: &ClusterFacts) -> Option<Finding> {
 
 pub(super) fn gateway_not_ready(facts: &ClusterFacts) -> Option<Finding> {
     let (pod, reason) = facts.unready.as_ref().filter(|_| facts.has_chart())?;
-    let (detail, fix) = reason.split_once(". ").unwrap_or((reason, "The gateway's log says more"));
-    Some(Finding::broken("gateway-not-ready", format!("{pod} is not ready: {detail}"), format!("{fix}.")))
+    Some(Finding::diagnosed("gateway-not-ready", reason.clone().after(format_args!("{pod} is not ready: "))))
 }
 
 pub(super) fn gateway_pods(facts: &ClusterFacts) -> Option<Finding> {

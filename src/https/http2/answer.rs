@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tracing::debug;
 
+use crate::https::handler::ask;
 use crate::https::{Body, Caller, Handler};
 use crate::wire::holding;
 
@@ -38,7 +39,7 @@ pub(super) async fn answer(
 ) -> Outcome {
     let wants_body = request.method() != Method::HEAD;
     let (mut head, body) = tokio::select! {
-        response = caller.ask(handler, request) => response.into_parts(),
+        response = ask(handler, request, caller) => response.into_parts(),
         _ = poll_fn(|cx| respond.poll_reset(cx)) => return Outcome::Reset,
     };
     let _answering = answering.clone();

@@ -4,30 +4,21 @@
 //! and has no deadline for a stream that is not read.
 
 mod answer;
-mod memo;
-mod watched;
 
-use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::bail;
 use futures::StreamExt;
-use futures::future::{MaybeDone, maybe_done};
 use futures::stream::FuturesUnordered;
 use h2::Reason;
 use h2::server::Builder;
-use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use self::answer::{Outcome, answer};
-use self::memo::Replay;
-use self::watched::{Notes, Watched};
 use super::socket::CallerSocket;
 use super::{Caller, Handler};
-use crate::telemetry::Held;
 
 /// As on a kubelet. Go opens another connection for more.
 const STREAMS: u32 = 250;
@@ -43,30 +34,6 @@ const FORCED_RESETS: usize = 100;
 /// How long the last stream's end may take to go out.
 const LAST_FRAMES: Duration = Duration::from_secs(2);
 
-pub(super) async fn serve(
-    mut socket: CallerSocket,
-    caller: Arc<Caller>,
-    handler: Arc<impl Handler>,
-) -> anyhow::Result<()> {
-    let notes = Mutex::default();
-    let mut closing = pin!(maybe_done(caller.closing()));
-    let mut idle_until = Instant::now() + caller.idle_limit();
-    let mut replay = Replay::default();
-    loop {
-        // Boxed, so that all of h2's state is freed while the connection rests. `memo.rs` says how that works.
-        let busy = serve_until_idle(&mut socket, &notes, replay, idle_until, closing.as_mut(), &caller, &*handler);
-        let Some(deadline) = Box::pin(busy).await? else { return Ok(()) };
-        idle_until = deadline;
-        let _resting = Held::new(&caller.context.metrics.resting_connections);
-        tokio::select! {
-            () = socket.readable() => {}
-            () = sleep_until(idle_until) => {}
-            () = &mut closing => {}
-        }
-        replay = notes.lock().memo.replay();
-    }
-}
-
 fn settings(caller: &Caller) -> anyhow::Result<Builder> {
     let mut settings = Builder::new();
     settings
@@ -81,52 +48,30 @@ fn settings(caller: &Caller) -> anyhow::Result<Builder> {
     Ok(settings)
 }
 
-/// Returns until when the connection may stay idle, or `None` once it has ended.
-async fn serve_until_idle(
-    socket: &mut CallerSocket,
-    notes: &Mutex<Notes>,
-    replay: Replay,
-    deadline: Instant,
-    mut closing: Pin<&mut MaybeDone<impl Future<Output = ()>>>,
-    caller: &Arc<Caller>,
-    handler: &impl Handler,
-) -> anyhow::Result<Option<Instant>> {
-    let last_replayed = replay.last_stream;
-    let preface = settings(caller)?.handshake(Watched::new(socket, notes, replay));
-    let mut connection = timeout(caller.idle_limit(), preface).await??;
-    // h2's answer to a replay is discarded by its length, so it must be written before any frame that is real.
-    if let Poll::Ready(closed) = futures::poll!(poll_fn(|cx| connection.poll_closed(cx))) {
-        return Ok(closed.map(|()| None)?);
-    }
+pub(super) async fn serve(socket: CallerSocket, caller: Arc<Caller>, handler: Arc<impl Handler>) -> anyhow::Result<()> {
+    let first_request_by = Instant::now() + caller.idle_limit();
+    // Boxed, so that the task keeps no room for the handshake once that is over.
+    let mut connection = Box::pin(timeout(caller.idle_limit(), settings(&caller)?.handshake(socket))).await??;
+    let mut closing = pin!(caller.closing());
     // Each stream holds a clone while its answer is under way.
     let answering = Arc::new(());
     let mut streams = FuturesUnordered::new();
-    let mut phase = Phase::Open { idle_until: deadline };
+    let mut phase = Phase::Open { idle_until: first_request_by };
     loop {
-        let may_rest = streams.is_empty()
-            && phase.is_open()
-            && caller.is_admitted()
-            && closing.as_mut().output_mut().is_none()
-            && Instant::now() < phase.deadline();
-        let next_request = poll_fn(|cx| match connection.poll_accept(cx) {
-            Poll::Pending if may_rest && !connection.has_streams() && notes.lock().is_at_rest() => Poll::Ready(None),
-            accepted => accepted.map(Some),
-        });
         let outcome = tokio::select! {
-            accepted = next_request => {
-                let Some(accepted) = accepted else { return Ok(Some(phase.deadline())) };
-                let Some((request, mut respond)) = accepted.transpose()? else { return Ok(None) };
+            accepted = connection.accept() => {
+                let Some((request, mut respond)) = accepted.transpose()? else { return Ok(()) };
                 match phase {
-                    _ if respond.stream_id().as_u32() <= last_replayed => {}
                     Phase::Closing { last_request, .. } if Instant::now() >= last_request => {
                         respond.send_reset(Reason::REFUSED_STREAM);
                     }
-                    _ => streams.push(answer(request.map(drop), respond, caller, handler, &answering)),
+                    // Boxed, because the set keeps room for one stream even when it is empty.
+                    _ => streams.push(Box::pin(answer(request.map(drop), respond, &caller, &*handler, &answering))),
                 }
                 continue;
             }
             Some(outcome) = streams.next() => outcome,
-            () = sleep_until(deadline), if !caller.is_admitted() => match caller.is_admitted() {
+            () = sleep_until(first_request_by), if !caller.is_admitted() => match caller.is_admitted() {
                 true => continue,
                 false => bail!("no request was authorized within limits.requestHead"),
             },

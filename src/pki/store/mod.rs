@@ -1,14 +1,13 @@
 //! Where signed certificates are kept, so that a gateway that starts asks for none again.
 
-mod entry;
 mod folder;
-mod ledger;
-mod secrets;
 
 use std::sync::Arc;
 
 pub(crate) use folder::Folder;
-pub(crate) use secrets::SecretStore;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 use super::{Serving, Subject};
 
@@ -18,7 +17,22 @@ pub enum Store {
     Nowhere,
     Folder(Folder),
     /// All replicas share these.
-    Secrets(Arc<SecretStore>),
+    Secrets(Arc<SharedStore>),
+}
+
+/// What the cache and the task that writes the Secrets tell each other.
+pub struct SharedStore {
+    is_our_duty: Box<dyn Fn(&Subject) -> bool + Send + Sync>,
+    pub(super) loaded: CancellationToken,
+    pub(super) changed: Notify,
+    pub(super) fault: Mutex<Option<String>>,
+}
+
+impl SharedStore {
+    pub(super) fn new(is_our_duty: impl Fn(&Subject) -> bool + Send + Sync + 'static) -> Self {
+        let is_our_duty = Box::new(is_our_duty);
+        Self { is_our_duty, loaded: CancellationToken::new(), changed: Notify::new(), fault: Mutex::default() }
+    }
 }
 
 impl Store {

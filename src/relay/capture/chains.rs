@@ -241,7 +241,7 @@ impl Rules<'_> {
         }
         steering.spared.iter().for_each(|address| self.leave_alone(*address));
         for (port, way) in steering.host_ports.iter().filter(|(_, way)| is_taken(way)) {
-            self.take(&Vec::from_iter(on_host(*port).into_iter().chain(source)), way.port);
+            self.take(&on_host(*port).into_iter().chain(source).collect::<Vec<_>>(), way.port);
         }
     }
 

@@ -26,7 +26,8 @@ pub(in crate::relay) enum Iptables {
 
 impl Iptables {
     /// Writes the rules into a chain that no packet passes, since only the kernel knows which extensions it has.
-    pub(super) async fn probe(self, sample: &Ruleset, steers: bool) -> anyhow::Result<()> {
+    pub(super) async fn probe(self, rules: &Ruleset) -> anyhow::Result<()> {
+        let (sample, steers) = (&rules.sample(), rules.steering.is_some());
         self.listing(Family::V4, "nat").await?;
         for family in [Family::V4].into_iter().chain((steers && has_ipv6()).then_some(Family::V6)) {
             let set = format!("{}-probe", set_name(family));

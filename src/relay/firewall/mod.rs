@@ -61,7 +61,7 @@ impl Firewall {
             return Ok(Self::Nftables(NftEvents::subscribe().context("cannot listen for changes to nftables")?));
         }
         let iptables = if backend == Backend::IptablesLegacy { Iptables::Legacy } else { Iptables::Default };
-        iptables.probe(&rules.sample(), rules.steering.is_some()).await.map(|()| Self::Iptables(iptables))
+        iptables.probe(rules).await.map(|()| Self::Iptables(iptables))
     }
 
     /// Says whether an earlier relay has left rules that keep everyone from cloudStream, with any program.

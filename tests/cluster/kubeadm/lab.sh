@@ -68,6 +68,9 @@ up() {
   kubeadm_cluster
   cloudcore_images
   edgegate_image
+  # The kubelet deletes a pod's log with the pod. A hard link keeps it, for the check that nothing has panicked.
+  mkdir "$LAB/pod-logs"
+  start cp pod-logs sh -c "while sleep 1; do cp -rln $LAB/*/root/var/log/pods/*_edgegate* $LAB/pod-logs; done 2>/dev/null"
   install_cloudcore
   edge edge-a 11 192.168.1.100
   pod web edge-a

@@ -131,7 +131,6 @@ def test_a_drain_moves_a_node_to_another_replica(replica):
     logged("cp/follower", "cut short.*shutting down")
 
 
-@pytest.mark.extra
 def test_a_replica_that_dies_or_is_cut_off_gives_way(replica):
     send_tunnel_to("cloud2")
     sh("stop cloud gateway KILL")

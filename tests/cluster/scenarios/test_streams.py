@@ -2,7 +2,7 @@
 
 import time
 
-from harness import fails_with, logged, panics, prints, real, sh, works
+from harness import LAB, fails_with, logged, panics, prints, real, sh, works
 
 ALONE = r"CN=system:node:edge-a,O=system:nodes.*Name:\s+DNS:edge-a, IP Address:192.168.1.100$"
 NODE = "192.168.1.100:10351"
@@ -101,8 +101,12 @@ def test_kubectl_says_why_a_node_is_offline():
     prints("TunnelLost.*edgegate", "k describe node edge-a", wait=20)
 
 
-def test_a_panic_of_an_edge_can_be_seen_after_its_restart():
-    sh("start edge-a decoy echo 'panic: send on closed channel'")
-    works("grep panic $LAB/edge-a/decoy.log", 5)
-    sh("start edge-a decoy true")
-    assert "panic: send on closed channel" in panics("edge-a/decoy")
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [("edge", "panic: send on closed channel"), ("gateway", "thread 'main' panicked at src/main.rs:1:1:")],
+)
+def test_a_panic_can_be_seen_after_a_restart(name, line, undo):
+    undo("rm -r $LAB/decoy")
+    (LAB / "decoy").mkdir()
+    (LAB / f"decoy/{name}.earlier").write_text(f"{line}\n")
+    assert panics()[line] == 1

@@ -49,7 +49,7 @@ def test_cloudcore_on_the_pod_network(installed, on_pod_network, logs_stay_up, u
     answers_everywhere("gateway")
     logs_stay_up(2, "replace_cloudcore")
     answers_everywhere("gateway", wait=10)
-    lacks("warning|BROKEN", "doctor", wait=60)
+    lacks("warning +(?!secrets| )|BROKEN", "doctor", wait=60)
     undo("cloud scale deployment/edgegate --replicas 1")
     sh("cloud scale deployment/edgegate --replicas 0")
     answers_everywhere("nobody", wait=30)
@@ -64,10 +64,11 @@ def test_an_install_takes_a_tunnel_that_cloud_streams_pod_holds(not_installed, o
 
 
 def test_cloudcore_in_another_namespace_than_its_secrets(not_installed, undo):
-    undo("""! h status edgegate || uninstall; h -n elsewhere uninstall cloudcore; k delete namespace elsewhere
+    undo("""! h status edgegate || uninstall; h -n elsewhere uninstall cloudcore; k delete namespace elsewhere --wait=false
       h install cloudcore $CLOUDCORE_CHART -f $LAB/cloudcore.yaml; rolled_out deployment/cloudcore; start_edge edge-a""")
     sh("""h get values cloudcore -o yaml >$LAB/cloudcore.yaml; h uninstall cloudcore --wait
-      h -n elsewhere install cloudcore $CLOUDCORE_CHART -f $LAB/cloudcore.yaml --set cloudCore.hostNetWork=false --create-namespace
+      h -n elsewhere install cloudcore $CLOUDCORE_CHART -f $LAB/cloudcore.yaml --create-namespace \
+        --set cloudCore.hostNetWork=false,mosquitto.enable=false
       k -n elsewhere patch service cloudcore -p '{"spec": {"externalIPs": ["10.77.0.3"]}}'
       PATIENCE=120 k -n elsewhere rollout status deployment/cloudcore; sleep 5; TUNNEL_ADDRESS=10.77.0.3:30004 start_edge edge-a
       await 60 eval 'k -n elsewhere logs deployment/cloudcore | grep "new tunnel agent"'

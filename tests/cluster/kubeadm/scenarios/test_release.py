@@ -20,6 +20,7 @@ COMMIT = f"git -C {CHECKOUT} -c user.name=lab -c user.email=lab@lab.invalid comm
 IMAGES = (
     """cloud get pods -l app.kubernetes.io/name=edgegate -o json | jq -r '.items[].spec.containers[].image' | sort -u"""
 )
+VERIFY_OLD_FORMAT = "cosign verify --key $LAB/cosign.pub --insecure-ignore-tlog --new-bundle-format=false"
 
 
 @contextmanager
@@ -94,6 +95,10 @@ def test_install_verify_upgrade_and_roll_back():
         version = re.search(r"edgegate:(.*)@", first)[1]
         verify = manual("releases.md", "cosign verify", DIST, REGISTRY=address, VERSION=version)
         prints(f"Verified OK.*edgegate-{version}.tgz: OK", f"cp $LAB/cosign.pub {DIST}; {verify}")
+        # Kyverno and older Flux find a signature only under this tag.
+        for name in ("edgegate", "charts/edgegate"):
+            prints(r'"sha256-\w+\.sig"', f"on cp curl -sS http://{address}/v2/{name}/tags/list")
+            sh(f"on cp env HOME=$LAB {VERIFY_OLD_FORMAT} {address}/{name}:{version}")
         fails_with("FAILED", f"echo >>{DIST}/edgegate-krew.yaml; {verify}")
         prints("libc6.*nftables", f"jq -r '.components[].name' {DIST}/*-$(dpkg --print-architecture).cdx.json")
         fails_with("(?i)signature", f"cd {DIST}; rm cosign.pub; cosign generate-key-pair; {verify}")

@@ -7,7 +7,6 @@ UPGRADE = "h upgrade edgegate $CHART --reuse-values"
 
 def test_mistakes_in_the_values(installed):
     fails_with("limts", f"{UPGRADE} --set settings.limts.drain=3s")
-    fails_with("Nothing has been changed.*helm get values", f"{UPGRADE} --set hostNetwork=true")
     fails_with(">=1.22", 'h template $CHART "${IMAGE_VALUES[@]}" --kube-version 1.21.14')
     host, process = sh("process_of app.kubernetes.io/component=gateway").split()
     sh(f"{UPGRADE} --set settings.log.level=loud")

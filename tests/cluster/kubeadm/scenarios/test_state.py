@@ -2,9 +2,7 @@
 
 import json
 
-import pytest
-
-from harness import fails_with, lacks, needs, prints, sh, steady_load, unchanged, works
+from harness import LAB, command_in, fails_with, lacks, prints, sh, steady_load, unchanged, works
 
 SHOWN = "on cp openssl s_client -connect 192.168.1.100:10350 2>/dev/null | openssl x509 -noout -serial"
 ISSUED = """metric 'issuances_total{result="ok"}'"""
@@ -70,22 +68,24 @@ def test_a_stolen_token_gets_no_certificate_for_the_api_server_or_a_cloud_node(i
     prints(r"^\[Denied\] .*the API server", verdict("accomplice", "10.77.0.100"), wait=10)
 
 
-@pytest.mark.extra
-@needs("EARLIER_CHECKOUT", "EARLIER_BIN")
-def test_the_upgrade_from_a_chart_with_a_host_path(not_installed, undo):
-    undo("rm -rf $LAB/{cp,cloud}/root/var/lib/edgegate/chart")
-    undo("upgrade_cloudcore --set cloudCore.modules.cloudStream.enable=true; replace_cloudcore")
-    sh("""edgegate_archive $EARLIER_BIN $IMAGES/earlier.tar $IMAGE:0
-      import cp earlier; import cloud earlier
-      h install edgegate $EARLIER_CHECKOUT/deploy/chart --set image.repository=$IMAGE --set-string image.tag=0""")
-    works("reachable", 60)
-    shown = "on cp openssl s_client -connect 192.168.1.100:$(port_of edge-a) 2>/dev/null | openssl x509 -noout -serial"
-    with unchanged(shown):
-        # The steps in CHANGELOG.md.
-        sh("chart upgrade --reset-values --set state.hostPath=/var/lib/edgegate/chart; await 60 reachable")
-        sh("cloud delete configmap/edgegate-kubeedge-ca job/edgegate-verify --ignore-not-found")
+def test_a_state_folder_is_carried_into_the_secrets(not_installed, undo):
+    folder = "/var/lib/edgegate/chart"
+    space = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
+    volume = {**space, "capacity": {"storage": "1Gi"}, "hostPath": {"path": folder}}
+    claim = {**space, "resources": {"requests": {"storage": "1Gi"}}, "volumeName": "state"}
+    undo(f"cloud delete pvc/state pv/state --wait=false; rm -rf $LAB/cloud/root{folder}")
+    for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", claim)):
+        manifest = {"apiVersion": "v1", "kind": kind, "metadata": {"name": "state"}, "spec": spec}
+        sh(f"cloud create -f - <<<'{json.dumps(manifest)}'")
+    # With a claim the gateway fills a state folder, as 0.1.0 and a gateway on a host do.
+    on_its_node = r"--set 'nodeSelector.kubernetes\.io/hostname=cloud'"
+    sh(f"""install -d -o 65532 -g 65532 $LAB/cloud/root{folder}
+      chart install {on_its_node} --set state.existingClaim=state; await 60 reachable""")
+    (LAB / "import.yaml").write_text(command_in("operations.md", "mountPath: /var/lib/edgegate"))
+    with unchanged(SHOWN):
+        sh(f"chart upgrade --reset-values {on_its_node} -f $LAB/import.yaml; await 60 reachable")
+        prints("v1", "stored", wait=20)
         prints("^0$", "metric certificates_unstored", wait=20)
-        sh("h upgrade edgegate $CHART --reuse-values --set state.hostPath=; settled; await 60 reachable")
+        sh("chart upgrade --reset-values; await 60 reachable")
         lacks("hostPath", "cloud get deployment edgegate -o yaml")
         prints("^0$", ISSUED)
-    sh("cloud annotate configmap cloudcore edgegate/before-")

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from harness import LAB, logged, prints, real, sh, steady_load, unchanged
+from harness import LAB, logged, prints, sh, steady_load, unchanged, works
 
 PODS = "cloud get pods -l app.kubernetes.io/name=edgegate -o name | grep -v doctor"
 
@@ -14,7 +14,7 @@ def follow_every_pod():
         sh(f"start cp {pod.replace('/', '-')} kubectl -n kubeedge logs -f {pod} --since 1s")
 
 
-@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=real)])
+@pytest.mark.parametrize("replicas", [1, 2])
 def test_an_upgrade_and_a_rollback_fail_no_request_and_log_no_warning(replicas):
     sh(f"chart upgrade --set replicas={replicas}; await 60 reachable; has_control_link; rm -f $LAB/cp/pod-*.log")
     prints("v1", "stored", wait=10)
@@ -48,11 +48,20 @@ def test_a_long_drain_keeps_an_open_shell_and_its_node(undo):
         sh("h upgrade edgegate $CHART --reuse-values --set image.tag=2; rolled_out deployment/edgegate")
         # The old gateway stays, and so do the old relays that carry the shell and its tunnel.
         sh("await 60 pods_stopping 3")
-        # With real edgecore this outlasts the default drain and Kubernetes' default grace period.
-        sh(f"sleep {35 if os.environ.get('KUBEEDGE_BIN') else 3}; pods_stopping 3; touch $LAB/upgraded")
+        # This outlasts the default drain and Kubernetes' default grace period.
+        sh("sleep 35; pods_stopping 3; touch $LAB/upgraded")
         logged("cp/shell", "survived")
         sh("await 60 pods_stopping 0")
     assert failures == []
+
+
+def test_a_shell_that_outlasts_the_drain_fails_and_is_told_why():
+    sh("""chart upgrade --reset-values --set settings.limits.drain=4s; await 60 reachable
+      start cp shell sh -c 'sleep 120 | { kubectl exec -i web -- cat; echo "exit $?"; }' """)
+    prints("^1$", "metric streams", wait=10)
+    sh("cloud rollout restart deployment/edgegate")
+    prints("the gateway is shutting down.*exit [1-9]", "cat $LAB/cp/shell.log", wait=60)
+    works("settled; exec_works", 60)
 
 
 @pytest.mark.skipif(os.environ.get("HUB", "cloud") != "cloud", reason="needs cloudcore on the worker")

@@ -1,5 +1,8 @@
 //! Keeps the cache and the chart's Secrets in step, in both directions.
 
+mod entry;
+mod ledger;
+
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -9,15 +12,15 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::api::{Patch, PatchParams};
 use parking_lot::Mutex;
 use serde_json::{Map, json};
-use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::ledger::{Ledger, News, Plan, Write};
+use self::ledger::{Ledger, News, Plan, Write};
+use super::store::SharedStore;
+use super::{CertificateCache, Spec, Store, Subject};
 use crate::kube::{Cluster, Update, call, follow, only};
 use crate::nodes::Directory;
-use crate::pki::{CertificateCache, Spec, Subject};
 use crate::telemetry::{Metrics, Throttle, printable, warn_throttled};
 
 /// A gateway that cannot read the Secrets in this time serves without them.
@@ -37,15 +40,12 @@ fn secret_name(number: usize) -> String {
 }
 
 /// The Secrets in which all replicas keep their certificates.
-pub struct SecretStore {
+pub(crate) struct SecretStore {
     cluster: Cluster,
     count: usize,
     directory: Arc<Directory>,
     ledger: Mutex<Ledger>,
-    pub(super) is_our_duty: Box<dyn Fn(&Subject) -> bool + Send + Sync>,
-    pub(super) loaded: CancellationToken,
-    pub(super) changed: Notify,
-    pub(super) fault: Mutex<Option<String>>,
+    shared: Arc<SharedStore>,
     warnings: Throttle,
     metrics: Arc<Metrics>,
 }
@@ -64,13 +64,15 @@ impl SecretStore {
             count,
             directory,
             ledger: Mutex::new(Ledger::new(count)),
-            is_our_duty: Box::new(is_our_duty),
-            loaded: CancellationToken::new(),
-            changed: Notify::new(),
-            fault: Mutex::default(),
+            shared: Arc::new(SharedStore::new(is_our_duty)),
             warnings: Throttle::default(),
             metrics,
         })
+    }
+
+    /// Returns the store to give to the cache.
+    pub(crate) fn store(&self) -> Store {
+        Store::Secrets(self.shared.clone())
     }
 
     /// Gives `cache` what any replica stores, and stores what it lacks, for ever.
@@ -88,7 +90,7 @@ impl SecretStore {
             self.directory.completed().await;
             timeout(LOAD_WAIT, join_all(listed.iter().map(CancellationToken::cancelled))).await.ok();
             info!("the gateway starts with {} stored certificates", cache.held().len());
-            self.loaded.cancel();
+            self.shared.loaded.cancel();
             self.keep_writing(&cache).await;
         };
         tokio::join!(join_all(watches), writing);
@@ -97,7 +99,7 @@ impl SecretStore {
     /// Stores what is new without waiting for the pause to end, for a gateway that is stopping.
     pub(crate) async fn flush(&self, cache: &CertificateCache) {
         if let Some(write) =
-            self.plan(cache).write.filter(|write| self.loaded.is_cancelled() && !write.added.is_empty())
+            self.plan(cache).write.filter(|write| self.shared.loaded.is_cancelled() && !write.added.is_empty())
             && let Ok(Err(fault)) = timeout(FLUSH_WAIT, self.write(write)).await
         {
             warn!("{fault}");
@@ -112,7 +114,7 @@ impl SecretStore {
             let (name, secret) = (printable(&name), self.describe(number));
             warn_throttled!(self.warnings, "the item {name} of {secret} is damaged: {error:#}. It will be replaced");
         }
-        self.changed.notify_one();
+        self.shared.changed.notify_one();
     }
 
     async fn keep_writing(&self, cache: &CertificateCache) {
@@ -134,7 +136,7 @@ impl SecretStore {
             sleep(pause.unwrap_or_default()).await;
             if pause.is_none() {
                 let rested = sleep(SHORTEST_PAUSE);
-                timeout(TIDY_EVERY, self.changed.notified()).await.ok();
+                timeout(TIDY_EVERY, self.shared.changed.notified()).await.ok();
                 rested.await;
             }
         }
@@ -173,7 +175,7 @@ impl SecretStore {
     }
 
     fn report(&self, fault: Option<String>) {
-        let before = std::mem::replace(&mut *self.fault.lock(), fault.clone());
+        let before = std::mem::replace(&mut *self.shared.fault.lock(), fault.clone());
         match fault {
             _ if fault == before => {}
             Some(fault) => warn!("{fault}. Every node is still served, but the next gateway has some signed again"),

@@ -1,0 +1,56 @@
+//! What is known of a node that has no tunnel here.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::TunnelEnd;
+use crate::telemetry::{rounded, timestamp};
+use crate::wire::diagnosis::{Code, Diagnosis};
+use crate::wire::opening::Intermediary;
+
+/// A refused edge redials every 2 s; it is reported this often.
+pub(super) const REFUSAL_REPEAT: Duration = Duration::from_mins(1);
+/// What an operator does about an edge that does not dial.
+pub(crate) const NEVER_DIALLED: &str = "Check that the node is up, that modules.edgeStream.enable is true in its \
+    edgecore.yaml, that edgeStream.server reaches this gateway's tunnel port, and that the gateway's log does not show \
+    its address as an untrusted peer";
+
+/// When a node's tunnel was last lost and last refused, and why.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Absence {
+    pub lost: Option<(SystemTime, TunnelEnd)>,
+    pub refused: Option<(SystemTime, Arc<Diagnosis>)>,
+    /// What was lately seen at the tunnel port. It names no node, and may not concern this one.
+    pub intermediary: Option<Intermediary>,
+}
+
+impl Absence {
+    /// Says whether the edge has dialled since its tunnel ended, and was refused.
+    pub(super) fn is_refused(&self) -> bool {
+        self.refused.as_ref().map(|(when, _)| when) > self.lost.as_ref().map(|(when, _)| when)
+    }
+
+    /// Returns the refusal, if the edge was still being refused at that time.
+    pub(crate) fn refusal_at(&self, time: SystemTime) -> Option<&(SystemTime, Arc<Diagnosis>)> {
+        self.refused.as_ref().filter(|(when, _)| self.is_refused() && *when + REFUSAL_REPEAT * 2 > time)
+    }
+
+    /// Explains the absence to a caller.
+    pub(crate) fn diagnosis(&self) -> Diagnosis {
+        let when =
+            |time: &SystemTime| format!("{} ago, at {}", rounded(time.elapsed().unwrap_or_default()), timestamp(*time));
+        let past = match &self.lost {
+            Some((time, reason)) => format!("it was last seen {} ({reason})", when(time)),
+            None => "none was seen since the gateway started".into(),
+        };
+        match (&self.refused, self.intermediary) {
+            (Some((time, refusal)), _) => Diagnosis::clone(refusal).after(format_args!("{past}. {}, ", when(time))),
+            (None, Some(seen)) => {
+                let guess = "If the node is up, its tunnel may be one that fails at the tunnel port";
+                Diagnosis::new(Code::EdgeBehindProxy, format!("{past}. {guess}, where {}", seen.sign()))
+                    .with_fix(seen.fix())
+            }
+            (None, None) => Diagnosis::new(Code::NoTunnel, past).with_fix(NEVER_DIALLED),
+        }
+    }
+}
