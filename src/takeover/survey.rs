@@ -91,7 +91,8 @@ mod tests {
 
     #[test]
     fn a_tunnel_is_moved_only_when_nothing_else_is_known_to_be_wrong() {
-        let rows: [(&str, fn(&mut Survey)); 10] = [
+        type Row = (&'static str, fn(&mut Survey));
+        let rows: [Row; 10] = [
             ("try hub", |_| {}),
             ("finish", |it| drop(it.reports.insert("hub".into(), report("")))),
             ("gateway-pods", |it| it.has_gateway = false),

@@ -8,12 +8,9 @@ use crate::fixture::{Fleet, LOGS, assert_contains};
 use crate::support::eventually;
 use crate::support::http2::{Http2, read_to_end};
 use crate::support::kubelet::commands::sequence;
-use crate::support::rude_http2::RudeHttp2;
 
 /// About 10 MB, which is more than a stream's window.
 const LONG_LOG: &str = "/containerLogs/default/seq-1500000/main";
-/// In HPACK.
-const STATUS_200: u8 = 0x88;
 
 async fn connect(fleet: &Fleet) -> Http2 {
     Http2::connect(&fleet.caller(), "edge-a").await.unwrap()

@@ -10,7 +10,6 @@ const HEADERS: u8 = 1;
 const RST_STREAM: u8 = 3;
 const SETTINGS: u8 = 4;
 const END_STREAM_AND_HEADERS: u8 = 0b101;
-const ACK: u8 = 1;
 const INITIAL_WINDOW_SIZE: u16 = 4;
 const CANCEL: u32 = 8;
 
@@ -48,10 +47,6 @@ impl RudeHttp2 {
         let stream = self.next_stream;
         self.next_stream += 2;
         self.send(HEADERS, END_STREAM_AND_HEADERS, stream, header_block).await.map(|()| stream)
-    }
-
-    pub(crate) async fn acknowledge_settings(&mut self) -> anyhow::Result<()> {
-        self.send(SETTINGS, ACK, 0, &[]).await
     }
 
     pub(crate) async fn reset(&mut self, stream: u32) -> anyhow::Result<()> {
