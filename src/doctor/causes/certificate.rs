@@ -110,7 +110,7 @@ pub(super) fn verification_off(cluster: &ClusterFacts, facts: &NodeFacts) -> Opt
             "verification-off",
             "the API server does not verify kubelets, so anyone on the path can pose as a node",
             "Give every cloud node a signed serving certificate, then set --kubelet-certificate-authority; see \
-             docs/install.md.",
+             docs/platforms.md.",
         ),
     })
 }

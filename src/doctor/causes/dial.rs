@@ -176,7 +176,7 @@ pub(super) fn dnat_missing(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<
         true => (
             "no relay captures the API server's connection",
             "The relay must run on the host that dials kubelets, which needs some route to the node's address. If \
-             that host is not a Node, route the edges' addresses from there to a cloud node, as docs/install.md shows.",
+             that host is not a Node, route the edges' addresses from there to a cloud node, as docs/platforms.md shows.",
         ),
         false => (
             "no rule on the API server's host redirects the node's port",

@@ -169,7 +169,7 @@ fn each_fault_is_found_at_its_hop_and_nothing_else_is() {
 
 #[test]
 fn the_manual_lists_the_causes_that_have_rows() {
-    let manual = include_str!("../../../docs/troubleshooting.md").split_once("| Cause | Meaning |").unwrap().1;
+    let manual = include_str!("../../../docs/doctor.md").split_once("| Cause | Meaning |").unwrap().1;
     let cells = manual.lines().filter_map(|line| line.split('|').nth(1));
     // `reach.rs` has the table for its causes.
     let listed: BTreeSet<_> =

@@ -130,7 +130,9 @@ def test_a_control_plane_with_no_relay_is_routed_to_a_worker(undo):
     sh(f"{INSTALL} --set-json 'relay.tolerations=[]'")
     names("takeover", "standing-by", "redirect is broken.*route the edges' addresses")
     route = (
-        command_in("install.md", "ip route add").replace("EDGE_RANGE", "192.168.0.0/16").replace("NODE_IP", "10.77.0.3")
+        command_in("platforms.md", "ip route add")
+        .replace("EDGE_RANGE", "192.168.0.0/16")
+        .replace("NODE_IP", "10.77.0.3")
     )
     sh(f"on cp {route}")
     takes_over()
