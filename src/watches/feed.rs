@@ -45,83 +45,127 @@ pub(crate) async fn feed_directory(
     observers: Vec<Arc<dyn FeedObserver>>,
 ) {
     directory.reserve(&Owner::ApiServer(String::new()), &addresses([&cluster.host]));
+    let feed =
+        Feed { cluster, directory, ports, observers, gateway_pods: gateway_service.as_ref().map(|_| Mutex::default()) };
     let listed = [(); 4].map(|()| CancellationToken::new());
-    let [nodes_listed, services_listed, endpoints_listed, gateways_listed] = &listed;
-
-    let publish = |gateways: TunnelPorts| {
-        directory.reserve(&Owner::Gateways, &gateways.keys().map(|ip| Address::from(*ip)).collect::<Vec<_>>());
-        ports.send_if_modified(|current| std::mem::replace(current, gateways.clone()) != gateways);
+    let [nodes, services, api_servers, gateways] = &listed;
+    let following_gateways = async {
+        match &gateway_service {
+            Some(service) => feed.follow_gateway_service(service, gateways).await,
+            None => feed.follow_record(gateways).await,
+        }
     };
-    let behind_service = Mutex::new(ServiceEndpoints::default());
-    let publish_service = || {
-        let pods = behind_service.lock().pods(|node| directory.is_cloud_node(node));
-        observers.iter().for_each(|observer| observer.gateways(&pods));
-        // Pods that are not ready count too, since one that drains still has tunnels. All share edged's own port.
-        publish(pods.iter().map(|pod| (pod.ip, EDGED_PORT)).collect());
-    };
+    tokio::join!(
+        feed.follow_nodes(nodes),
+        feed.follow_services(services),
+        feed.follow_api_servers(api_servers),
+        following_gateways,
+        feed.complete_after(&listed),
+    );
+}
 
-    let mut roles = Roles::default();
-    let nodes = follow(cluster.all(), Config::default(), |update| {
-        match update {
-            Update::Changed(name, node) => {
-                observers.iter().for_each(|observer| observer.node(&name, node.as_ref()));
-                put_node(&directory, &mut roles, name, node.as_ref());
-            }
-            Update::Listed => {
-                observers.iter().for_each(|observer| observer.nodes_listed());
-                nodes_listed.cancel();
-            }
-        }
-        if gateway_service.is_some() {
-            publish_service();
-        }
-    });
-    let services = follow(cluster.all(), Config::default(), |update: Update<Service>| {
-        let Update::Changed(key, service) = update else { return services_listed.cancel() };
-        let service = service.unwrap_or_default();
-        observers.iter().for_each(|observer| observer.service(&key, &service));
-        put_service(&directory, key, service);
-    });
-    let slices = Api::<EndpointSlice>::namespaced(cluster.client.clone(), "default");
-    let endpoints = follow(slices, only("kubernetes"), |update| match update {
-        Update::Changed(key, Some(slice)) => {
-            directory.reserve(&Owner::ApiServer(key), &addresses(slice.endpoints.iter().flat_map(|it| &it.addresses)));
-        }
-        // A restarting API server withdraws its address. It stays reserved, so that no edge can claim it meanwhile.
-        Update::Changed(_, None) => {}
-        Update::Listed => endpoints_listed.cancel(),
-    });
-    let record = follow(cluster.own(), only(RECORD_NAME), |update| match update {
-        Update::Changed(_, map) => match map.as_ref().map(parse_record).transpose() {
-            Ok(record) => publish(record.unwrap_or_default()),
-            Err(error) => warn!("{error:#}; the previous one stays in force"),
-        },
-        Update::Listed => gateways_listed.cancel(),
-    });
-    let gateways = async {
-        let Some(service) = &gateway_service else { return record.await };
-        let apply = |update| {
+/// Each of its watches runs for ever, and cancels `listed` once it has seen every object.
+struct Feed {
+    cluster: Cluster,
+    directory: Arc<Directory>,
+    ports: watch::Sender<TunnelPorts>,
+    observers: Vec<Arc<dyn FeedObserver>>,
+    /// `None` where the gateways have no Service.
+    gateway_pods: Option<Mutex<ServiceEndpoints>>,
+}
+
+impl Feed {
+    async fn follow_nodes(&self, listed: &CancellationToken) {
+        let mut roles = Roles::default();
+        let apply = |update: Update<core::Node>| {
             match update {
-                Update::Changed(key, slice) => behind_service.lock().put(key, slice),
-                Update::Listed => gateways_listed.cancel(),
+                Update::Changed(name, node) => {
+                    self.observers.iter().for_each(|observer| observer.node(&name, node.as_ref()));
+                    put_node(&self.directory, &mut roles, name, node.as_ref());
+                }
+                Update::Listed => {
+                    self.observers.iter().for_each(|observer| observer.nodes_listed());
+                    listed.cancel();
+                }
             }
-            publish_service();
+            // Only pods on cloud nodes count.
+            self.publish_gateway_pods();
         };
-        follow(cluster.own(), Config::default().labels(&ServiceEndpoints::selector(service)), apply).await;
-    };
-    let completion = async {
+        follow(self.cluster.all(), Config::default(), apply).await;
+    }
+
+    async fn follow_services(&self, listed: &CancellationToken) {
+        let apply = |update: Update<Service>| {
+            let Update::Changed(key, service) = update else { return listed.cancel() };
+            let service = service.unwrap_or_default();
+            self.observers.iter().for_each(|observer| observer.service(&key, &service));
+            put_service(&self.directory, key, service);
+        };
+        follow(self.cluster.all(), Config::default(), apply).await;
+    }
+
+    async fn follow_api_servers(&self, listed: &CancellationToken) {
+        let apply = |update: Update<EndpointSlice>| match update {
+            Update::Changed(key, Some(slice)) => {
+                let held = addresses(slice.endpoints.iter().flat_map(|it| &it.addresses));
+                self.directory.reserve(&Owner::ApiServer(key), &held);
+            }
+            // A restarting API server withdraws its address. It stays reserved, so that no edge can claim it meanwhile.
+            Update::Changed(_, None) => {}
+            Update::Listed => listed.cancel(),
+        };
+        follow(Api::namespaced(self.cluster.client.clone(), "default"), only("kubernetes"), apply).await;
+    }
+
+    async fn follow_record(&self, listed: &CancellationToken) {
+        let apply = |update: Update<core::ConfigMap>| match update {
+            Update::Changed(_, map) => match map.as_ref().map(parse_record).transpose() {
+                Ok(record) => self.publish(&record.unwrap_or_default()),
+                Err(error) => warn!("{error:#}; the previous one stays in force"),
+            },
+            Update::Listed => listed.cancel(),
+        };
+        follow(self.cluster.own(), only(RECORD_NAME), apply).await;
+    }
+
+    async fn follow_gateway_service(&self, service: &str, listed: &CancellationToken) {
+        let apply = |update| {
+            match (update, &self.gateway_pods) {
+                (Update::Changed(key, slice), Some(pods)) => pods.lock().put(key, slice),
+                (Update::Changed(..), None) => {}
+                (Update::Listed, _) => listed.cancel(),
+            }
+            self.publish_gateway_pods();
+        };
+        follow(self.cluster.own(), Config::default().labels(&ServiceEndpoints::selector(service)), apply).await;
+    }
+
+    /// Marks the directory complete, and from then on reserves the names in the API server's certificate.
+    async fn complete_after(&self, listed: &[CancellationToken]) {
         futures::future::join_all(listed.iter().map(CancellationToken::cancelled)).await;
-        let mut names = cluster.server_names.clone();
+        let mut names = self.cluster.server_names.clone();
         let reserve =
-            |names: &BTreeSet<_>| directory.reserve(&Owner::ApiServerCertificate, &Vec::from_iter(names.clone()));
+            |names: &BTreeSet<_>| self.directory.reserve(&Owner::ApiServerCertificate, &Vec::from_iter(names.clone()));
         reserve(&names.borrow_and_update());
-        directory.mark_complete();
-        info!("the directory has {} edge nodes", directory.count());
+        self.directory.mark_complete();
+        info!("the directory has {} edge nodes", self.directory.count());
         while names.changed().await.is_ok() {
             reserve(&names.borrow_and_update());
         }
-    };
-    tokio::join!(nodes, services, endpoints, gateways, completion);
+    }
+
+    fn publish_gateway_pods(&self) {
+        let Some(pods) = &self.gateway_pods else { return };
+        let pods = pods.lock().pods(|node| self.directory.is_cloud_node(node));
+        self.observers.iter().for_each(|observer| observer.gateways(&pods));
+        // Pods that are not ready count too, since one that drains still has tunnels. All share edged's own port.
+        self.publish(&pods.iter().map(|pod| (pod.ip, EDGED_PORT)).collect());
+    }
+
+    fn publish(&self, gateways: &TunnelPorts) {
+        self.directory.reserve(&Owner::Gateways, &gateways.keys().map(|ip| Address::from(*ip)).collect::<Vec<_>>());
+        self.ports.send_if_modified(|current| std::mem::replace(current, gateways.clone()) != *gateways);
+    }
 }
 
 fn put_node(directory: &Directory, roles: &mut Roles, name: String, node: Option<&core::Node>) {

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from harness import LAB, fails_with, logged, panics, prints, real, sh, works
+from harness import LAB, fails_with, logged, panics, prints, real, sh
 
 ALONE = r"CN=system:node:edge-a,O=system:nodes.*Name:\s+DNS:edge-a, IP Address:192.168.1.100$"
 NODE = "192.168.1.100:10351"
