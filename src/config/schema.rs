@@ -1,4 +1,15 @@
 //! The keys of the settings file and their defaults. `docs/settings.md` explains each.
+//!
+//! # Adding a setting
+//!
+//! 1. Add a field to its section, or to `Limits` for a bound. A default other than the type's own needs `SmartDefault`.
+//!    Read a switch, a number, a time or a list with a function from `units`, so that every way of typing it works. A
+//!    field of `Log` is also a flag of the other commands.
+//! 2. Put any rule between keys into `validate` in `src/config/mod.rs`.
+//! 3. Use it. `src/app/parts.rs` hands each part its section, and `src/cli/serve.rs` starts the log.
+//! 4. Add the key to `config/defaults.yaml`, `deploy/chart/values.schema.json` and `docs/settings.md`. A test fails if
+//!    one of them lacks it. The chart needs no default.
+//! 5. Add a test in `tests/gateway`, where `Fleet::with` starts a gateway with given settings.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};

@@ -2,6 +2,8 @@
 //!
 //! A command's arguments travel in the query. A kubelet takes a megabyte of them, and hyper
 //! refuses a target over 64 KiB with an empty answer. Every exec has a connection of its own.
+//!
+//! On HTTP/2, and after a connection's first request, a path and its query are limited to 65,534 bytes.
 
 use std::io;
 use std::sync::Arc;

@@ -2,6 +2,21 @@
 //!
 //! edged checks nothing, so it must not read a path differently from us. The path is parsed once into a route,
 //! that route is authorized, and the path for the edge is built from it.
+//!
+//! # Adding a route
+//!
+//! The gateway only forwards, so edged must serve the path. The simulated edge answers almost any path, so only the
+//! comparison with a real kubelet shows that it does.
+//!
+//! 1. For a fixed path, add a row to `NODE_PAGES`. Its `NodePage` gives the metric label and the subresources of
+//!    `nodes`, of which a right to any one is enough. For a path with parameters, add a variant of `Route` or
+//!    `PodAction`, and the compiler lists the matches that need it.
+//! 2. If a setting turns the route on, add a field to `OptionalRoutes`, which `src/kubelet/gateway.rs` and
+//!    `fuzz/fuzz_targets/route.rs` fill. A header passes only if `src/exchange/headers.rs` lists it.
+//! 3. Add a test to `tests/gateway/streams.rs`, and any answer that it needs to `tests/support/kubelet/mod.rs`.
+//! 4. Add the path to the comparison in `tests/clients/go/request_probes_test.go`. A new subresource also goes into
+//!    `SUBRESOURCES` in `tests/cluster/kubeadm/scenarios/test_kubelet.py`.
+//! 5. Add the path to the table in `docs/kubelet.md`.
 
 use http::{Method, StatusCode};
 use percent_encoding::percent_decode_str;

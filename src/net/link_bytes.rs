@@ -1,6 +1,8 @@
 //! The bytes that a connection has put on its link.
 //!
 //! An idle edge sends more bytes of packet headers than of data, and only the kernel knows how many packets there were.
+//!
+//! Behind a proxy that ends TCP, the packets are the proxy's.
 
 use std::os::fd::AsFd;
 use std::time::Duration;

@@ -2,6 +2,10 @@
 //!
 //! The caller is anonymous, as it would be at a cloud node's port. So the relay opens a TLS session of its own,
 //! proves who it is, and has the gateway switch that session to the caller's bytes.
+//!
+//! The relay names the node in the PROXY header, and verifies the gateway as that node. It then sends a POST for
+//! `/relay/ports/PORT` or `/relay/pods/NAMESPACE/POD/PORT`, with its token and `Upgrade: edgegate-relay/1`. The
+//! caller's bytes follow the 101.
 
 use std::net::SocketAddr;
 use std::pin::pin;

@@ -1,4 +1,6 @@
 //! How a relay stops: its connections end first, and then its rules go, unless another relay needs them.
+//!
+//! The rules have no time limit, because one would reopen cloudStream whenever a relay stayed down for long.
 
 use std::time::Duration;
 

@@ -2,6 +2,8 @@
 //!
 //! Every kubectl user arrives as the API server, so only their namespaces tell them apart. Reach has a pool of its
 //! own, because its callers may be anonymous.
+//!
+//! With the default limit, the first namespace can follow 158 logs on a node, the next 39, and the next 10.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -1,4 +1,4 @@
-//! The rules for the source that `docs/architecture.md` promises.
+//! The rules for the source that `docs/architecture.md` and `src/lib.rs` promise.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

@@ -1,6 +1,18 @@
 //! The causes that `doctor` knows. Each is a function from facts to a finding, and does no I/O.
 //!
 //! A hop lists its functions in order, and the first finding is the hop's. The last one describes a healthy hop.
+//!
+//! # Adding a cause
+//!
+//! 1. If the facts do not show it yet, add a field in `src/doctor/facts.rs` or `src/doctor/node_facts.rs`, and gather
+//!    it there. A new refusal of the gateway's needs a `Code` in `src/wire/diagnosis.rs`. That code, or the API
+//!    server's own words, becomes a `Symptom` in `src/doctor/symptom.rs`.
+//! 2. Beside the others of its hop, write a function that returns `Finding::broken` or `Finding::warning`, or `None` if
+//!    the cause is absent.
+//! 3. List it in `WORKLOADS` or `PATH`, before the hop's healthy finding. Put a warning after the faults that it must
+//!    not hide.
+//! 4. In `src/doctor/causes/tests.rs`, add a row that spoils the healthy facts and names the finding.
+//! 5. Add its name to the table in `docs/doctor.md`, which a test compares with those rows.
 
 #![expect(clippy::unnecessary_wraps, reason = "all causes share one signature")]
 

@@ -16,6 +16,7 @@ use crate::tunnel::Stream;
 const TICK: Duration = Duration::from_secs(5);
 /// In time for a runtime that ends a stream after an idle minute, and no sooner: a ping that crosses the command's
 /// end on the link can cost the last of its output.
+/// With a `stream_idle_timeout` under 50 s in containerd, a quiet command fails.
 pub(crate) const KEEPALIVE_AFTER: Duration = Duration::from_secs(40);
 
 /// The edge's side of a stream that has switched protocols.

@@ -2,6 +2,10 @@
 //!
 //! A client opens a command's streams one by one, and waits for each reply. On a slow link that
 //! can outlast the 30 s that the runtime allows. So the gateway replies at once, in its place.
+//!
+//! An exec then takes two round trips to the edge in place of up to seven, and stdin is held until the runtime has
+//! replied too. A command that is cut before it has opened all its streams has no place for a reason, so kubectl prints
+//! `Stream reset` and exits 1.
 
 use bytes::BytesMut;
 

@@ -4,6 +4,10 @@
 //! nothing, but the runtime behind it answers pings, and an answer proves that every earlier
 //! message has left the queue. Those pings ride at the end of data messages: any byte sent after a
 //! command has ended resets its socket and discards the output that still waits there.
+//!
+//! The gateway answers the caller's own pings for that reason. Kubernetes clients take a missing exit status for
+//! success, so a command that is cut gets a failure status with the reason. Whatever would end it without one is held
+//! back, such as the resets that a runtime sends when it times a stream out.
 
 use std::collections::VecDeque;
 

@@ -3,6 +3,9 @@
 //! The item's name is `v1.DIGEST`, where the digest is that of its value. So a damaged value shows, and no replica
 //! ever overwrites another's item. The value is a row of fields, each behind its length as four big-endian bytes: the
 //! time of issue in Unix milliseconds, the epoch, the key, and each certificate of the chain. The last two are DER.
+//!
+//! The digest is the first 128 bits of the SHA-256, and the time has eight bytes. Items whose names have another prefix
+//! are left alone.
 
 use std::time::{Duration, SystemTime};
 

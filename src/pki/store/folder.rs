@@ -1,4 +1,8 @@
 //! Certificates and their keys in `stateDir`, a file for each.
+//!
+//! A file is `certificates/DIGEST.json`, where the digest is the first 128 bits of the SHA-256 of the common name. It
+//! holds a `Record`, with the chain and the key as PEM, and only its owner may read it. Only the `csr` issuer's
+//! certificates are stored.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
