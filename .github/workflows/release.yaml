@@ -1,4 +1,10 @@
-# Publishes a release when a version's tag is pushed. docs/releases.md lists the variables and secrets to set.
+# Publishes a release when a version's tag is pushed.
+#
+# Give the repository these variables:
+#   REGISTRY_HOST, REGISTRY_PATH          The two parts of REGISTRY, as in registry.example.com and team.
+# And these secrets:
+#   REGISTRY_USERNAME, REGISTRY_PASSWORD  A login that may push there.
+#   COSIGN_PRIVATE_KEY, COSIGN_PASSWORD   The text of cosign.key from `cosign generate-key-pair`, and its password.
 name: release
 on:
   push:

@@ -9,6 +9,8 @@ image:
 imagePullSecrets: []
 
 # The gateway's settings file, as keys or as text (--set-file settings=edgegate.yaml).
+# Helm cannot merge --set settings.KEY into text, so change that file and pass it again.
+# The settings are kept in an annotation on the gateway's pod, so they may take up to 256 KiB.
 # docs/settings.md lists every key, and the few whose defaults the chart changes.
 settings:
 
@@ -46,6 +48,7 @@ networkPolicy:
   hostRanges: []
 
 # Where the gateways keep certificates and their keys, so that a new pod has none signed again.
+# The chart makes the Secrets empty and never touches their data, so they outlive an upgrade or a rollback.
 state:
   # The number of Secrets that all replicas share. Each holds about 1,000 certificates. You can raise it at any time.
   secrets: 16
@@ -138,6 +141,7 @@ monitoring:
     labels: {}
     interval: 30s
     # Also scrape the metrics for each node, which are six series a node from each replica.
+    # The alert EdgegateLinksFlapping and the dashboard's panels for nodes need them.
     nodeMetrics: true
     # The admin port's certificate is self-signed unless you set settings.tunnel.certFile.
     tlsConfig: {insecureSkipVerify: true}

@@ -1,4 +1,4 @@
-"""The rest of the kubelet API, and bearer tokens that the real API server reviews."""
+"""Port-forward, cp, debug, Prometheus, and bearer tokens that the real API server reviews."""
 
 import pytest
 

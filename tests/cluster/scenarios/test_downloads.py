@@ -1,4 +1,8 @@
-"""A release's programs on the host `cloud`: under real systemd, set up as the manual says, and on arm64."""
+"""A release's programs on the host `cloud`: under real systemd, set up as the manual says, and on arm64.
+
+It needs Debian's systemd-container and qemu-user, and RELEASE_FILES set to the folder with a release's files. It runs
+only when it is named.
+"""
 
 import os
 import re

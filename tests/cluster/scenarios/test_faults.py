@@ -1,5 +1,7 @@
-"""Faults at full size. They take about half an hour.
+"""Slow readers, unread stdin, slow and silent links, a runtime's timeouts and revoked rights, at full size.
 
+They take about half an hour, and run only when they are named. Set BUILD to the absolute path of target/release, and
+KUBEEDGE_BIN for the scenarios that need real edgecore.
 With STOCK=true they run against cloudcore's own cloudStream, where many fail.
 SLOW_LINK_MB gives the sizes for the slow link, as in "6 200".
 """

@@ -1,4 +1,7 @@
-"""The image, on a containerd of the host `cloud`."""
+"""The image, on a containerd of the host `cloud`.
+
+It builds the image, which needs Debian's containerd, runc and mmdebstrap. It runs only when it is named.
+"""
 
 import pytest
 

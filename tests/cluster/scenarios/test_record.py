@@ -1,4 +1,8 @@
-"""Writes what real edgecore sends to tests/recordings, for tests/gateway/replay.rs."""
+"""Writes what real edgecore sends to tests/recordings, for tests/gateway/replay.rs.
+
+It needs KUBEEDGE_BIN, and runs only when it is named. Run it with each recorded release of KubeEdge after a change to
+what the gateway sends. The simulated edge shares the gateway's codecs, so only these recordings check them.
+"""
 
 from harness import real, sh
 

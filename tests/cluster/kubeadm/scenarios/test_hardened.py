@@ -1,4 +1,7 @@
-"""The chart on hosts with firewalls and policies, and with a part dead."""
+"""The chart on hosts with firewalls and policies, and with a part dead.
+
+One scenario needs HARDENED=1, and all need cloudcore on the worker.
+"""
 
 import os
 import re

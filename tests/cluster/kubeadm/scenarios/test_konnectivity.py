@@ -1,4 +1,7 @@
-"""The API server dials kubelets through a Konnectivity agent in a pod on the worker, as on AKS."""
+"""The API server dials kubelets through a Konnectivity agent in a pod on the worker, as on AKS.
+
+It needs KONNECTIVITY_BIN.
+"""
 
 from harness import LAB, lacks, needs, prints, sh
 

@@ -1,4 +1,8 @@
-"""A real kubelet as the judge, and the programs that expect one."""
+"""A real kubelet as the judge, and the programs that expect one.
+
+`kubectl top` needs real KubeEdge and METRICS_SERVER_BIN. The conformance cases need real KubeEdge, CONFORMANCE_BIN
+and CONFORMANCE_IMAGE.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,4 +1,7 @@
-"""What an older Kubernetes judges differently: the signer, EndpointSlices and the manifests."""
+"""What an older Kubernetes judges differently: the signer, EndpointSlices and the manifests.
+
+Run it with K8S_BIN set to the absolute path of target/tools-oldest/bin, which has Kubernetes 1.22.
+"""
 
 from harness import lacks, prints, sh
 

@@ -1,4 +1,4 @@
-"""The chart's optional parts."""
+"""The chart's optional parts, such as monitoring and a change of the rule backend."""
 
 import json
 

@@ -1,4 +1,7 @@
-"""Node ports and pod ports from the cloud, with the settings and scrape configurations of the manual."""
+"""Node ports and pod ports from the cloud, with the settings and scrape configurations of the manual.
+
+The scenario with node-exporter needs real KubeEdge and NODE_EXPORTER_BIN.
+"""
 
 import json
 import re

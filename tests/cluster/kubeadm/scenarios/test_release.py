@@ -1,6 +1,7 @@
 """From a release to a working exec, through real registries on loopback, with the manual's commands as written.
 
 It publishes the build under test, since compiling as `scripts/release` does would take too long.
+It needs `scripts/setup publish`.
 """
 
 import json

@@ -1,4 +1,7 @@
-"""Whatever keeps edgegate from serving, cloudStream keeps the edges, and the cause is named with a remedy that works."""
+"""Whatever keeps edgegate from serving, cloudStream keeps the edges, and the cause is named with a remedy that works.
+
+The upgrade from the last release needs EARLIER_CHECKOUT and EARLIER_BIN.
+"""
 
 import itertools
 import json
