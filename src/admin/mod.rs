@@ -205,7 +205,7 @@ impl Handler for Admin {
             key: (self.own_certificate)(),
             because: "it dialled the admin port",
             claims: Vec::new(),
-            visit: None,
+            hold: None,
         })
     }
 

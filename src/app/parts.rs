@@ -19,7 +19,7 @@ use crate::config::{Config, Port};
 use crate::https::{self, HttpsServer, OpenStreams, StandIn};
 use crate::kube::Cluster;
 use crate::kubelet::{AccessRules, Edged, Gateway, Locator};
-use crate::net::{HandshakeLimiter, PendingConnections, Places};
+use crate::net::{HandshakeLimiter, PendingConnections, Slots};
 use crate::nodes::{Directory, NamePolicy, Node};
 use crate::pki::{
     self, Authority, CertificateCache, CsrIssuer, Folder, Live, OUTSIDER_NAMES, SecretStore, Store, Subject,
@@ -228,7 +228,7 @@ impl Parts {
             leaving: self.leaving.clone(),
             draining: self.draining.clone(),
             departures: self.departures.clone(),
-            connections: Places::new(config.limits.connections),
+            connections: Slots::new(config.limits.connections),
         };
         HttpsServer::new(context, PendingConnections::new(config.limits.unauthenticated_connections, HELLO_GRACE))
     }

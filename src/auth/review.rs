@@ -20,7 +20,7 @@ use super::turns::Turns;
 use super::{Access, Identity, ReviewFailed};
 use crate::config::Clients;
 use crate::kube::call_retrying;
-use crate::net::Places;
+use crate::net::Slots;
 use crate::telemetry::{Throttle, printable, warn_throttled};
 use crate::wire::{NodeName, sha256};
 
@@ -48,7 +48,7 @@ pub(crate) struct Reviewer {
     reviews_each_node: bool,
     tokens: ExpiringCache<Result<Option<Arc<Identity>>, ReviewFailed>>,
     decisions: ExpiringCache<Result<bool, ReviewFailed>>,
-    waiting_tokens: Arc<Places<IpAddr>>,
+    waiting_tokens: Arc<Slots<IpAddr>>,
     sources: Turns<IpAddr>,
     users: Turns<String>,
     token_reviews: Semaphore,
@@ -81,7 +81,7 @@ impl Reviewer {
             reviews_each_node: settings.review_each_node,
             tokens: ExpiringCache::new(CACHED_TOKENS),
             decisions: ExpiringCache::new(CACHED_DECISIONS),
-            waiting_tokens: Places::new(WAITING_TOKENS),
+            waiting_tokens: Slots::new(WAITING_TOKENS),
             sources: Turns::new(REVIEWS_PER_SOURCE),
             users: Turns::new(REVIEWS_PER_USER),
             token_reviews: Semaphore::new(CONCURRENT_REVIEWS),

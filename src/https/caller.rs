@@ -13,10 +13,10 @@ use tokio_util::sync::CancellationToken;
 use super::credentials::{ClientCertificate, bearer_token};
 use super::{Body, Context, Denial, Form, Refusal, RequestAudit};
 use crate::auth::{Access, Identity, Permit, ReviewFailed, Revocation, Target};
-use crate::net::{PendingSlot, Place};
+use crate::net::{PendingSlot, Slot};
 use crate::nodes::Claim;
 use crate::telemetry::{Asked, AuditRecord, Held};
-use crate::tunnel::Visit;
+use crate::tunnel::TunnelHold;
 use crate::wire::NodeName;
 use crate::wire::opening::Intermediary;
 use crate::wire::proxy::{Notice, RelayId};
@@ -39,7 +39,7 @@ pub(crate) struct Caller {
     pub(super) certificate: Option<Result<ClientCertificate, String>>,
     pub(super) protocol: Protocol,
     pub(super) admitted: Mutex<Option<Admission>>,
-    pub(super) visit: Mutex<Option<Visit>>,
+    pub(super) hold: Mutex<Option<TunnelHold>>,
     pub(super) has_asked: CancellationToken,
 }
 
@@ -59,10 +59,10 @@ impl Protocol {
     }
 }
 
-/// A connection's place under one of two limits.
+/// A connection's slot under one of two limits.
 pub(super) enum Admission {
-    User { _place: Place<String>, _counted: Held },
-    Anonymous { _place: Place<IpAddr>, _counted: Held },
+    User { _slot: Slot<String>, _counted: Held },
+    Anonymous { _slot: Slot<IpAddr>, _counted: Held },
 }
 
 /// A request's chance to switch protocols.
@@ -72,7 +72,7 @@ pub(crate) struct Switch {
 }
 
 impl Switch {
-    /// Runs `carry` on the connection once it has switched. It keeps its place meanwhile, and a drain waits for it.
+    /// Runs `carry` on the connection once it has switched. It keeps its slot meanwhile, and a drain waits for it.
     pub(crate) fn then<Carrying: Future<Output = ()> + Send>(
         self,
         carry: impl FnOnce(Upgraded) -> Carrying + Send + 'static,
@@ -148,21 +148,21 @@ impl Caller {
         Ok(is_allowed.then_some(()).ok_or_else(|| Denial::Forbidden { user: identity.name.clone(), access })?)
     }
 
-    /// Gives the connection a place in `limits.connections`. Call it once a request is authorized.
+    /// Gives the connection a slot in `limits.connections`. Call it once a request is authorized.
     pub(crate) fn admit(&self, user: &str) -> Result<(), Denial> {
         let mut admitted = self.admitted.lock();
         if admitted.is_none() {
-            let place = self.context.connections.take(user.to_owned()).ok_or(Denial::NoPlace)?;
-            *admitted = Some(Admission::User { _place: place, _counted: Held::new(&self.context.metrics.connections) });
+            let slot = self.context.connections.take(user.to_owned()).ok_or(Denial::NoSlot)?;
+            *admitted = Some(Admission::User { _slot: slot, _counted: Held::new(&self.context.metrics.connections) });
             self.slot.admitted();
         }
         Ok(())
     }
 
     /// Admits a connection that a relay hands to an anonymous caller, which counts against another limit.
-    pub(crate) fn admit_anonymous(&self, place: Place<IpAddr>) {
+    pub(crate) fn admit_anonymous(&self, slot: Slot<IpAddr>) {
         let counted = Held::new(&self.context.metrics.reach_connections);
-        *self.admitted.lock() = Some(Admission::Anonymous { _place: place, _counted: counted });
+        *self.admitted.lock() = Some(Admission::Anonymous { _slot: slot, _counted: counted });
         self.slot.admitted();
     }
 
@@ -188,9 +188,9 @@ impl Caller {
     }
 
     /// Returns what keeps the node's tunnel here, if this is the connection's first request.
-    pub(super) fn begin_request(&self) -> Option<Visit> {
+    pub(super) fn begin_request(&self) -> Option<TunnelHold> {
         self.has_asked.cancel();
-        self.visit.lock().take()
+        self.hold.lock().take()
     }
 
     pub(super) fn has_certificate(&self) -> bool {

@@ -8,7 +8,7 @@ use tokio_util::task::TaskTracker;
 use super::{OpenStreams, StandIn};
 use crate::auth::{Gatekeeper, Insiders};
 use crate::config::Limits;
-use crate::net::Places;
+use crate::net::Slots;
 use crate::pki::CallerTrust;
 use crate::telemetry::{AuditLog, Metrics};
 use crate::tunnel::Departures;
@@ -34,6 +34,6 @@ pub(crate) struct Context {
     /// chooses a gateway for each.
     pub leaving: CancellationToken,
     pub departures: Departures,
-    /// A place for each connection with an authorized request, held by that request's user.
-    pub connections: Arc<Places<String>>,
+    /// A slot for each connection with an authorized request, held by that request's user.
+    pub connections: Arc<Slots<String>>,
 }

@@ -9,7 +9,7 @@ use super::origin::Origin;
 use super::{Body, Caller};
 use crate::auth::Insiders;
 use crate::nodes::Claim;
-use crate::tunnel::Visit;
+use crate::tunnel::TunnelHold;
 
 /// A service behind the HTTPS server.
 pub(crate) trait Handler: Send + Sync + 'static {
@@ -45,7 +45,7 @@ pub(crate) struct ServingCertificate {
     /// What the handshake says about the node that the caller wants.
     pub claims: Vec<Claim>,
     /// Keeps that node's tunnel here until the first request has its stream.
-    pub visit: Option<Visit>,
+    pub hold: Option<TunnelHold>,
 }
 
 /// Why a handler shows a connection no certificate.
@@ -58,6 +58,6 @@ pub(crate) enum NoCertificate {
 
 /// Has `handler` answer a request on the caller's connection.
 pub(super) async fn ask(handler: &impl Handler, request: Request<()>, caller: &Arc<Caller>) -> Response<Body> {
-    let _visit = caller.begin_request();
+    let _hold = caller.begin_request();
     handler.handle(request, caller.clone()).await
 }

@@ -45,7 +45,7 @@ pub(crate) enum Denial {
     #[error("user \"{}\" may not {access} here", printable(.user))]
     Forbidden { user: String, access: Access },
     #[error("this user has its share of the gateway's connections (limits.connections)")]
-    NoPlace,
+    NoSlot,
     #[error(
         "the request's line and headers, which hold a command's arguments, are longer than {0} bytes \
          (limits.requestHeadSize). Pass long input on stdin"
@@ -60,7 +60,7 @@ impl Cause for Denial {
             Self::Unauthenticated(_) | Self::BehindProxy(_) => StatusCode::UNAUTHORIZED,
             Self::TokenUnchecked => StatusCode::INTERNAL_SERVER_ERROR,
             Self::Forbidden { .. } => StatusCode::FORBIDDEN,
-            Self::NoPlace => StatusCode::SERVICE_UNAVAILABLE,
+            Self::NoSlot => StatusCode::SERVICE_UNAVAILABLE,
             Self::HeadTooLong(_) => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
         }
     }
@@ -70,7 +70,7 @@ impl Cause for Denial {
             Self::Unauthenticated(_) => Some(Code::Unauthenticated),
             Self::BehindProxy(_) => Some(Code::CallerBehindProxy),
             Self::Forbidden { .. } => Some(Code::Forbidden),
-            Self::NoPlace => Some(Code::LimitReached),
+            Self::NoSlot => Some(Code::LimitReached),
             Self::NoSuchRoute | Self::TokenUnchecked | Self::HeadTooLong(_) => None,
         }
     }

@@ -23,7 +23,7 @@ use crate::net::{Listener, PendingConnections, PendingSlot, bound_kernel_buffers
 use crate::nodes::Claim;
 use crate::pki::{HTTP_1, HTTP_2, Summary, server_config};
 use crate::telemetry::{Asked, AuditRecord, Ending, Metrics, Throttle, warn_throttled};
-use crate::tunnel::Visit;
+use crate::tunnel::TunnelHold;
 use crate::wire::opening::{FIRST_BYTES, Intermediary};
 use crate::wire::proxy::TRY_ANOTHER_GATEWAY;
 
@@ -51,7 +51,7 @@ struct Handshake {
     tls: TlsStream<TcpStream>,
     origin: Origin,
     claims: Vec<Claim>,
-    visit: Option<Visit>,
+    hold: Option<TunnelHold>,
 }
 
 impl HttpsServer {
@@ -104,7 +104,7 @@ impl HttpsServer {
         let handshake = self.context.draining.run_until_cancelled(self.handshake(socket, peer, &slot, handler));
         let handshake = handshake.await?.transpose()?;
         Metrics::count_result(&self.context.metrics.handshakes, &handshake);
-        let Handshake { tls, origin, claims, visit } =
+        let Handshake { tls, origin, claims, hold } =
             handshake.inspect_err(|error| self.report_failure(peer, error)).ok()?;
         let (socket, session) = tls.get_ref();
         bound_kernel_buffers(socket, self.context.limits.stream_buffer.in_memory());
@@ -124,7 +124,7 @@ impl HttpsServer {
             certificate,
             protocol: if session.alpn_protocol() == Some(HTTP_2) { Protocol::Http2 } else { Protocol::Http1 },
             admitted: Mutex::default(),
-            visit: Mutex::new(visit),
+            hold: Mutex::new(hold),
             has_asked: CancellationToken::new(),
         });
         Some((CallerSocket::new(tls), caller))
@@ -148,7 +148,7 @@ impl HttpsServer {
         let server_name = start.client_hello().server_name().map(str::to_owned);
         let hello = Hello { server_name: server_name.as_deref(), origin: &origin, insiders };
         let unavailable = |why| HandshakeFailure::NoCertificate { caller: origin.source, why };
-        let ServingCertificate { key, because, claims, visit } =
+        let ServingCertificate { key, because, claims, hold } =
             match timeout_at(deadline, handler.certificate(hello)).await {
                 Ok(Ok(chosen)) => chosen,
                 Ok(Err(NoCertificate::PassOn)) => {
@@ -165,7 +165,7 @@ impl HttpsServer {
             stand_in.note(origin.source.ip(), finished.as_ref().err().map(|(error, _)| error));
         }
         let failure = match finished {
-            Ok(Ok(tls)) => return Ok(Some(Handshake { tls, origin, claims, visit })),
+            Ok(Ok(tls)) => return Ok(Some(Handshake { tls, origin, claims, hold })),
             Ok(Err((error, socket))) => {
                 if !resets_after(&error, &socket) {
                     linger(socket).await;

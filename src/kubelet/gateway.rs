@@ -74,11 +74,11 @@ impl Handler for Gateway {
         if !hello.is_from_insider().await {
             let because = "its address is not known to be the cloud's. If it may see which edge nodes there are, add \
                            it to clients.addressRanges";
-            return Ok(ServingCertificate { key: self.for_outsiders.clone(), because, claims, visit: None });
+            return Ok(ServingCertificate { key: self.for_outsiders.clone(), because, claims, hold: None });
         }
-        let visit = match &subject {
+        let hold = match &subject {
             Subject::Node(node) if hello.can_be_passed_on() => match self.edged.tunnels.receive(node).await {
-                Reception::Serve(visit) => visit,
+                Reception::Serve(hold) => hold,
                 Reception::PassOn => return Err(NoCertificate::PassOn),
             },
             _ => None,
@@ -86,10 +86,10 @@ impl Handler for Gateway {
         let caller = hello.origin.source.ip();
         let patience = self.stand_in.patience(caller, || directory.is_api_server(caller));
         match timeout(patience, self.certificates.get(&subject, caller)).await {
-            Ok(Ok(serving)) => Ok(ServingCertificate { key: serving.key.clone(), because, claims, visit }),
+            Ok(Ok(serving)) => Ok(ServingCertificate { key: serving.key.clone(), because, claims, hold }),
             Ok(Err(Unavailable::Queued | Unavailable::Failed(_))) | Err(_) => {
                 let because = "the certificate that it needs is not signed yet. `edgegate doctor` says why";
-                Ok(ServingCertificate { key: self.stand_in.key.clone(), because, claims, visit })
+                Ok(ServingCertificate { key: self.stand_in.key.clone(), because, claims, hold })
             }
             Ok(Err(unavailable)) => {
                 Err(NoCertificate::Unavailable(format!("it needs {subject}, because {because}, but {unavailable}")))
@@ -140,7 +140,7 @@ impl Gateway {
             Err(lost) => return caller.authorize_on_all_nodes(&identity, route.access()).await.and(Err(lost.into())),
         };
         audit.located(&node);
-        let _visit = self.edged.tunnels.session(&node).map(|session| session.visit()).ok();
+        let _hold = self.edged.tunnels.session(&node).map(|session| session.hold()).ok();
         let permit = caller.authorize(identity, route.access(), node, route.target()).await?;
         let mut permit = self.rules.admit(permit, route.kind())?;
         if let Route::Relayed(_) = route {

@@ -8,10 +8,10 @@ mod limiter;
 mod link_bytes;
 mod listener;
 mod pending;
-mod places;
 mod probe;
 mod recent;
 mod refusal;
+mod slots;
 
 pub(crate) use batched::{BatchedSocket, UNSENT_LIMIT};
 pub(crate) use copy::{copy, poll_piece};
@@ -24,7 +24,7 @@ pub(crate) use listener::{
     Listener, bound_kernel_buffers, detect_dead_peer, has_ipv6, is_local_address, may_be_local_address,
 };
 pub(crate) use pending::{PendingConnections, PendingSlot};
-pub(crate) use places::{Place, Places};
 pub(crate) use probe::{answer_probes, ask_readiness};
 pub(crate) use recent::Recent;
 pub(crate) use refusal::{OPENING_SIZE, explain_refusal};
+pub(crate) use slots::{Slot, Slots};

@@ -157,7 +157,7 @@ impl Conditions {
         for (name, change) in due {
             sweep.noticed.remove(&name);
             if let Some(Change { node, new, .. }) = &change
-                && sweep.duties.part(node) == Part::StandIn
+                && sweep.duties.part(node) == Part::Substitute
             {
                 sweep.overruled.extend(node.holder.and_then(|it| it.address).map(|ip| (name.clone(), (ip, new.since))));
             }

@@ -12,7 +12,7 @@ use crate::watches::TunnelPorts;
 
 /// Where the DNAT, or a relay, finds this gateway.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Place {
+pub(super) struct Endpoint {
     pub port: u16,
     pub address: Option<IpAddr>,
 }
@@ -32,8 +32,8 @@ pub(super) struct Facts<'a> {
 }
 
 impl Facts<'_> {
-    /// Finds this gateway's place, if any port leads here.
-    pub(super) fn place(&self, is_this_host: impl Fn(IpAddr) -> bool) -> Option<Place> {
+    /// Finds this gateway's endpoint, if any port leads here.
+    pub(super) fn endpoint(&self, is_this_host: impl Fn(IpAddr) -> bool) -> Option<Endpoint> {
         let Self { settings, record } = self;
         let own = match settings.advertise_address {
             Some(address) => record.get_key_value(&address),
@@ -43,12 +43,12 @@ impl Facts<'_> {
         let port = (settings.kubelet_port.map(config::Port::get))
             .or(settings.gateway_service.as_ref().map(|_| EDGED_PORT))
             .or(own.map(|(_, port)| *port))?;
-        Some(Place { port, address: settings.advertise_address.or(own.map(|(ip, _)| *ip)) })
+        Some(Endpoint { port, address: settings.advertise_address.or(own.map(|(ip, _)| *ip)) })
     }
 
     /// Decides for a node with no tunnel here. It is written if it has edged's own port, or that of a gateway that
     /// is gone. Other ports are left alone, because an administrator may have set them.
-    pub(super) fn adopt(&self, node: &Node, place: Place) -> Option<Write> {
+    pub(super) fn adopt(&self, node: &Node, endpoint: Endpoint) -> Option<Write> {
         let port = node.kubelet_port.unwrap_or_default();
         let is_gone = |holder: Holder| {
             // A relay captures any port, and until the takeover the port may be cloudStream's.
@@ -57,17 +57,17 @@ impl Facts<'_> {
                 && holder.shared_port != Some(port)
                 && holder.address.is_some_and(|address| self.record.get(&address) != Some(&port))
         };
-        let leads_nowhere = port != place.port
+        let leads_nowhere = port != endpoint.port
             && !self.record.values().any(|recorded| *recorded == port)
             && ([0, EDGED_PORT].contains(&port) || node.holder.is_some_and(is_gone));
-        leads_nowhere.then_some(Write { port: place.port, holder: None })
+        leads_nowhere.then_some(Write { port: endpoint.port, holder: None })
     }
 }
 
 /// Decides for a node whose tunnel is here. `shared_port` is the one that tells it from others at its address.
-pub(super) fn claim(node: &Node, place: Place, shared_port: Option<u16>) -> Option<Write> {
+pub(super) fn claim(node: &Node, endpoint: Endpoint, shared_port: Option<u16>) -> Option<Write> {
     let write =
-        Write { port: shared_port.unwrap_or(place.port), holder: Some(Holder::new(place.address, shared_port)) };
+        Write { port: shared_port.unwrap_or(endpoint.port), holder: Some(Holder::new(endpoint.address, shared_port)) };
     let lacks_condition = node.keeps_conditions() && !node.is_said_connected();
     (node.kubelet_port != Some(write.port) || node.holder != write.holder || lacks_condition).then_some(write)
 }
@@ -85,7 +85,7 @@ mod tests {
         IpAddr::V4(std::net::Ipv4Addr::new(10, 0, 0, host))
     }
 
-    const HERE: Place = Place { port: 10351, address: Some(ip(3)) };
+    const HERE: Endpoint = Endpoint { port: 10351, address: Some(ip(3)) };
 
     fn decide<T>(cluster: &str, decision: impl FnOnce(Facts<'_>) -> T) -> T {
         let settings = config::Config::parse(format!("cluster: {{{cluster}}}").as_bytes()).unwrap().cluster;
@@ -101,7 +101,7 @@ mod tests {
     }
 
     #[test]
-    fn the_place_comes_from_the_settings_and_then_from_this_hosts_newest_entry() {
+    fn the_endpoint_comes_from_the_settings_and_then_from_this_hosts_newest_entry() {
         for (cluster, own_hosts, expected) in [
             ("", &[3][..], Some((10351, Some(3)))),
             ("", &[3, 4], Some((10352, Some(4)))),
@@ -111,8 +111,8 @@ mod tests {
             ("kubeletPort: 7", &[], Some((7, None))),
             ("gatewayService: edgegate", &[3], Some((EDGED_PORT, Some(3)))),
         ] {
-            let place = decide(cluster, |facts| facts.place(|it| own_hosts.iter().any(|host| ip(*host) == it)));
-            assert_eq!(place, expected.map(|(port, host)| Place { port, address: host.map(ip) }), "{cluster}");
+            let endpoint = decide(cluster, |facts| facts.endpoint(|it| own_hosts.iter().any(|host| ip(*host) == it)));
+            assert_eq!(endpoint, expected.map(|(port, host)| Endpoint { port, address: host.map(ip) }), "{cluster}");
         }
     }
 

@@ -18,9 +18,9 @@ pub(super) enum Part {
     /// It had the tunnel last.
     Holder,
     /// It speaks for a holder that is gone.
-    StandIn,
+    Substitute,
     /// It speaks for a node that has never had a holder.
-    Greeter,
+    FirstReporter,
     /// Another gateway speaks for the node.
     Bystander,
 }
@@ -32,7 +32,7 @@ pub(super) struct Duties {
     /// The others that speak for their own nodes. Without the chart nobody knows which are gone, so all do.
     alive: Option<Vec<IpAddr>>,
     /// Whether this gateway speaks for the rest.
-    stands_in: bool,
+    substitutes: bool,
 }
 
 impl Duties {
@@ -40,7 +40,7 @@ impl Duties {
         let first_ready = pods.into_iter().flatten().filter(|pod| pod.is_ready).map(|pod| pod.ip).min();
         Self {
             alive: pods.map(|pods| pods.iter().filter(|pod| pod.may_hold_tunnels()).map(|pod| pod.ip).collect()),
-            stands_in: first_ready.is_none_or(|first| own.contains(&first)),
+            substitutes: first_ready.is_none_or(|first| own.contains(&first)),
             own,
             own_port,
         }
@@ -51,16 +51,18 @@ impl Duties {
     }
 
     pub(super) fn part(&self, node: &Node) -> Part {
-        let Some(holder) = node.holder else { return if self.stands_in { Part::Greeter } else { Part::Bystander } };
+        let Some(holder) = node.holder else {
+            return if self.substitutes { Part::FirstReporter } else { Part::Bystander };
+        };
         let is_own = match holder.address {
             Some(ip) => self.own.contains(&ip),
             None => holder.shared_port.is_some() || self.own_port.is_none_or(|port| node.kubelet_port == Some(port)),
         };
         let is_gone = node.condition.as_ref().is_some_and(|condition| condition.reason == Reason::NoGateway)
             || self.alive.as_ref().is_some_and(|alive| holder.address.is_none_or(|ip| !alive.contains(&ip)));
-        match (is_own, is_gone && self.stands_in) {
+        match (is_own, is_gone && self.substitutes) {
             (true, _) => Part::Holder,
-            (false, true) => Part::StandIn,
+            (false, true) => Part::Substitute,
             (false, false) => Part::Bystander,
         }
     }
@@ -74,7 +76,7 @@ pub(super) fn condition_for(
     noticed: SystemTime,
 ) -> Option<TunnelCondition> {
     let down = current.filter(|current| current.is_down());
-    let lost = absence.lost.as_ref().filter(|_| matches!(part, Part::Holder | Part::Greeter));
+    let lost = absence.lost.as_ref().filter(|_| matches!(part, Part::Holder | Part::FirstReporter));
     let (reason, since, message) = match (absence.refusal_at(noticed), lost, down) {
         // Only the gateway that an edge dials knows of a refusal, so any may add it.
         (Some(_), _, Some(down)) if down.reason == Reason::Refused => return None,
@@ -85,7 +87,7 @@ pub(super) fn condition_for(
             (Reason::Lost, *when, format!("The tunnel was lost: {why}"))
         }
         (None, _, Some(_)) => return None,
-        (None, _, None) if part == Part::Greeter && current.is_none() => {
+        (None, _, None) if part == Part::FirstReporter && current.is_none() => {
             let fault = Diagnosis::new(Code::NoTunnel, "The edge has never opened a tunnel").with_fix(NEVER_DIALLED);
             (Reason::NeverConnected, noticed, fault.line())
         }
@@ -96,7 +98,7 @@ pub(super) fn condition_for(
 
 #[cfg(test)]
 mod tests {
-    use Part::{Bystander, Greeter, Holder, StandIn};
+    use Part::{Bystander, FirstReporter, Holder, Substitute};
     use Reason::{Connected, Lost, NeverConnected, NoGateway, Refused};
 
     use super::*;
@@ -115,13 +117,13 @@ mod tests {
         let [mut first, second] = [2, 3].map(|host| Duties::new(vec![ip(host)], None, Some(&pods)));
         let on_a_host = Duties::new(vec![ip(2)], None, None);
         for (holder, reason, parts) in [
-            (None, NeverConnected, [Greeter, Bystander, Greeter]),
+            (None, NeverConnected, [FirstReporter, Bystander, FirstReporter]),
             (Some(1), Connected, [Bystander, Bystander, Bystander]),
-            (Some(1), NoGateway, [StandIn, Bystander, StandIn]),
+            (Some(1), NoGateway, [Substitute, Bystander, Substitute]),
             (Some(2), Connected, [Holder, Bystander, Holder]),
             (Some(3), Connected, [Bystander, Holder, Bystander]),
-            (Some(4), Connected, [StandIn, Bystander, Bystander]),
-            (Some(9), Connected, [StandIn, Bystander, Bystander]),
+            (Some(4), Connected, [Substitute, Bystander, Bystander]),
+            (Some(9), Connected, [Substitute, Bystander, Bystander]),
         ] {
             assert_eq!([&first, &second, &on_a_host].map(|it| part(it, holder, reason)), parts, "{holder:?} {reason}");
         }
@@ -136,15 +138,15 @@ mod tests {
         for (current, lost, refused, part, written) in [
             (Some(Connected), Some(900), None, Holder, Some((Lost, 900))),
             (Some(Connected), Some(900), None, Bystander, None),
-            (Some(Connected), Some(200), None, StandIn, Some((Lost, 1000))),
+            (Some(Connected), Some(200), None, Substitute, Some((Lost, 1000))),
             (Some(Connected), None, None, Holder, Some((Lost, 1000))),
-            (Some(NoGateway), None, None, StandIn, Some((Lost, 1000))),
-            (None, None, None, Greeter, Some((NeverConnected, 1000))),
-            (None, None, None, StandIn, Some((Lost, 1000))),
+            (Some(NoGateway), None, None, Substitute, Some((Lost, 1000))),
+            (None, None, None, FirstReporter, Some((NeverConnected, 1000))),
+            (None, None, None, Substitute, Some((Lost, 1000))),
             (Some(Lost), Some(100), None, Holder, None),
             (Some(Lost), Some(900), None, Holder, Some((Lost, 900))),
-            (Some(Refused), None, None, StandIn, None),
-            (Some(NeverConnected), None, None, Greeter, None),
+            (Some(Refused), None, None, Substitute, None),
+            (Some(NeverConnected), None, None, FirstReporter, None),
             (Some(Connected), Some(900), Some(990), Holder, Some((Refused, 900))),
             (Some(Connected), None, Some(990), Bystander, None),
             (Some(Lost), None, Some(990), Bystander, Some((Refused, 100))),

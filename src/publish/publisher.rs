@@ -18,7 +18,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
-use super::decide::{Facts, Place, Write, claim, rival};
+use super::decide::{Endpoint, Facts, Write, claim, rival};
 use super::neighbours::Neighbourhood;
 use super::write::as_entry;
 use crate::config;
@@ -53,7 +53,7 @@ pub(crate) struct Publisher {
     record: watch::Receiver<TunnelPorts>,
     settings: config::Cluster,
     shared_ports: Option<RangeInclusive<u16>>,
-    place: Mutex<Option<Place>>,
+    endpoint: Mutex<Option<Endpoint>>,
     /// The sessions, each known by its node and its start, that lately took their Node from another replica.
     contests: Recent<(NodeName, SystemTime)>,
     turns: Semaphore,
@@ -78,7 +78,7 @@ impl Publisher {
             record,
             settings: config.cluster.clone(),
             shared_ports: config.shared_address_ports(),
-            place: Mutex::default(),
+            endpoint: Mutex::default(),
             contests: Recent::new(CONTEST_SPACING),
             turns: Semaphore::new(CONCURRENT_WRITES),
             warnings: Throttle::default(),
@@ -98,7 +98,7 @@ impl Publisher {
         loop {
             let candidates = tokio::select! {
                 Ok(()) = record.changed() => {
-                    self.find_place();
+                    self.find_endpoint();
                     self.directory.names()
                 }
                 changed = changes.next() => changed.iter().flat_map(|name| self.with_clashing(name)).collect(),
@@ -119,18 +119,18 @@ impl Publisher {
 
     /// Returns the kubelet port that leads to this gateway right now.
     pub(crate) fn kubelet_port(&self) -> Option<u16> {
-        self.current_place().map(|place| place.port)
+        self.current_endpoint().map(|endpoint| endpoint.port)
     }
 
-    fn current_place(&self) -> Option<Place> {
-        Facts { settings: &self.settings, record: &self.record.borrow().clone() }.place(is_local_address)
+    fn current_endpoint(&self) -> Option<Endpoint> {
+        Facts { settings: &self.settings, record: &self.record.borrow().clone() }.endpoint(is_local_address)
     }
 
     /// If this gateway's entry disappears, the last port stays in use, because the DNAT rule may still exist.
-    fn find_place(&self) {
-        let Some(place) = self.current_place() else { return warn!("{NO_PORT}") };
-        if self.place.lock().replace(place).is_none_or(|previous| previous.port != place.port) {
-            info!("nodes whose tunnels are here get the kubelet port {}", place.port);
+    fn find_endpoint(&self) {
+        let Some(endpoint) = self.current_endpoint() else { return warn!("{NO_PORT}") };
+        if self.endpoint.lock().replace(endpoint).is_none_or(|previous| previous.port != endpoint.port) {
+            info!("nodes whose tunnels are here get the kubelet port {}", endpoint.port);
         }
     }
 
@@ -146,11 +146,11 @@ impl Publisher {
     }
 
     fn due(&self, name: &NodeName) -> Option<(Arc<Node>, Write)> {
-        let place = (*self.place.lock())?;
+        let endpoint = (*self.endpoint.lock())?;
         let node = self.directory.node(name.as_str())?;
         let write = match self.tunnels.session(name) {
-            Ok(_) => claim(&node, place, self.port_among_neighbours(&node)),
-            Err(_) => Facts { settings: &self.settings, record: &self.record.borrow() }.adopt(&node, place),
+            Ok(_) => claim(&node, endpoint, self.port_among_neighbours(&node)),
+            Err(_) => Facts { settings: &self.settings, record: &self.record.borrow() }.adopt(&node, endpoint),
         };
         Some((node, write?))
     }

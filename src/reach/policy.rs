@@ -48,7 +48,7 @@ pub(super) enum OutOfReach {
     #[error("this route is the relay's; use /reach instead")]
     NoRelay,
     #[error("this address has its share of the connections that relays carry (limits.reachConnections)")]
-    NoPlace,
+    NoSlot,
     #[error("a node port takes a request's line and headers only up to {0} bytes")]
     HeadTooLong(usize),
     #[error(
@@ -64,7 +64,7 @@ impl Cause for OutOfReach {
                 StatusCode::FORBIDDEN
             }
             Self::NoAddress(_) => StatusCode::BAD_GATEWAY,
-            Self::PodsUnknown | Self::NoPlace => StatusCode::SERVICE_UNAVAILABLE,
+            Self::PodsUnknown | Self::NoSlot => StatusCode::SERVICE_UNAVAILABLE,
             Self::NoRelay => StatusCode::BAD_REQUEST,
             Self::HeadTooLong(_) => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
             Self::NoRead => StatusCode::METHOD_NOT_ALLOWED,

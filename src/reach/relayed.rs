@@ -51,8 +51,8 @@ impl Reach {
         }
         let (destination, mut permit) = self.policy.admit(&permit)?;
         audit.permitted(&permit);
-        // So that anonymous callers cannot use up the places of the API server and of scrapers.
-        caller.admit_anonymous(self.connections.take(caller.source.ip()).ok_or(OutOfReach::NoPlace)?);
+        // So that anonymous callers cannot use up the slots of the API server and of scrapers.
+        caller.admit_anonymous(self.connections.take(caller.source.ip()).ok_or(OutOfReach::NoSlot)?);
         let mut pipe = None;
         if let Destination::Pod(pod, port) = &destination {
             permit = audit.stream_starts(permit);

@@ -14,7 +14,7 @@ use crate::auth::Permit;
 use crate::config::{Config, Limits};
 use crate::exchange::{Answer, NodeFault, ReadError, Source, open_stream, read_head};
 use crate::https::{Refusal, RequestAudit};
-use crate::net::Places;
+use crate::net::Slots;
 use crate::nodes::Directory;
 use crate::pods::{Pod, PodTable};
 use crate::tunnel::{Purpose, Registry, RequestKind, Share, Span};
@@ -25,8 +25,8 @@ use crate::wire::tunnel::EdgeRequest;
 pub(crate) struct Reach {
     pub(super) policy: Arc<Policy>,
     pub(super) limits: Limits,
-    /// A place for each connection that a relay carries, held by the address that it came from.
-    pub(super) connections: Arc<Places<IpAddr>>,
+    /// A slot for each connection that a relay carries, held by the address that it came from.
+    pub(super) connections: Arc<Slots<IpAddr>>,
     tunnels: Arc<Registry>,
 }
 
@@ -37,7 +37,7 @@ impl Reach {
         Self {
             policy,
             limits: config.limits.clone(),
-            connections: Places::new(config.limits.reach_connections),
+            connections: Slots::new(config.limits.reach_connections),
             tunnels,
         }
     }

@@ -19,13 +19,13 @@ use super::routes::Routes;
 use super::{hop, tunnel};
 use crate::config::EDGED_PORT;
 use crate::kube::Credentials;
-use crate::net::{Listener, Place, Places, original_destination};
+use crate::net::{Listener, Slot, Slots, original_destination};
 use crate::reach::carry_to_gateway;
 use crate::telemetry::{Held, warn_throttled};
 use crate::wire::NodeName;
 use crate::wire::proxy::{Notice, ProxyHeader, canonical};
 
-/// For each kind of connection. The gateway ends idle and unauthorized ones, which frees their places here.
+/// For each kind of connection. The gateway ends idle and unauthorized ones, which frees their slots here.
 const MAX_CONNECTIONS: usize = 16_384;
 const MAX_TUNNELS: usize = 262_144;
 const NOTICE_EVERY: Duration = Duration::from_secs(1);
@@ -37,10 +37,10 @@ pub(super) struct Forwarder {
     heartbeats: Option<Arc<Heartbeats>>,
     /// `None` without reach.
     credentials: Option<Credentials>,
-    to_kubelets: Arc<Places<IpAddr>>,
-    to_other_ports: Arc<Places<IpAddr>>,
-    steered: Arc<Places<IpAddr>>,
-    tunnels: Arc<Places<IpAddr>>,
+    to_kubelets: Arc<Slots<IpAddr>>,
+    to_other_ports: Arc<Slots<IpAddr>>,
+    steered: Arc<Slots<IpAddr>>,
+    tunnels: Arc<Slots<IpAddr>>,
     pub metrics: Arc<RelayMetrics>,
 }
 
@@ -55,7 +55,7 @@ impl Forwarder {
         // Each connection takes two descriptors. Tunnels and anonymous callers must leave a quarter to the API server.
         let part = |parts: u64| usize::try_from(descriptors / parts).unwrap_or(usize::MAX);
         let anonymous = MAX_CONNECTIONS.min(part(16));
-        let [to_kubelets, to_other_ports, steered] = [MAX_CONNECTIONS, anonymous, anonymous].map(Places::new);
+        let [to_kubelets, to_other_ports, steered] = [MAX_CONNECTIONS, anonymous, anonymous].map(Slots::new);
         Arc::new(Self {
             routes,
             introduction,
@@ -64,7 +64,7 @@ impl Forwarder {
             to_kubelets,
             to_other_ports,
             steered,
-            tunnels: Places::new(MAX_TUNNELS.min(part(4))),
+            tunnels: Slots::new(MAX_TUNNELS.min(part(4))),
             metrics: RelayMetrics::new(),
         })
     }
@@ -111,13 +111,13 @@ impl Forwarder {
     /// Each step is boxed, so that a connection holds the state of only the one that it is in.
     async fn forward(&self, mut caller: TcpStream, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<()> {
         let is_kubelet = !self.routes.facts().kubelets_at(destination).is_empty();
-        let (places, dialled) = match self.routes.entrance_at(destination) {
+        let (slots, dialled) = match self.routes.entrance_at(destination) {
             _ if is_kubelet => (&self.to_kubelets, Some(destination)),
             Some(Entrance::Kubelet) => (&self.steered, None),
             Some(Entrance::Tunnel) => return Box::pin(self.carry_tunnel(caller, peer)).await,
             None => return Box::pin(self.reach(caller, peer, destination)).await,
         };
-        let _place = place_in(places, peer)?;
+        let _slot = slot_in(slots, peer)?;
         let gateway = Box::pin(self.connect(&mut caller, peer, dialled)).await?;
         let silence =
             self.heartbeats.as_ref().and_then(|heartbeats| heartbeats.silence_of(gateway.peer_addr().ok()?.ip()));
@@ -161,7 +161,7 @@ impl Forwarder {
     }
 
     async fn carry_tunnel(&self, edge: TcpStream, peer: SocketAddr) -> anyhow::Result<()> {
-        let _place = place_in(&self.tunnels, peer)?;
+        let _slot = slot_in(&self.tunnels, peer)?;
         let given_back = OptionFuture::from(self.routes.on_trial().map(|watch| Box::pin(watch.given_back())));
         let carrying = async {
             let (socket, gateway) = Box::pin(self.connect_tunnel(peer)).await?;
@@ -184,7 +184,7 @@ impl Forwarder {
     async fn reach(&self, caller: TcpStream, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<()> {
         let reach = self.routes.reach.as_ref().zip(self.credentials.as_ref());
         let (addresses, credentials) = reach.ok_or_else(|| anyhow!("it is no longer an edge node's kubelet port"))?;
-        let _place = place_in(&self.to_other_ports, peer)?;
+        let _slot = slot_in(&self.to_other_ports, peer)?;
         hop::tune(&caller);
         carry_to_gateway(caller, destination, addresses, credentials, |node| self.dial_for_reach(peer, node)).await
     }
@@ -199,6 +199,6 @@ impl Forwarder {
     }
 }
 
-fn place_in(places: &Arc<Places<IpAddr>>, peer: SocketAddr) -> anyhow::Result<Place<IpAddr>> {
-    places.take(peer.ip()).ok_or_else(|| anyhow!("refused: this address has its share of such connections"))
+fn slot_in(slots: &Arc<Slots<IpAddr>>, peer: SocketAddr) -> anyhow::Result<Slot<IpAddr>> {
+    slots.take(peer.ip()).ok_or_else(|| anyhow!("refused: this address has its share of such connections"))
 }

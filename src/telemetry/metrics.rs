@@ -54,14 +54,14 @@ impl Default for Metrics {
         r.register("first_byte_seconds", "Time from opening a stream to the edge's answer", first_byte_seconds.clone());
         r.register("log_dropped", "Log lines lost because their output was too slow or failed", DROPPED_LINES.clone());
         let stream_bytes = register(r, "stream_bytes", "Bytes carried by finished requests");
-        let tunnel_events = register(r, "tunnel_events", "Tunnels connected, lost and refused");
+        let tunnel_events = register(r, "tunnel_events", "Tunnels connected, lost, refused and untrusted");
         Self {
             first_byte_seconds,
             requests: register(r, "requests", "Finished requests, by route and by how they ended"),
             stream_bytes: zeroed(stream_bytes, "direction", &["to_edge", "to_caller"]),
             streams: register(r, "streams", "Open streams"),
             spool_bytes: register(r, "spool_bytes", "Bytes on disk that wait for slow callers"),
-            connections: register(r, "connections", "Authenticated callers' connections"),
+            connections: register(r, "connections", "Connections with an authorized request"),
             reach_connections: register(
                 r,
                 "reach_connections",

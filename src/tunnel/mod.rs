@@ -37,7 +37,7 @@ pub(crate) use redial::Reception;
 pub(crate) use registry::{Registry, Totals, TunnelChange, TunnelEvent};
 pub(crate) use relays::Relays;
 pub(crate) use server::TunnelServer;
-pub(crate) use session::{Context, OpenError, Purpose, Session, Span, Visit};
+pub(crate) use session::{Context, OpenError, Purpose, Session, Span, TunnelHold};
 pub(crate) use spool::SpoolSpace;
 pub(crate) use stream::{Sender, Stream};
 pub(crate) use waiters::Phase;

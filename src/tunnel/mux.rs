@@ -9,7 +9,7 @@
 //! - nothing is sent after the edge's remove;
 //! - a stream whose caller left gets time to end from the edge's side.
 //!
-//! A stream keeps its place until the edge has ended it, because until then it costs the edge a connection.
+//! A stream keeps its slot until the edge has ended it, because until then it costs the edge a connection.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -32,22 +32,22 @@ const MAX_ABANDONED: usize = 1024;
 #[error("it answered on stream {0}, which was never opened")]
 pub(super) struct NeverOpened(u64);
 
-pub(super) struct Mux<Sink, Place> {
+pub(super) struct Mux<Sink, Slot> {
     next_id: u64,
-    streams: BTreeMap<u64, Entry<Sink, Place>>,
+    streams: BTreeMap<u64, Entry<Sink, Slot>>,
     attached: usize,
     /// Streams with something to send, each once. They take turns, a message at a time.
     turns: VecDeque<u64>,
-    /// When each abandoned stream is next due: first for its remove, and then to give up its place.
+    /// When each abandoned stream is next due: first for its remove, and then to give up its slot.
     deadlines: BTreeSet<(Instant, u64)>,
 }
 
-struct Entry<Sink, Place> {
+struct Entry<Sink, Slot> {
     phase: Phase,
     /// `None` once the caller has left.
     sink: Option<Sink>,
     /// `None` once the edge has taken too long to end the stream.
-    place: Option<Place>,
+    slot: Option<Slot>,
     outbox: VecDeque<Bytes>,
     remove_due: bool,
     expected: Expected,
@@ -72,26 +72,26 @@ enum Phase {
     Removed,
 }
 
-impl<Sink, Place> Default for Mux<Sink, Place> {
+impl<Sink, Slot> Default for Mux<Sink, Slot> {
     fn default() -> Self {
         Self { next_id: 1, streams: BTreeMap::new(), attached: 0, turns: VecDeque::new(), deadlines: BTreeSet::new() }
     }
 }
 
-impl<Sink, Place> Mux<Sink, Place> {
+impl<Sink, Slot> Mux<Sink, Slot> {
     pub(super) fn next_id(&self) -> u64 {
         self.next_id
     }
 
     /// Opens the stream `next_id()`.
-    pub(super) fn open(&mut self, request: Bytes, sink: Sink, place: Place) -> u64 {
+    pub(super) fn open(&mut self, request: Bytes, sink: Sink, slot: Slot) -> u64 {
         let id = self.next_id;
         self.next_id += 1;
         self.attached += 1;
         let entry = Entry {
             phase: Phase::Unsent(request),
             sink: Some(sink),
-            place: Some(place),
+            slot: Some(slot),
             outbox: VecDeque::new(),
             remove_due: false,
             expected: Expected::Answer,
@@ -142,10 +142,10 @@ impl<Sink, Place> Mux<Sink, Place> {
         }
     }
 
-    /// Those that hold a place, or would keep running on the edge, are forgotten last.
+    /// Those that hold a slot, or would keep running on the edge, are forgotten last.
     fn forget_oldest_abandoned(&mut self) {
         let abandoned = self.streams.iter().filter(|(_, entry)| entry.sink.is_none());
-        let worth = |entry: &Entry<Sink, Place>| (entry.place.is_some(), matches!(entry.phase, Phase::Answered));
+        let worth = |entry: &Entry<Sink, Slot>| (entry.slot.is_some(), matches!(entry.phase, Phase::Answered));
         if let Some((&id, _)) = abandoned.min_by_key(|(id, entry)| (worth(entry), **id)) {
             self.streams.remove(&id);
         }
@@ -172,7 +172,7 @@ impl<Sink, Place> Mux<Sink, Place> {
             } else if matches!(entry.phase, Phase::Removed) {
                 self.streams.remove(&id);
             } else {
-                entry.place = None;
+                entry.slot = None;
             }
         }
         if self.deadlines.is_empty() {
@@ -236,7 +236,7 @@ impl<Sink, Place> Mux<Sink, Place> {
                 (Kind::Open, request)
             } else if let Some(data) = entry.outbox.pop_front() {
                 (Kind::Data, data)
-            } else if entry.place.is_some() {
+            } else if entry.slot.is_some() {
                 entry.phase = Phase::Removed;
                 (Kind::Remove, Bytes::new())
             } else {

@@ -14,9 +14,9 @@ use parking_lot::Mutex;
 
 use crate::config::Limits;
 
-/// Each of the kubelet's kinds has this fraction of the places to itself.
+/// Each of the kubelet's kinds has this fraction of the slots to itself.
 const RESERVED_ONE_IN: usize = 16;
-/// One caller may hold this many places for each one that it leaves to the others.
+/// One caller may hold this many slots for each one that it leaves to the others.
 const CALLERS_HELD_PER_FREE: usize = 15;
 /// The same for one namespace, within its caller's share.
 const NAMESPACES_HELD_PER_FREE: usize = 3;
@@ -50,7 +50,7 @@ impl RequestKind {
     }
 }
 
-/// The streams that compete for the same places.
+/// The streams that compete for the same slots.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Share {
     pub kind: RequestKind,
@@ -71,8 +71,8 @@ pub(super) struct StreamQuota {
     held: Mutex<BTreeMap<Share, usize>>,
 }
 
-/// Dropping it gives the place back.
-pub(super) struct StreamPlace {
+/// Dropping it gives the slot back.
+pub(super) struct StreamSlot {
     quota: Arc<StreamQuota>,
     share: Share,
 }
@@ -93,13 +93,13 @@ impl StreamQuota {
         within(within(free, of_caller, CALLERS_HELD_PER_FREE), self.held(|it| it == share), NAMESPACES_HELD_PER_FREE)
     }
 
-    pub(super) fn take(self: &Arc<Self>, share: Share) -> StreamPlace {
+    pub(super) fn take(self: &Arc<Self>, share: Share) -> StreamSlot {
         *self.held.lock().entry(share.clone()).or_default() += 1;
-        StreamPlace { quota: self.clone(), share }
+        StreamSlot { quota: self.clone(), share }
     }
 }
 
-impl Drop for StreamPlace {
+impl Drop for StreamSlot {
     fn drop(&mut self) {
         let mut held = self.quota.held.lock();
         match held.get_mut(&self.share) {
@@ -118,7 +118,7 @@ mod tests {
     use super::*;
 
     #[derive(Default)]
-    struct Node(Arc<StreamQuota>, Vec<StreamPlace>);
+    struct Node(Arc<StreamQuota>, Vec<StreamSlot>);
 
     impl Node {
         fn fill(&mut self, kind: RequestKind, caller: &str, namespace: &str) -> usize {
@@ -145,7 +145,7 @@ mod tests {
     }
 
     #[test]
-    fn no_number_of_namespaces_takes_another_callers_places_or_another_kinds() {
+    fn no_number_of_namespaces_takes_another_callers_slots_or_another_kinds() {
         let mut node = Node::default();
         assert_eq!(node.fill_every_namespace(RequestKind::Logs, "greedy"), 210);
         assert_eq!(node.fill_every_namespace(RequestKind::Logs, "api"), 14);

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::{Phase, Registry, Session, Visit};
+use super::{Phase, Registry, Session, TunnelHold};
 use crate::nodes::Node;
 use crate::wire::NodeName;
 
 /// What to do with a new connection that a relay has brought for one node.
 pub(crate) enum Reception {
     /// With the promise that the node's tunnel, if it is here, stays for the first request.
-    Serve(Option<Visit>),
+    Serve(Option<TunnelHold>),
     /// The relay should try another gateway.
     PassOn,
 }
@@ -65,13 +65,13 @@ impl Registry {
     /// Holds a relay's connection until it is clear which gateway has the node's tunnel.
     pub(crate) async fn receive(&self, node: &NodeName) -> Reception {
         let receiving = async {
-            let mut place = None;
+            let mut slot = None;
             loop {
                 let woken = self.waiters.signal(node).notified();
                 match self.look_for(node, self.waiters.redial_wait, Phase::HandingOver).await {
-                    Whereabouts::Here(session) => match session.admit_visit() {
-                        None if self.waiters.has_place(node, &mut place) => woken.await,
-                        visit => return Some(Reception::Serve(visit)),
+                    Whereabouts::Here(session) => match session.admit_hold() {
+                        None if self.waiters.has_slot(node, &mut slot) => woken.await,
+                        hold => return Some(Reception::Serve(hold)),
                     },
                     Whereabouts::AtAnotherGateway => return Some(Reception::PassOn),
                     Whereabouts::Unknown => return None,
@@ -89,7 +89,7 @@ impl Registry {
     /// Waits only while the gateway serves, or is in the phase `also_in`.
     pub(super) async fn look_for(&self, node: &NodeName, patience: Duration, also_in: Phase) -> Whereabouts {
         let waiters = &self.waiters;
-        let mut place = None;
+        let mut slot = None;
         loop {
             let woken = waiters.signal(node).notified();
             let absent_for = match self.session(node) {
@@ -107,7 +107,7 @@ impl Registry {
             let may_come =
                 [Phase::Serving, also_in].contains(&waiters.phase()) && waiters.directory.node(node.as_str()).is_some();
             if !may_come
-                || !self.waiters.has_place(node, &mut place)
+                || !self.waiters.has_slot(node, &mut slot)
                 || timeout_at(Instant::now() + left, woken).await.is_err()
             {
                 return Whereabouts::Unknown;

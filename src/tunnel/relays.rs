@@ -12,7 +12,7 @@ use tracing::debug;
 
 use super::meter::{LinkMeter, RelayedMeters};
 use crate::auth::{Gatekeeper, Insiders};
-use crate::net::{Places, detect_dead_peer, peek_proxy_header, read_proxy_header};
+use crate::net::{Slots, detect_dead_peer, peek_proxy_header, read_proxy_header};
 use crate::wire::heartbeat::{BEAT_EVERY, MAX_USAGE_LINE, PADDING};
 use crate::wire::opening::Intermediary;
 use crate::wire::proxy::RelayId;
@@ -40,7 +40,7 @@ pub(super) enum Visitor {
 pub(crate) struct Relays {
     insiders: Arc<Insiders>,
     gatekeeper: Arc<Gatekeeper>,
-    heartbeats: Arc<Places<IpAddr>>,
+    heartbeats: Arc<Slots<IpAddr>>,
     meters: RelayedMeters,
 }
 
@@ -50,7 +50,7 @@ impl Relays {
         Arc::new(Self {
             insiders,
             gatekeeper,
-            heartbeats: Places::new(MAX_HEARTBEATS),
+            heartbeats: Slots::new(MAX_HEARTBEATS),
             meters: RelayedMeters::default(),
         })
     }
@@ -85,10 +85,10 @@ impl Relays {
 
     /// Beats until the relay or this process has gone, so also all through a drain.
     pub(super) fn keep_heartbeat(self: &Arc<Self>, socket: TcpStream, peer: SocketAddr, relay: RelayId) {
-        let Some(place) = self.heartbeats.take(peer.ip()) else { return };
+        let Some(slot) = self.heartbeats.take(peer.ip()) else { return };
         let relays = self.clone();
         tokio::spawn(async move {
-            let _place = place;
+            let _slot = slot;
             if let Err(error) = relays.beat(socket, relay).await {
                 debug!(%peer, "a relay's heartbeat ended: {error:#}");
             }

@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout};
 use super::admission::Credential;
 use super::inbox::Inbox;
 use super::mux::Mux;
-use super::quota::{Share, StreamPlace, StreamQuota};
+use super::quota::{Share, StreamQuota, StreamSlot};
 use super::relays::Peer;
 use super::{Absence, Cut, Flow, SpoolSpace, TunnelEnd};
 use crate::config::{Limits, Size};
@@ -82,7 +82,7 @@ pub(crate) struct Session {
     pub since: SystemTime,
     pub(super) credential: Credential,
     pub(super) context: Arc<Context>,
-    /// Places are taken only while `state` is locked.
+    /// Slots are taken only while `state` is locked.
     quota: Arc<StreamQuota>,
     pub(super) state: Mutex<State>,
     /// Tells the link to look at `state` again.
@@ -92,10 +92,10 @@ pub(crate) struct Session {
 
 #[derive(Default)]
 pub(super) struct State {
-    pub mux: Mux<(Arc<Inbox>, Share), Arc<StreamPlace>>,
+    pub mux: Mux<(Arc<Inbox>, Share), Arc<StreamSlot>>,
     /// When each was opened, by its id.
     finite_streams: BTreeMap<u64, Instant>,
-    visits: usize,
+    holds: usize,
     /// The tunnel is about to be handed over, so new connections for it wait.
     pub is_leaving: bool,
     /// When the gateway sent the first thing that the edge has not answered.
@@ -107,11 +107,11 @@ pub(super) struct State {
 }
 
 /// A request that is on its way to a tunnel, and has no stream yet.
-pub(crate) struct Visit(Arc<Session>);
+pub(crate) struct TunnelHold(Arc<Session>);
 
-impl Drop for Visit {
+impl Drop for TunnelHold {
     fn drop(&mut self) {
-        self.0.state.lock().visits -= 1;
+        self.0.state.lock().holds -= 1;
     }
 }
 
@@ -131,18 +131,18 @@ impl Session {
         })
     }
 
-    /// Queues a new stream's request, and returns the stream's id, its inbox and its place.
+    /// Queues a new stream's request, and returns the stream's id, its inbox and its slot.
     pub(super) fn add_stream(
         &self,
         request: &EdgeRequest,
         purpose: &Purpose,
-    ) -> Result<(u64, Arc<Inbox>, Arc<StreamPlace>), OpenError> {
+    ) -> Result<(u64, Arc<Inbox>, Arc<StreamSlot>), OpenError> {
         let Context { limits, spool, .. } = &*self.context;
         let share = purpose.share.clone();
         let (limit, setting) = share.kind.limit(limits);
         self.displace_stuck_stream(&share, limit);
         let inbox = Inbox::new(spool, share.kind);
-        let (id, place) = self.update(|state| {
+        let (id, slot) = self.update(|state| {
             if let Some(reason) = &state.ended {
                 return Err(OpenError::Ended(Cut::TunnelEnded(reason.clone())));
             }
@@ -155,17 +155,17 @@ impl Session {
             if payload.len() > limits.request_head_size.in_memory() {
                 return Err(OpenError::TooLong(limits.request_head_size));
             }
-            let place = Arc::new(self.quota.take(share.clone()));
+            let slot = Arc::new(self.quota.take(share.clone()));
             if purpose.span == Span::Finite {
                 state.finite_streams.insert(state.mux.next_id(), Instant::now());
             }
-            Ok((state.mux.open(payload, (inbox.clone(), share), place.clone()), place))
+            Ok((state.mux.open(payload, (inbox.clone(), share), slot.clone()), slot))
         })?;
-        Ok((id, inbox, place))
+        Ok((id, inbox, slot))
     }
 
     /// containerd can hang for ever on a command that exits with stdin unread, and the API server
-    /// then never notices that its client has gone. Such streams must not use up the node's places.
+    /// then never notices that its client has gone. Such streams must not use up the node's slots.
     fn displace_stuck_stream(&self, newcomer: &Share, limit: usize) {
         let mut state = self.state.lock();
         let few = limit.div_ceil(8);
@@ -233,7 +233,7 @@ impl Session {
     /// Says whether no request is on its way, and the only streams would never end by themselves.
     pub(super) fn is_idle(&self) -> bool {
         let state = self.state.lock();
-        state.finite_streams.is_empty() && state.visits == 0
+        state.finite_streams.is_empty() && state.holds == 0
     }
 
     pub(super) fn has_finite_stream_older_than(&self, age: Duration) -> bool {
@@ -254,14 +254,14 @@ impl Session {
     }
 
     /// Announces a request, so that a drain keeps the tunnel for it.
-    pub(crate) fn visit(self: &Arc<Self>) -> Visit {
-        self.state.lock().visits += 1;
-        Visit(self.clone())
+    pub(crate) fn hold(self: &Arc<Self>) -> TunnelHold {
+        self.state.lock().holds += 1;
+        TunnelHold(self.clone())
     }
 
     /// Announces a new connection's first request, unless the tunnel is about to be handed over.
-    pub(super) fn admit_visit(self: &Arc<Self>) -> Option<Visit> {
-        Some(self.visit()).filter(|_| !self.state.lock().is_leaving)
+    pub(super) fn admit_hold(self: &Arc<Self>) -> Option<TunnelHold> {
+        Some(self.hold()).filter(|_| !self.state.lock().is_leaving)
     }
 
     /// Returns how long the edge last took to answer.

@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::backlog::Backlog;
 use super::inbox::{Inbox, PendingRead};
-use super::quota::StreamPlace;
+use super::quota::StreamSlot;
 use super::session::{OpenError, Purpose, Session};
 use super::{Cut, Flow, TunnelEnd};
 use crate::auth::Permit;
@@ -30,7 +30,7 @@ pub(crate) struct Stream {
     pending: PendingRead,
     _revocation: AbortOnDropHandle<()>,
     /// The edge may end the stream first, and its backlog still counts.
-    _place: Arc<StreamPlace>,
+    _slot: Arc<StreamSlot>,
     _counted: Held,
 }
 
@@ -43,7 +43,7 @@ impl Stream {
         request: &EdgeRequest,
         purpose: &Purpose,
     ) -> Result<Self, OpenError> {
-        let (id, inbox, place) = session.add_stream(request, purpose)?;
+        let (id, inbox, slot) = session.add_stream(request, purpose)?;
         let revocation = tokio::spawn(cut_when_revoked(permit.clone(), session.clone(), id, inbox.clone()));
         let counted = Held::new(&session.context.metrics.streams);
         Ok(Self {
@@ -53,7 +53,7 @@ impl Stream {
             purpose: purpose.clone(),
             pending: None,
             _revocation: AbortOnDropHandle::new(revocation),
-            _place: place,
+            _slot: slot,
             _counted: counted,
         })
     }

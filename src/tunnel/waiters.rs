@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::config::Config;
-use crate::net::{Place, Places, is_local_address};
+use crate::net::{Slot, Slots, is_local_address};
 use crate::nodes::Directory;
 use crate::wire::NodeName;
 
@@ -37,7 +37,7 @@ pub(super) struct Waiters {
     /// A connection must still have time for its handshake afterwards.
     pub handshake_wait: Duration,
     phase: Mutex<Phase>,
-    places: Arc<Places<NodeName>>,
+    slots: Arc<Slots<NodeName>>,
     hasher: RandomState,
     signals: [Notify; SIGNALS],
 }
@@ -51,7 +51,7 @@ impl Waiters {
             redial_wait: config.limits.redial_wait,
             handshake_wait: config.limits.redial_wait.min(config.limits.handshake.mul_f32(0.8)),
             phase: Mutex::new(Phase::Serving),
-            places: Places::new(MAX_WAITING),
+            slots: Slots::new(MAX_WAITING),
             hasher: RandomState::new(),
             signals: std::array::from_fn(|_| Notify::new()),
         }
@@ -71,10 +71,10 @@ impl Waiters {
         self.signals.iter().for_each(Notify::notify_waiters);
     }
 
-    /// Takes a place among those who wait, unless the caller has one already.
-    pub(super) fn has_place(&self, node: &NodeName, place: &mut Option<Place<NodeName>>) -> bool {
-        *place = place.take().or_else(|| self.places.take(node.clone()));
-        place.is_some()
+    /// Takes a slot among those who wait, unless the caller has one already.
+    pub(super) fn has_slot(&self, node: &NodeName, slot: &mut Option<Slot<NodeName>>) -> bool {
+        *slot = slot.take().or_else(|| self.slots.take(node.clone()));
+        slot.is_some()
     }
 
     #[expect(clippy::indexing_slicing, reason = "a byte is less than SIGNALS")]

@@ -132,11 +132,11 @@ fn streams_that_the_edge_never_answers_do_not_pile_up() {
 }
 
 #[test]
-fn an_abandoned_stream_keeps_its_place_until_the_edge_ends_it_or_takes_too_long() {
+fn an_abandoned_stream_keeps_its_slot_until_the_edge_ends_it_or_takes_too_long() {
     let mut mux = Mux::default();
-    let place = Rc::new(());
+    let slot = Rc::new(());
     let began = Instant::now();
-    let [confirmed, unconfirmed, stuck, _unanswered] = [(); 4].map(|()| mux.open(Bytes::new(), (), place.clone()));
+    let [confirmed, unconfirmed, stuck, _unanswered] = [(); 4].map(|()| mux.open(Bytes::new(), (), slot.clone()));
     while let Some(request) = mux.next_message() {
         mux.abandon(request.id, began);
     }
@@ -147,7 +147,7 @@ fn an_abandoned_stream_keeps_its_place_until_the_edge_ends_it_or_takes_too_long(
     let held_after = |mux: &mut Mux<_, _>, time| {
         mux.expire(began + time);
         while mux.next_message().is_some() {}
-        Rc::strong_count(&place) - 1
+        Rc::strong_count(&slot) - 1
     };
     assert_eq!(held_after(&mut mux, LINGER), 4);
     mux.remove_from_edge(confirmed).unwrap();

@@ -1,4 +1,4 @@
-//! A limited number of places, of which no single holder can take all.
+//! A limited number of slots, of which no single holder can take all.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-/// One holder may have this many places for each one that it leaves to the others.
+/// One holder may have this many slots for each one that it leaves to the others.
 const HELD_PER_FREE: usize = 3;
 
-/// The places of one limit, and who holds them.
-pub(crate) struct Places<Holder> {
+/// The slots of one limit, and who holds them.
+pub(crate) struct Slots<Holder> {
     table: Mutex<Table<Holder>>,
 }
 
@@ -19,33 +19,33 @@ struct Table<Holder> {
     held: HashMap<Holder, usize>,
 }
 
-/// One place that has been taken. Dropping it gives the place back.
-pub(crate) struct Place<Holder: Eq + Hash> {
-    places: Arc<Places<Holder>>,
+/// One slot that has been taken. Dropping it gives the slot back.
+pub(crate) struct Slot<Holder: Eq + Hash> {
+    slots: Arc<Slots<Holder>>,
     holder: Holder,
 }
 
-impl<Holder: Clone + Eq + Hash> Places<Holder> {
-    /// Makes `count` free places.
+impl<Holder: Clone + Eq + Hash> Slots<Holder> {
+    /// Makes `count` free slots.
     pub(crate) fn new(count: usize) -> Arc<Self> {
         Arc::new(Self { table: Mutex::new(Table { free: count, held: HashMap::new() }) })
     }
 
-    /// Takes a place, or returns `None` if the holder has its share already.
-    pub(crate) fn take(self: &Arc<Self>, holder: Holder) -> Option<Place<Holder>> {
+    /// Takes a slot, or returns `None` if the holder has its share already.
+    pub(crate) fn take(self: &Arc<Self>, holder: Holder) -> Option<Slot<Holder>> {
         let Table { free, held } = &mut *self.table.lock();
         if held.get(&holder).copied().unwrap_or(0) >= HELD_PER_FREE * *free {
             return None;
         }
         *free -= 1;
         *held.entry(holder.clone()).or_default() += 1;
-        Some(Place { places: self.clone(), holder })
+        Some(Slot { slots: self.clone(), holder })
     }
 }
 
-impl<Holder: Eq + Hash> Drop for Place<Holder> {
+impl<Holder: Eq + Hash> Drop for Slot<Holder> {
     fn drop(&mut self) {
-        let Table { free, held } = &mut *self.places.table.lock();
+        let Table { free, held } = &mut *self.slots.table.lock();
         *free += 1;
         match held.get_mut(&self.holder) {
             Some(count @ 2..) => *count -= 1,
@@ -60,11 +60,11 @@ mod tests {
 
     #[test]
     fn each_holder_leaves_a_quarter_of_what_was_free_and_all_comes_back() {
-        let places = Places::new(64);
+        let slots = Slots::new(64);
         for _ in 0..2 {
-            let held = [1, 2, 3, 4, 5].map(|holder| std::iter::from_fn(|| places.take(holder)).collect::<Vec<_>>());
+            let held = [1, 2, 3, 4, 5].map(|holder| std::iter::from_fn(|| slots.take(holder)).collect::<Vec<_>>());
             assert_eq!(held.each_ref().map(Vec::len), [48, 12, 3, 1, 0]);
         }
-        assert!(places.table.lock().held.is_empty());
+        assert!(slots.table.lock().held.is_empty());
     }
 }
