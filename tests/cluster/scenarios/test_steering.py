@@ -83,7 +83,8 @@ def test_the_firewall_sees_the_ports_that_it_saw_before(backend, undo):
         "start cloud kubelet socat OPENSSL-LISTEN:10250,pf=ip6,fork,reuseaddr,verify=0,cert=$PKI/apiserver.crt,key=$PKI/apiserver.key PIPE"
     )
     tunnels = ["10.77.0.3:10004", "[fd77::3]:10004", "10.77.0.3:30004", "10.81.0.1:10004", "[fd80::5]:10004"]
-    kubelets = [f"192.168.1.100:{sh('port_of edge-a')}", "[fd66::6]:10350"]
+    kubelets = ["192.168.1.100:10350", "[fd66::6]:10350"]
+    prints("^10350$", "port_of edge-a", wait=20)
     for port, reached in ((10004, tunnels), (10250, kubelets), (10007, [])):
         sh(f"firewall {port}")
         dials = [(address, host) for address in tunnels + kubelets for host in ("cloud", "gateway", "pod")]
