@@ -18,6 +18,8 @@ use crate::wire::proxy::Notice;
 /// After the drain, how long the gateways get to end the remaining streams with the reason.
 const LAST_WORDS: Duration = Duration::from_secs(5);
 
+const SUCCESSOR_WAIT: Duration = Duration::from_secs(5);
+
 /// Whether a newer relay runs on this host.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Successor {
@@ -40,9 +42,12 @@ impl Running {
         // With no successor, a tunnel that is let go would only come back here.
         let notice = if successor == Successor::Running { Notice::HandingOver } else { Notice::Draining };
         self.end_connections(notice, drain).await;
+        last_call.cancel();
         match (&self.owner, successor) {
             (Some(owner), _) if owner.is_deleted() => self.clean_host().await?,
-            (Some(owner), Successor::None) if owner.is_disowned().await => self.clean_host().await?,
+            (Some(owner), Successor::None) if owner.is_disowned().await && self.stays_alone().await => {
+                self.clean_host().await?
+            }
             (None, Successor::None) => self.firewall.remove().await.context("cannot remove the rules")?,
             _ => info!("leaving the rules to the relay that follows"),
         }
@@ -74,6 +79,12 @@ impl Running {
         };
         self.accepting.spawn(self.forwarder.clone().accept_from(listener, self.connections.clone(), last_call.clone()));
         Successor::None
+    }
+
+    /// A token is refused after an uninstall, but also when its pod was deleted by force. A new relay then follows.
+    async fn stays_alone(&self) -> bool {
+        sleep(SUCCESSOR_WAIT).await;
+        !self.hands_over || Listener::bind(self.address, "--port", OTHER_RELAY).is_ok()
     }
 
     /// Call it while the rules stand: taking them away breaks the open connections.

@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use self::proof::Outcome;
+use self::proof::{Baseline, Outcome};
 use self::survey::{Step, Survey};
 use crate::kube::{ApiError, Backoff, Cluster, call_retrying, has_ended, list_each, node_of};
 use crate::nodes::{Directory, EDGE_LABEL, NamePolicy};
@@ -125,10 +125,13 @@ impl Takeover {
         progress: &mut Progress,
         directory: &Directory,
     ) -> Result<(), ApiError> {
+        let before = Baseline::take(&self.cluster, directory).await;
         info!("moving the tunnel from {} on {} for a trial", trial.peer, trial.host);
         progress.record.trial = Some(trial.clone());
         self.publish(&progress.record).await?;
-        let outcome = match proof::attempt(&self.cluster, directory).await {
+        let outcome = match proof::attempt(&self.cluster, directory, &before).await {
+            // The tunnel has arrived, and the rest of the way is either proven or of no use to anyone yet.
+            Outcome::NoPod if !progress.proven.is_empty() => Outcome::Proven,
             Outcome::NoPod if !proof::has_edge_pods(&self.cluster, directory).await => Outcome::Proven,
             outcome => outcome,
         };
@@ -192,7 +195,7 @@ impl Takeover {
         survey.refused_edges = directory.nodes().iter().filter(is_refused).map(|node| node.name.clone()).collect();
         survey.refused_edges.sort();
         let maps = self.cluster.own::<ConfigMap>();
-        // With no gateway, only a relay that has the rules already could change the outcome, and it answers at once.
+        // With no gateway, only relays that have the rules already could change the outcome, and they answer at once.
         loop {
             sleep(LOOK_EVERY).await;
             let reports = Report::all(call_retrying(|| maps.get(REPORTS)).await?);

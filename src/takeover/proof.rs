@@ -29,32 +29,49 @@ pub(super) enum Outcome {
     Failed(NodeName, Attempt),
 }
 
+/// The nodes that had a gateway's port before a trial, and so do not show that its tunnel has arrived.
+pub(super) struct Baseline {
+    nodes: Vec<NodeName>,
+    /// Those that kept the port from an earlier trial, and have no tunnel at a gateway. The trial may be one's.
+    without_tunnel: Vec<NodeName>,
+}
+
+impl Baseline {
+    /// Call it before the trial begins.
+    pub(super) async fn take(cluster: &Cluster, directory: &Directory) -> Self {
+        let nodes = at_gateways(directory);
+        let asked = ask(cluster, &nodes).await.into_iter();
+        let without_tunnel =
+            asked.filter(|(_, it)| it.symptom == Some(Symptom::NoTunnel)).map(|(node, _)| node).collect();
+        Self { nodes, without_tunnel }
+    }
+}
+
 /// Waits for the tunnel of a trial that has just begun, and has the API server use it.
-pub(super) async fn attempt(cluster: &Cluster, directory: &Directory) -> Outcome {
+pub(super) async fn attempt(cluster: &Cluster, directory: &Directory, before: &Baseline) -> Outcome {
     let deadline = Instant::now() + TRIAL.saturating_sub(MARGIN);
-    let before = at_gateways(directory);
     let mut outcome = Outcome::NotArrived;
     let trying = async {
         while !matches!(outcome, Outcome::Proven) {
             sleep(LOOK_EVERY).await;
-            let mut nodes = at_gateways(directory);
-            // An earlier trial's edge may have gone offline since, and kept the gateway's port.
-            if nodes.iter().any(|node| !before.contains(node)) {
-                nodes.retain(|node| !before.contains(node));
-            }
-            nodes.truncate(SAMPLE);
-            if let (Outcome::NotArrived, Some(node)) = (&outcome, nodes.iter().find(|node| !before.contains(node))) {
-                outcome = Outcome::Failed(node.clone(), Attempt { symptom: None, answer: "no answer in time".into() });
+            let mut arrived = at_gateways(directory);
+            arrived.retain(|node| !before.nodes.contains(node));
+            let Some(first) = arrived.first() else {
+                if ask(cluster, &before.without_tunnel).await.iter().any(|(_, it)| it.symptom == Some(Symptom::Healthy))
+                {
+                    outcome = Outcome::Proven;
+                }
+                continue;
+            };
+            if matches!(outcome, Outcome::NotArrived) {
+                outcome = Outcome::Failed(first.clone(), Attempt { symptom: None, answer: "no answer in time".into() });
                 sleep(CAPTURE_LAG).await;
             }
-            let asked =
-                nodes.into_iter().map(async |node| Some((Attempt::by_log(cluster, node.as_str(), TRIAL).await?, node)));
-            for (attempt, node) in join_all(asked).await.into_iter().flatten() {
+            for (node, attempt) in ask(cluster, &arrived).await {
                 outcome = match attempt.symptom {
                     _ if matches!(outcome, Outcome::Proven) => continue,
                     // A gateway applies access rules only to a caller that it has authorized.
                     Some(Symptom::Healthy | Symptom::RuleForbids) => Outcome::Proven,
-                    Some(Symptom::NoTunnel) if before.contains(&node) => continue,
                     Some(Symptom::NoPodToTry) => Outcome::NoPod,
                     _ => Outcome::Failed(node, attempt),
                 };
@@ -65,15 +82,21 @@ pub(super) async fn attempt(cluster: &Cluster, directory: &Directory) -> Outcome
     outcome
 }
 
+async fn ask(cluster: &Cluster, nodes: &[NodeName]) -> Vec<(NodeName, Attempt)> {
+    let asking = async |node: &NodeName| Some((node.clone(), Attempt::by_log(cluster, node.as_str(), TRIAL).await?));
+    join_all(nodes.iter().take(SAMPLE).map(asking)).await.into_iter().flatten().collect()
+}
+
 fn at_gateways(directory: &Directory) -> Vec<NodeName> {
     let nodes = directory.nodes().into_iter().filter(|node| directory.port_from_a_gateway(node).is_some());
     nodes.map(|node| node.name.clone()).collect()
 }
 
-/// Says whether any edge may have a pod that runs.
+/// Says whether any edge that is up may have a pod that runs.
 pub(super) async fn has_edge_pods(cluster: &Cluster, directory: &Directory) -> bool {
     let mut found = false;
-    let note = |pod: Pod| found |= node_of(&pod).is_some_and(|node| directory.node(node).is_some());
+    let is_up = |node: &str| directory.node(node).is_some_and(|node| node.is_ready != Some(false));
+    let note = |pod: Pod| found |= node_of(&pod).is_some_and(is_up);
     list_each(&cluster.all(), ListParams::default().fields("status.phase=Running"), note).await.is_err() || found
 }
 

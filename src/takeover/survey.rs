@@ -25,7 +25,7 @@ pub(super) struct Survey {
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Step {
-    /// A host has the rules already, as after an upgrade.
+    /// Every host has the rules already, as after an upgrade.
     Record,
     /// No relay sees a tunnel at cloudStream, or none on a host that is not proven yet.
     Finish,
@@ -38,11 +38,12 @@ pub(super) enum Step {
 
 impl Survey {
     pub(super) fn is_complete(&self) -> bool {
-        self.is_taken_over() || (!self.hosts.is_empty() && self.silent_host().is_none())
+        !self.hosts.is_empty() && self.silent_host().is_none()
     }
 
+    /// One host is not enough, since its rules may be left from an uninstall while its relay was down.
     fn is_taken_over(&self) -> bool {
-        self.reports.values().any(|report| report.steers)
+        self.is_complete() && self.reports.values().all(|report| report.steers)
     }
 
     fn silent_host(&self) -> Option<&String> {
@@ -101,12 +102,10 @@ mod tests {
             ("relay", |it| *it = Survey { has_gateway: true, ..Survey::default() }),
             ("edges", |it| it.refused_edges.push("old".parse().unwrap())),
             ("its own", |it| it.reports.get_mut("cp").unwrap().obstacle = Some(Obstacle::new("its own", "", ""))),
-            ("record", |it| it.reports.get_mut("cp").unwrap().steers = true),
+            ("try hub", |it| it.reports.get_mut("cp").unwrap().steers = true),
             ("record", |it| {
-                *it = Survey {
-                    reports: [("cp".into(), Report { steers: true, ..report("") })].into(),
-                    ..Survey::default()
-                }
+                it.reports.values_mut().for_each(|report| report.steers = true);
+                it.has_gateway = false;
             }),
         ];
         for (row, (expected, change)) in rows.into_iter().enumerate() {

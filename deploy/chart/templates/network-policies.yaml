@@ -25,6 +25,9 @@ spec:
   policyTypes: [Ingress, Egress]
   egress:
     - ports: {{ include "edgegate.policyPorts" (concat $values.apiServerPorts $ports) }}
+    # Some clusters give pods the API server by its name.
+    - ports: [{protocol: UDP, port: 53}, {protocol: TCP, port: 53}]
+      to: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: kube-system}}}]
   {{- if eq $component "gateway" }}
   ingress:
     # The relays dial the first two. The API server dials the health port for doctor.
