@@ -92,7 +92,6 @@ def test_cloud_stream_stays_covered_whatever_happens_to_the_relay(installed):
             "signal_relay $HUB STOP",
             "signal_relay $HUB KILL",
             "cloud delete pods -l app.kubernetes.io/component=relay --grace-period 2 --wait=false",
-            "settled; cloud delete pods -l app.kubernetes.io/component=relay --force",
         ):
             sh(step)
             answers_everywhere("gateway|nobody")

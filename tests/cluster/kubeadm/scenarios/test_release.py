@@ -98,7 +98,9 @@ def test_install_verify_upgrade_and_roll_back():
         prints(f"Verified OK.*edgegate-{version}.tgz: OK", f"cp $LAB/cosign.pub {DIST}; {verify}")
         # Kyverno and older Flux find a signature only under this tag.
         for name in ("edgegate", "charts/edgegate"):
-            prints(r'"sha256-\w+\.sig"', f"on cp curl -sS http://{address}/v2/{name}/tags/list")
+            prints(
+                r'"sha256-\w+\.sig"', f"on cp curl -sS --cacert $LAB/registry.crt https://{address}/v2/{name}/tags/list"
+            )
             sh(f"on cp env HOME=$LAB {VERIFY_OLD_FORMAT} {address}/{name}:{version}")
         fails_with("FAILED", f"echo >>{DIST}/edgegate-krew.yaml; {verify}")
         prints("libc6.*nftables", f"jq -r '.components[].name' {DIST}/*-$(dpkg --print-architecture).cdx.json")
