@@ -12,8 +12,10 @@ use crate::wire::opening::Intermediary;
 pub(super) const REFUSAL_REPEAT: Duration = Duration::from_mins(1);
 /// What an operator does about an edge that does not dial.
 pub(crate) const NEVER_DIALLED: &str = "Check that the node is up, that modules.edgeStream.enable is true in its \
-    edgecore.yaml, that edgeStream.server reaches this gateway's tunnel port, and that the gateway's log does not show \
-    its address as an untrusted peer";
+    edgecore.yaml, that no firewall keeps it from edgeStream.server, and that the gateway's log does not show its \
+    address as an untrusted peer";
+const NOT_BACK: &str = "It has not dialled again. Check that the node is up, and that the firewall of cloudcore's host \
+    accepts it on the tunnel port, normally 10004";
 
 /// When a node's tunnel was last lost and last refused, and why.
 #[derive(Clone, Debug, Default)]
@@ -50,6 +52,7 @@ impl Absence {
                 Diagnosis::new(Code::EdgeBehindProxy, format!("{past}. {guess}, where {}", seen.sign()))
                     .with_fix(seen.fix())
             }
+            (None, None) if self.lost.is_some() => Diagnosis::new(Code::NoTunnel, past).with_fix(NOT_BACK),
             (None, None) => Diagnosis::new(Code::NoTunnel, past).with_fix(NEVER_DIALLED),
         }
     }

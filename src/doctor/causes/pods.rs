@@ -69,7 +69,9 @@ impl Workload {
             }
             () if says(&["exceeded quota"]) => format!("Raise that ResourceQuota, or lower the chart's {resources}."),
             () if says(&["failed quota", "usage per Container", "usage per Pod", "limit to request ratio"]) => {
-                format!("Set what it asks for in the chart's {resources}.")
+                "Set what it asks for in the chart's resources, relay.resources, approver.resources, \
+                 takeover.resources and doctor.resources, as in --set resources.limits.cpu=1."
+                    .into()
             }
             () if says(&["Insufficient cpu", "Insufficient memory", "Too many pods"]) => {
                 format!("Make room on a cloud node, or lower the chart's {resources}.")

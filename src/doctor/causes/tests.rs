@@ -65,6 +65,10 @@ const ROWS: &[Row] = &[
     ("cloudstream: cloudstream-on", |c, _| { cloud_stream(c, "true"); c.workloads.chart = None; }),
     ("settings: bad-settings!", |c, _| c.workloads.chart = Some(chart("lisen: {}"))),
     ("gateway-pods: gateway-not-ready!", |c, _| c.unready = Some(("pod".into(), Diagnosis::new(Code::NotReady, "no CA")))),
+    ("gateway-pods: missing-rights!, rights: missing-rights", |c, _| {
+        c.unready = Some(("pod".into(), Diagnosis::new(Code::NotReady, "no directory")));
+        c.missing_rights = Some(vec!["watch nodes".into()]);
+    }),
     ("gateway-pods: gateway-down!", |c, _| c.gateways = vec![on("hub", down())]),
     ("gateway-pods: gateway-restarts", |c, _| c.gateways = vec![on("hub", recovered())]),
     ("gateway-pods: gateway-down!, relay: relay-without-gateway!", |c, _| c.gateways.clear()),

@@ -77,7 +77,13 @@ pub(super) fn bad_settings(facts: &ClusterFacts) -> Option<Finding> {
 
 pub(super) fn gateway_not_ready(facts: &ClusterFacts) -> Option<Finding> {
     let (pod, reason) = facts.unready.as_ref().filter(|_| facts.has_chart())?;
-    Some(Finding::diagnosed("gateway-not-ready", reason.clone().after(format_args!("{pod} is not ready: "))))
+    Some(match facts.missing_rights.as_deref() {
+        Some(rights @ [_, ..]) => {
+            let detail = format!("{pod} is not ready, and {} may not {}", facts.gateway_user, rights.join(", "));
+            Finding::broken("missing-rights", detail, UPGRADE)
+        }
+        _ => Finding::diagnosed("gateway-not-ready", reason.clone().after(format_args!("{pod} is not ready: "))),
+    })
 }
 
 pub(super) fn gateway_pods(facts: &ClusterFacts) -> Option<Finding> {
