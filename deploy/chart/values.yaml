@@ -55,10 +55,10 @@ state:
   # A PersistentVolumeClaim to use in place of the Secrets.
   existingClaim: ""
 
-# The gateway's. 10,000 scraped nodes take about 300 MiB; docs/performance.md has more on sizing.
+# The gateway's. 10,000 scraped nodes take about 650 MiB; docs/operations.md has more on sizing.
 resources:
   requests: {cpu: 50m, memory: 64Mi}
-  limits: {memory: 1Gi}
+  limits: {memory: 2Gi}
 
 # For every pod but the relay's. They always tolerate the control plane's taint.
 tolerations: []
