@@ -18,7 +18,8 @@ def test_a_moved_pod_a_new_replica_and_a_failover_have_nothing_signed_again(inst
             sh("chart upgrade --reset-values --set replicas=2")
         assert failures == []
         holder = json.loads(sh(r"k get node edge-a -o 'jsonpath={.metadata.annotations.edgegate/holder}'"))["address"]
-        sh(f"cloud delete pods --field-selector status.podIP={holder} --grace-period 0 --force")
+        # The lab's kubelet can panic if a pod is deleted by force while it still works on its start.
+        sh(f"sleep 5; cloud delete pods --field-selector status.podIP={holder} --grace-period 0 --force")
         works("exec_works; settled", 60)
 
 
