@@ -117,7 +117,7 @@ def test_missing_rights(undo):
 def test_an_api_server_whose_user_has_no_rights():
     sh("""leaf humble client-ca /CN=humble clientAuth
       apiserver --kubelet-client-certificate $PKI/humble.crt --kubelet-client-key $PKI/humble.key""")
-    names("missing-rights", "user humble")
+    names("missing-rights", "user .humble")
     is_mended_by(printed_command("client").replace("THAT_USER", "humble"))
 
 
@@ -139,7 +139,7 @@ def test_an_edge_that_has_lost_its_label():
 @pytest.mark.extra
 def test_an_edge_with_a_cloud_nodes_address():
     sh("edge edge-b 12 192.168.2.100; bare_node twin '{}' 192.168.2.100; gateway cloud")
-    names("address-taken", "ip address add 192.168.7.1/32 dev lo", "edge-b")
+    names("address-taken", "192.168.2.100 is also", "edge-b")
     remedy = "on edge-b ip address add 192.168.7.1/32 dev lo; echo 192.168.7.1 >$LAB/edge-b/node-ip; start_edge edge-b"
     is_mended_by(remedy, "edge-b")
 
