@@ -32,8 +32,8 @@ pub(super) enum Outcome {
 /// The nodes that had a gateway's port before a trial, and so do not show that its tunnel has arrived.
 pub(super) struct Baseline {
     nodes: Vec<NodeName>,
-    /// Those that kept the port from an earlier trial, and have no tunnel at a gateway. The trial may be one's.
-    without_tunnel: Vec<NodeName>,
+    /// Those that kept the port from an earlier trial, and that no gateway serves. The trial may be one's.
+    unserved: Vec<NodeName>,
 }
 
 impl Baseline {
@@ -41,9 +41,8 @@ impl Baseline {
     pub(super) async fn take(cluster: &Cluster, directory: &Directory) -> Self {
         let nodes = at_gateways(directory);
         let asked = ask(cluster, &nodes).await.into_iter();
-        let without_tunnel =
-            asked.filter(|(_, it)| it.symptom == Some(Symptom::NoTunnel)).map(|(node, _)| node).collect();
-        Self { nodes, without_tunnel }
+        let unserved = asked.filter(|(_, it)| it.symptom != Some(Symptom::Healthy)).map(|(node, _)| node).collect();
+        Self { nodes, unserved }
     }
 }
 
@@ -57,8 +56,7 @@ pub(super) async fn attempt(cluster: &Cluster, directory: &Directory, before: &B
             let mut arrived = at_gateways(directory);
             arrived.retain(|node| !before.nodes.contains(node));
             let Some(first) = arrived.first() else {
-                if ask(cluster, &before.without_tunnel).await.iter().any(|(_, it)| it.symptom == Some(Symptom::Healthy))
-                {
+                if ask(cluster, &before.unserved).await.iter().any(|(_, it)| it.symptom == Some(Symptom::Healthy)) {
                     outcome = Outcome::Proven;
                 }
                 continue;

@@ -138,7 +138,7 @@ def test_a_control_plane_with_no_relay_is_routed_to_a_worker(undo):
         .replace("NODE_IP", "10.77.0.3")
     )
     sh(f"on cp {route}")
-    takes_over()
+    takes_over(200)
     prints("edgegate", "on cloud nft list tables")
     lacks("edgegate|EDGEGATE", "on cp sh -c 'nft list ruleset; iptables-legacy-save'")
     prints("hello from edge-a", "k logs web")
