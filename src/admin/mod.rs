@@ -23,7 +23,7 @@ use crate::nodes::Directory;
 use crate::pki::{CallerTrust, CertificateCache, Progress};
 use crate::publish::NO_PORT;
 use crate::telemetry::{Asked, Ending, Metrics};
-use crate::tunnel::{Registry, TunnelEnd};
+use crate::tunnel::{Registry, Router, TunnelEnd};
 use crate::watches::Relays;
 use crate::wire::diagnosis::{Code, Diagnosis};
 
@@ -34,6 +34,7 @@ pub(crate) const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0
 pub(crate) struct Admin {
     pub directory: Arc<Directory>,
     pub tunnels: Arc<Registry>,
+    pub router: Arc<Router>,
     pub certificates: Arc<CertificateCache>,
     pub streams: Arc<OpenStreams>,
     pub relays: Arc<Relays>,

@@ -112,16 +112,22 @@ impl Admin {
     pub(super) fn has_tunnel_anywhere(&self, node: &Node) -> bool {
         node.is_said_connected()
             || self.tunnels.session(&node.name).is_ok()
-            || self.tunnels.other_holder(node).is_some()
+            || self.router.other_holder(&node.name).is_some()
     }
 
     fn tunnel_status(&self, node: &Node) -> TunnelStatus {
+        let condition = node.condition.as_ref();
+        let refusal = self.tunnels.recent_refusal(&node.name).map(|reason| reason.to_string());
+        if self.router.other_holder(&node.name).is_some() {
+            let since = condition.map(|it| timestamp(it.since));
+            return TunnelStatus { state: TunnelState::Connected, since, reason: refusal, ..TunnelStatus::default() };
+        }
         let absence = match self.tunnels.session(&node.name) {
             Ok(session) => {
                 return TunnelStatus {
                     state: TunnelState::Connected,
                     since: Some(timestamp(session.since)),
-                    reason: self.tunnels.recent_refusal(&node.name).map(|reason| reason.to_string()),
+                    reason: refusal,
                     gateway: None,
                     peer: Some(session.peer),
                     round_trip_ms: session.round_trip().map(|round_trip| round_trip.as_secs_f64() * 1000.0),
@@ -131,13 +137,9 @@ impl Admin {
             }
             Err(absence) => absence,
         };
-        let condition = node.condition.as_ref();
         // The condition is the same for every replica, and outlives a restart.
         let down = condition.filter(|condition| condition.is_down());
         let (state, since, reason) = match (absence.refusal_at(SystemTime::now()), down, &absence.lost) {
-            _ if self.tunnels.other_holder(node).is_some() => {
-                (TunnelState::Connected, condition.map(|it| it.since), None)
-            }
             (Some((when, why)), ..) => {
                 (TunnelState::Refused, Some(down.map_or(*when, |it| it.since)), Some(why.to_string()))
             }
@@ -168,6 +170,10 @@ impl NodeStatus {
             |it: &Self| (it.tunnel.peer.is_some(), it.tunnel.state != TunnelState::Connected, it.tunnel.since.clone());
         if rank(&other) > rank(self) {
             std::mem::swap(self, &mut other);
+        }
+        // A clone is known only to the gateway that it dials.
+        if other.tunnel.state == TunnelState::Connected {
+            self.tunnel.reason = self.tunnel.reason.take().or(other.tunnel.reason);
         }
         self.totals.breaks += other.totals.breaks;
         self.totals.link_bytes_to_edge += other.totals.link_bytes_to_edge;

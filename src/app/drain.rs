@@ -9,8 +9,8 @@ use tracing::info;
 
 use super::parts::Parts;
 use crate::net::is_local_address;
+use crate::nodes::{Directory, Replicas};
 use crate::tunnel::{Phase, TunnelServer};
-use crate::watches::{GatewayPod, Peers};
 
 /// The last part of the drain is kept for telling the remaining callers that their streams were cut.
 const LAST_WORDS: Duration = Duration::from_secs(3);
@@ -21,16 +21,15 @@ const WITHOUT_SERVICE: Duration = Duration::from_secs(5);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 /// Waits until another gateway takes tunnels, and says whether one does.
-async fn has_successor(peers: &Peers) -> bool {
-    let is_successor = |pod: &GatewayPod| pod.is_ready && !is_local_address(pod.ip);
-    let mut pods = peers.subscribe();
-    let known = timeout(SUCCESSOR_WAIT, pods.wait_for(|pods| pods.is_empty() || pods.iter().any(is_successor)));
-    matches!(known.await, Ok(Ok(pods)) if !pods.is_empty())
+async fn has_successor(directory: &Directory) -> bool {
+    let is_known = |replicas: &Replicas| !replicas.has_pods() || replicas.ready().any(|ip| !is_local_address(ip));
+    let mut replicas = directory.replicas();
+    matches!(timeout(SUCCESSOR_WAIT, replicas.wait_for(is_known)).await, Ok(Ok(replicas)) if replicas.has_pods())
 }
 
 /// Drains a gateway that takes no new tunnels. `serving` is its kubelet port, which stays open while a tunnel does.
 pub(super) async fn drain(parts: &Parts, edges: &Arc<TunnelServer>, serving: &mut JoinSet<()>) {
-    let Parts { config, tunnels, tasks, peers, draining, metrics, .. } = parts;
+    let Parts { config, tunnels, router, tasks, directory, draining, metrics, .. } = parts;
     let drain = config.limits.drain;
     info!("draining {} streams, for at most {drain:?}", metrics.streams.get());
     tasks.close();
@@ -40,21 +39,21 @@ pub(super) async fn drain(parts: &Parts, edges: &Arc<TunnelServer>, serving: &mu
         draining.cancel();
     };
     let in_order = async {
-        tunnels.enter(Phase::HandingOver);
-        if !tunnels.is_empty() && !has_successor(peers).await {
-            tunnels.enter(Phase::Stopping);
+        router.enter(Phase::HandingOver);
+        if !tunnels.is_empty() && !has_successor(directory).await {
+            router.enter(Phase::Stopping);
         }
         // An edge whose handshake was under way can still arrive.
         while !tasks.is_empty() {
-            tunnels.hand_over().await;
-            tunnels.enter(Phase::Stopping);
+            router.hand_over().await;
+            router.enter(Phase::Stopping);
             // The connections that were held get their answer first.
             sleep(LOOK_EVERY).await;
             stop_serving().await;
         }
     };
     let uninstalled = async {
-        peers.subscribe().wait_for(Vec::is_empty).await.ok();
+        directory.replicas().wait_for(|replicas| !replicas.has_pods()).await.ok();
         sleep(WITHOUT_SERVICE).await;
     };
     tokio::select! {
@@ -62,7 +61,7 @@ pub(super) async fn drain(parts: &Parts, edges: &Arc<TunnelServer>, serving: &mu
         () = sleep(drain.saturating_sub(last_words)) => {}
         () = uninstalled, if config.cluster.gateway_service.is_some() => {}
     }
-    tunnels.enter(Phase::Stopping);
+    router.enter(Phase::Stopping);
     edges.end_all_tunnels();
     sleep(LOOK_EVERY).await;
     stop_serving().await;

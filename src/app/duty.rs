@@ -7,12 +7,10 @@ use crate::net::is_local_address;
 use crate::nodes::Directory;
 use crate::pki::Subject;
 use crate::tunnel::Registry;
-use crate::watches::Peers;
 
 pub(super) struct Duty {
     pub directory: Arc<Directory>,
     pub tunnels: Arc<Registry>,
-    pub peers: Arc<Peers>,
     pub advertised: Option<IpAddr>,
 }
 
@@ -24,7 +22,7 @@ impl Duty {
             Subject::Node(name) => self.directory.node(name.as_str()).and_then(|node| node.holder?.address),
             Subject::Shared(_) | Subject::Fleet => None,
         };
-        let ready = self.peers.ready();
+        let ready: Vec<_> = self.directory.replicas().borrow().ready().collect();
         let responsible = holder.filter(|holder| ready.contains(holder)).or(ready.into_iter().min());
         responsible.is_none_or(|ip| Some(ip) == self.advertised || is_local_address(ip))
     }

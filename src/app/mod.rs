@@ -64,7 +64,7 @@ impl App {
         let edge_tls = parts.edge_tls()?;
         let (insiders, gatekeeper) = parts.identities();
         let callers = parts.callers(insiders.clone(), gatekeeper.clone());
-        let edges = parts.edges(edge_tls.clone(), Relays::new(insiders, gatekeeper))?;
+        let edges = parts.edges(edge_tls.clone(), Relays::new(insiders, gatekeeper, parts.router.clone()))?;
         let gateway = parts.gateway(certificates.clone(), addresses.kubelet.port(), background)?;
         let listening = listening(&parts, &ports, publisher.clone());
         let admin = parts.admin(certificates.clone(), callers.clone(), edge_tls, listening, background);

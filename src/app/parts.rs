@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use tokio::sync::broadcast::error::RecvError;
-use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -28,8 +27,8 @@ use crate::pods::{PodTable, Pods};
 use crate::publish::{Conditions, Publisher};
 use crate::reach::Reach;
 use crate::telemetry::{AuditLog, Metrics, Throttle};
-use crate::tunnel::{self, Departures, Registry, SpoolSpace, TunnelChange, TunnelServer};
-use crate::watches::{Peers, Relays, TunnelPorts, feed_directory, feed_labelled_pods};
+use crate::tunnel::{self, Departures, Registry, Router, SpoolSpace, TunnelChange, TunnelServer};
+use crate::watches::{Relays, feed_directory, feed_labelled_pods};
 
 /// A client sends its ClientHello right behind its connection, however long the round trip is.
 const HELLO_GRACE: Duration = Duration::from_millis(250);
@@ -40,11 +39,11 @@ pub(super) struct Parts {
     pub material: Material,
     pub directory: Arc<Directory>,
     pub tunnels: Arc<Registry>,
+    pub router: Arc<Router>,
     pub metrics: Arc<Metrics>,
     pub audit: Arc<AuditLog>,
     pub streams: Arc<OpenStreams>,
     pub tasks: TaskTracker,
-    pub peers: Arc<Peers>,
     pub leaving: CancellationToken,
     pub draining: CancellationToken,
     pub departures: Departures,
@@ -70,11 +69,12 @@ impl Parts {
         let metrics = Arc::new(Metrics::default());
         let label_keys = config.access.iter().flat_map(|rule| rule.labels.keys().cloned());
         let directory = Arc::new(Directory::new(NamePolicy::of(&config)).keeping_labels(label_keys));
+        let tunnels = Registry::new(metrics.clone());
         let parts = Self {
             material: files.keep_current(cluster.as_ref(), &metrics, background),
-            tunnels: Registry::new(&config, directory.clone(), metrics.clone()),
+            router: Router::new(&config, tunnels.clone(), directory.clone()),
+            tunnels,
             directory,
-            peers: Arc::default(),
             leaving: CancellationToken::new(),
             audit: AuditLog::open(&config.audit, metrics.clone())?,
             streams: Arc::default(),
@@ -86,8 +86,8 @@ impl Parts {
             cluster,
             metrics,
         };
-        background.spawn(parts.tunnels.clone().follow_directory());
-        background.spawn(parts.tunnels.clone().follow_relays(parts.departures.clone()));
+        background.spawn(parts.router.clone().follow_changes());
+        background.spawn(parts.router.clone().follow_relays(parts.departures.clone()));
         background.spawn(parts.audit.clone().keep_summarizing());
         Ok(parts)
     }
@@ -98,25 +98,16 @@ impl Parts {
             static_nodes(config, directory);
             return None;
         };
-        let (ports, record) = watch::channel(TunnelPorts::new());
-        let service = &config.cluster.gateway_service;
-        background.spawn(feed_directory(
-            cluster.clone(),
-            service.clone(),
-            directory.clone(),
-            ports,
-            vec![self.peers.clone()],
-        ));
+        let service = config.cluster.gateway_service.clone();
+        background.spawn(feed_directory(cluster.clone(), service, directory.clone(), Vec::new()));
         let conditions = Arc::new(Conditions {
             cluster: cluster.clone(),
             directory: directory.clone(),
             tunnels: tunnels.clone(),
-            peers: service.as_ref().map(|_| self.peers.clone()),
-            record: record.clone(),
             settings: config.cluster.clone(),
             metrics: metrics.clone(),
         });
-        Some((Publisher::new(cluster, config, directory.clone(), tunnels.clone(), record, metrics.clone()), conditions))
+        Some((Publisher::new(cluster, config, directory.clone(), self.router.clone(), metrics.clone()), conditions))
     }
 
     pub(super) fn edge_tls(&self) -> anyhow::Result<Arc<EdgeTls>> {
@@ -134,6 +125,7 @@ impl Parts {
         Arc::new(Admin {
             directory: self.directory.clone(),
             tunnels: self.tunnels.clone(),
+            router: self.router.clone(),
             certificates,
             streams: self.streams.clone(),
             relays: self.relays(background),
@@ -161,7 +153,6 @@ impl Parts {
         let duty = Duty {
             directory: self.directory.clone(),
             tunnels: self.tunnels.clone(),
-            peers: self.peers.clone(),
             advertised: self.config.cluster.advertise_address,
         };
         let is_ours = move |subject: &Subject| duty.is_ours(subject);
@@ -263,12 +254,12 @@ impl Parts {
         port: u16,
         background: &mut JoinSet<()>,
     ) -> anyhow::Result<Arc<Gateway>> {
-        let Self { config, directory, tunnels, metrics, .. } = self;
+        let Self { config, directory, router, metrics, .. } = self;
         let labelled_pods = Arc::new(PodTable::default());
         if let Some(cluster) = self.cluster.as_ref().filter(|_| config.reach.pods) {
             background.spawn(feed_labelled_pods(cluster.clone(), labelled_pods.clone()));
         }
-        let reach = Arc::new(Reach::new(config, directory.clone(), labelled_pods.clone(), tunnels.clone()));
+        let reach = Arc::new(Reach::new(config, directory.clone(), labelled_pods.clone(), router.clone()));
         let locator = Locator {
             directory: directory.clone(),
             shared_ports: config.shared_address_ports(),
@@ -285,7 +276,7 @@ impl Parts {
             stand_in: self.stand_in.clone(),
             settings: config.edge.clone(),
             audit: config.audit.clone(),
-            edged: Edged { tunnels: tunnels.clone(), limits: config.limits.clone(), metrics: metrics.clone() },
+            edged: Edged::new(router.clone(), config.limits.clone(), self.pods(), metrics.clone()),
             reach,
             rules: Arc::new(AccessRules { rules: config.access.clone(), directory: directory.clone() }),
             streams: self.streams.clone(),

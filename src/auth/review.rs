@@ -204,9 +204,11 @@ impl Reviewer {
             Api::<K>::all(self.client.clone()).create(&PostParams::default(), &review).await
         }));
         created.await.map_err(|error| {
-            match self.failure(format!("the gateway cannot create a {}: {error}", K::kind(&()))) {
-                ReviewFailed::Unanswered(why) if error.code() == Some(403) => ReviewFailed::LacksRights(why),
-                failure => failure,
+            let reason = format!("the gateway cannot create a {}: {error}", K::kind(&()));
+            warn_throttled!(self.warnings, "{reason}");
+            match error.code() {
+                Some(403) => ReviewFailed::LacksRights(reason.into()),
+                _ => ReviewFailed::Unanswered(reason.into()),
             }
         })
     }

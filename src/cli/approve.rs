@@ -1,31 +1,26 @@
 //! `edgegate approve`
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::future::OptionFuture;
 use ipnet::IpNet;
-use tokio::sync::watch;
 use tracing::info;
 
-use crate::config::{KUBEEDGE_NAMESPACE, KUBELET_SERVING_SIGNER, Log};
-use crate::kube::{CLOUDCORE, Cluster};
+use super::account::AccountFlags;
+use crate::config::{KUBELET_SERVING_SIGNER, Log};
+use crate::kube::CLOUDCORE;
 use crate::nodes::{Directory, NamePolicy};
 use crate::pki::{ApprovalPolicy, CloudNodes, approve_forever};
 use crate::publish::watch_for_no_gateway;
 use crate::telemetry::init_logging;
-use crate::watches::{Peers, TunnelPorts, feed_directory};
+use crate::watches::feed_directory;
 
 /// Approve or deny the gateway's certificate requests, under a separate account
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  edgegate approve --kubeconfig approver.kubeconfig --address-range 192.168.0.0/16")]
 pub(super) struct Arguments {
-    /// Default: the pod's service account
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// KubeEdge's namespace
-    #[arg(long, default_value = KUBEEDGE_NAMESPACE)]
-    namespace: String,
+    #[command(flatten)]
+    account: AccountFlags,
     /// The gateway's user name; nobody else's requests are touched [default: the service account NAMESPACE/cloudcore]
     #[arg(long, value_name = "USER")]
     requester: Option<String>,
@@ -55,7 +50,7 @@ impl Arguments {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         init_logging(self.log);
         let termination = super::termination()?;
-        let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace)?;
+        let cluster = self.account.connect()?;
         let directory = Arc::new(Directory::new(NamePolicy { address_ranges: self.address_range }));
         let requester = self.requester.unwrap_or_else(|| cluster.service_account(CLOUDCORE));
         info!("deciding the requests of {requester} to {}", self.signer_name);
@@ -65,19 +60,10 @@ impl Arguments {
             let maps = cluster.own();
             let stored = self.cloud_nodes.as_deref();
             OptionFuture::from(stored.map(|name| cloud_nodes.load(&maps, name))).await;
-            let ports = watch::Sender::new(TunnelPorts::new());
-            let peers = Arc::new(Peers::default());
-            let marking =
-                self.tunnel_conditions.then(|| watch_for_no_gateway(cluster.clone(), directory.clone(), peers.clone()));
+            let marking = self.tunnel_conditions.then(|| watch_for_no_gateway(cluster.clone(), directory.clone()));
             tokio::join!(
                 OptionFuture::from(marking),
-                feed_directory(
-                    cluster.clone(),
-                    self.gateway_service,
-                    directory.clone(),
-                    ports,
-                    vec![cloud_nodes.clone(), peers]
-                ),
+                feed_directory(cluster.clone(), self.gateway_service, directory.clone(), vec![cloud_nodes.clone()]),
                 OptionFuture::from(stored.map(|name| cloud_nodes.keep_stored(&maps, name))),
                 approve_forever(cluster.clone(), policy, directory),
             )

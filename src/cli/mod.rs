@@ -1,5 +1,6 @@
 //! The command line.
 
+mod account;
 mod approve;
 mod check;
 mod cluster;

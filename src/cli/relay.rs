@@ -1,8 +1,7 @@
 //! `edgegate relay`
-use std::path::PathBuf;
 
-use crate::config::{KUBEEDGE_NAMESPACE, Log};
-use crate::kube::Cluster;
+use super::account::AccountFlags;
+use crate::config::Log;
 use crate::relay::Relay;
 use crate::telemetry::init_logging;
 
@@ -12,12 +11,8 @@ use crate::telemetry::init_logging;
     after_help = "Examples:\n  edgegate relay --kubeconfig relay.kubeconfig\n  edgegate relay --capture-10250   for prometheus-operator\n  edgegate relay --reach-port 9100 --reach-pods --reach-range 192.168.0.0/16   for node-exporter and labelled pods"
 )]
 pub(super) struct Arguments {
-    /// Default: the pod's service account
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// KubeEdge's namespace
-    #[arg(long, default_value = KUBEEDGE_NAMESPACE)]
-    namespace: String,
+    #[command(flatten)]
+    account: AccountFlags,
     /// Where cloudcore's pods, Services and ConfigMap are [default: --namespace]
     #[arg(long, value_name = "NAMESPACE")]
     cloudcore_namespace: Option<String>,
@@ -31,7 +26,7 @@ impl Arguments {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         init_logging(self.log);
         let termination = super::termination()?;
-        let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace)?;
+        let cluster = self.account.connect()?;
         self.relay.run_until(cluster.with_cloudcore_in(self.cloudcore_namespace), termination).await
     }
 }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use futures::future::OptionFuture;
 use tokio::sync::watch;
 
-use crate::config::{KUBEEDGE_NAMESPACE, Log};
-use crate::kube::Cluster;
+use super::account::AccountFlags;
+use crate::config::Log;
 use crate::net::answer_probes;
 use crate::takeover::Takeover;
 use crate::telemetry::init_logging;
@@ -15,12 +15,8 @@ use crate::watches::takeover::Record;
 /// For the chart: tell the relays to take the edges over, once a trial has shown that they can be served
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// Default: the pod's service account
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// KubeEdge's namespace
-    #[arg(long, default_value = KUBEEDGE_NAMESPACE)]
-    namespace: String,
+    #[command(flatten)]
+    account: AccountFlags,
     /// Where cloudcore's pods are [default: --namespace]
     #[arg(long, value_name = "NAMESPACE")]
     cloudcore_namespace: Option<String>,
@@ -47,7 +43,7 @@ impl Arguments {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         init_logging(self.log);
         let termination = super::termination()?;
-        let cluster = Cluster::connect(self.kubeconfig.as_deref(), &self.namespace)?;
+        let cluster = self.account.connect()?;
         let (record, known) = watch::channel(None::<Record>);
         let unready = move || match &*known.borrow() {
             Some(record) => (!record.taken_over).then(|| record.why_standing_by()),

@@ -43,7 +43,8 @@ pub struct Limits {
     #[serde(deserialize_with = "duration")]
     #[default(Duration::from_secs(8))]
     pub redial_wait: Duration,
-    /// How long a followed log waits for its edge. It then ends as cut.
+    /// The longest drop of a link that a followed log outlives. It waits twice as long and `redialWait` more, because an
+    /// edge can take as long again to notice a silent drop. It then ends as cut.
     #[serde(deserialize_with = "duration")]
     #[default(Duration::from_mins(1))]
     pub log_resume: Duration,

@@ -1,7 +1,6 @@
 //! Reads an HTTP answer from the edge, and passes its body on so that a cut never looks complete.
 
 use std::io;
-use std::time::SystemTime;
 
 use bytes::{Bytes, BytesMut};
 use futures::future::BoxFuture;
@@ -184,7 +183,7 @@ impl StreamedBody {
                 Err(cut) => {
                     self.is_cut = true;
                     self.audit.end(Ending::Cut(cut.to_string()));
-                    let line = self.log_text.map(|text| text.cut_line(&cut.to_string(), SystemTime::now()));
+                    let line = self.log_text.as_ref().map(|text| text.cut_line(&cut.to_string()));
                     if let Some(line) = line.filter(|line| !line.is_empty()) {
                         return Some(Ok(line));
                     }

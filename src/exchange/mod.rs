@@ -11,7 +11,7 @@ mod upgrade;
 pub(crate) use answer::{Answer, Rest};
 pub(crate) use body::{EdgeBody, ReadError, Source, read_head};
 pub(crate) use headers::{flag, headers_for_edge, parameter, passed_headers, query_for_edge, query_of};
-pub(crate) use log_text::LogText;
+pub(crate) use log_text::{LONGEST_STAMP, LogText};
 pub(crate) use open::{NodeFault, open_stream};
 pub use upgrade::{Cargo, Splice};
 pub(crate) use upgrade::{KEEPALIVE_AFTER, Outlet, Upgraded};

@@ -5,16 +5,16 @@ use http::StatusCode;
 use super::ReadError;
 use crate::auth::Permit;
 use crate::https::Cause;
-use crate::tunnel::{Cut, OpenError, Purpose, Registry, Stream};
+use crate::tunnel::{Cut, OpenError, Purpose, Router, Stream};
 use crate::wire::NodeName;
-use crate::wire::diagnosis::{Code, Diagnosis};
+use crate::wire::diagnosis::Code;
 use crate::wire::tunnel::EdgeRequest;
 
 /// Why a request got no answer from its node.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum NodeFault {
     #[error("node {0} has no tunnel: {1}")]
-    Offline(NodeName, Diagnosis),
+    Offline(NodeName, OpenError),
     #[error("node {0}: {1}")]
     CannotOpen(NodeName, OpenError),
     #[error("node {0}: {1}")]
@@ -48,22 +48,27 @@ impl Cause for NodeFault {
 
     fn code(&self) -> Option<Code> {
         match self {
-            Self::Offline(_, absence) => Some(absence.code),
+            Self::Offline(_, OpenError::Offline(why) | OpenError::HandedOver(why)) => Some(why.code),
+            Self::CannotOpen(_, OpenError::Elsewhere(_)) => Some(Code::NoTunnel),
             Self::CannotOpen(_, OpenError::TooManyStreams { .. }) => Some(Code::LimitReached),
-            Self::CannotOpen(..) | Self::Broken(..) | Self::Dropped(..) | Self::Silent(..) => None,
+            _ => None,
         }
+    }
+
+    fn is_for_another_gateway(&self) -> bool {
+        matches!(self, Self::Offline(_, OpenError::HandedOver(_)) | Self::CannotOpen(_, OpenError::Elsewhere(_)))
     }
 }
 
 /// Opens a stream to the permit's node, and sends it `request`.
 pub(crate) fn open_stream(
-    tunnels: &Registry,
+    tunnels: &Router,
     permit: &Permit,
     request: &EdgeRequest,
     purpose: &Purpose,
 ) -> Result<Stream, NodeFault> {
     tunnels.open(permit, request, purpose).map_err(|error| match error {
-        OpenError::Offline(absence) => NodeFault::Offline(permit.node().clone(), absence.diagnosis()),
+        OpenError::Offline(_) | OpenError::HandedOver(_) => NodeFault::Offline(permit.node().clone(), error),
         error => NodeFault::CannotOpen(permit.node().clone(), error),
     })
 }

@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -15,7 +17,7 @@ use super::{Body, Context, Denial, Form, Refusal, RequestAudit};
 use crate::auth::{Access, Identity, Permit, ReviewFailed, Revocation, Target};
 use crate::net::{PendingSlot, Slot};
 use crate::nodes::Claim;
-use crate::telemetry::{Asked, AuditRecord, Held};
+use crate::telemetry::{Asked, AuditRecord, Ending, Held};
 use crate::tunnel::TunnelHold;
 use crate::wire::NodeName;
 use crate::wire::opening::Intermediary;
@@ -32,6 +34,8 @@ pub(crate) struct Caller {
     /// The caller's own end, which is the peer unless that is a relay.
     pub source: SocketAddr,
     pub(super) relays: Vec<RelayId>,
+    pub(super) can_be_passed_on: bool,
+    pub(super) has_been_answered: AtomicBool,
     pub claims: Vec<Claim>,
     pub(super) slot: Arc<PendingSlot>,
     pub(super) context: Arc<Context>,
@@ -42,6 +46,11 @@ pub(crate) struct Caller {
     pub(super) hold: Mutex<Option<TunnelHold>>,
     pub(super) has_asked: CancellationToken,
 }
+
+/// Marks a response that is not sent. The request is turned away in the way that has a client send it again on a new
+/// connection, which the relay takes to the right gateway.
+#[derive(Clone)]
+pub(super) struct SendAgain;
 
 /// The version of HTTP that the TLS handshake agreed on.
 #[derive(Clone, Copy)]
@@ -170,6 +179,14 @@ impl Caller {
     pub(crate) fn refuse(&self, mut audit: RequestAudit, refusal: impl Into<Refusal>, form: Form) -> Response<Body> {
         let refusal = refusal.into();
         self.slot.protect_for(Duration::ZERO);
+        // An HTTP/1.1 client tries again only if a connection that it has used before is closed.
+        let tries_again = matches!(self.protocol, Protocol::Http2) || self.has_been_answered.load(Relaxed);
+        if refusal.is_for_another_gateway && self.can_be_passed_on && tries_again {
+            audit.end(Ending::Cancelled("it was passed on to another gateway".into()));
+            let mut response = refusal.into_response(form);
+            response.extensions_mut().insert(SendAgain);
+            return response;
+        }
         audit.end(refusal.ending());
         let response = refusal.into_response(form);
         audit.answered(response.status());

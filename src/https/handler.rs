@@ -1,6 +1,7 @@
 //! What the server asks of the service behind it. The kubelet port and the admin port each have one.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use http::{Request, Response};
 use rustls::sign::CertifiedKey;
@@ -26,11 +27,6 @@ pub(crate) struct Hello<'a> {
 }
 
 impl Hello<'_> {
-    /// Says whether a relay has captured the connection, and so can take it to another gateway.
-    pub(crate) fn can_be_passed_on(&self) -> bool {
-        !self.origin.relays.is_empty() && (self.origin.destination.is_some() || self.origin.node.is_some())
-    }
-
     /// Says whether the caller is inside the cloud.
     pub(crate) async fn is_from_insider(&self) -> bool {
         self.origin.is_on_own_host || self.insiders.includes(self.origin.source.ip()).await
@@ -59,5 +55,7 @@ pub(crate) enum NoCertificate {
 /// Has `handler` answer a request on the caller's connection.
 pub(super) async fn ask(handler: &impl Handler, request: Request<()>, caller: &Arc<Caller>) -> Response<Body> {
     let _hold = caller.begin_request();
-    handler.handle(request, caller.clone()).await
+    let response = handler.handle(request, caller.clone()).await;
+    caller.has_been_answered.store(true, Relaxed);
+    response
 }

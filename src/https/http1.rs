@@ -1,6 +1,5 @@
 //! Serving HTTP/1.1, which every upgrade uses.
 
-use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -17,6 +16,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use super::caller::SendAgain;
 use super::first_head::FirstHead;
 use super::handler::ask;
 use super::socket::CallerSocket;
@@ -63,7 +63,9 @@ pub(super) async fn serve(
                 true => refuse_long_head(caller).await,
                 false => ask(&*handler, request.map(drop), &caller).await,
             };
-            Ok::<_, Infallible>(response.map(|body| ending_apart(body, flushed)))
+            // On an error, hyper closes the connection without an answer.
+            anyhow::ensure!(response.extensions().get::<SendAgain>().is_none(), "it was passed on");
+            Ok(response.map(|body| ending_apart(body, flushed)))
         })
     });
     // A caller that is refused loses its connection, so only known ones get the long wait.

@@ -23,6 +23,7 @@ pub(crate) struct Origin {
     /// The caller is on the gateway's host or on a relay's.
     pub(super) is_on_own_host: bool,
     pub(super) relays: Vec<RelayId>,
+    is_last_try: bool,
 }
 
 impl Origin {
@@ -39,6 +40,7 @@ impl Origin {
             node: None,
             is_on_own_host: is_own(socket, peer),
             relays: Vec::new(),
+            is_last_try: false,
         };
         for hop in 0..MAX_RELAYS {
             let Some(header) = read_proxy_header(socket).await? else { break };
@@ -60,9 +62,15 @@ impl Origin {
                 origin.destination = Some(destination).filter(|destination| !destination.ip().is_unspecified());
             }
             origin.node = header.node;
+            origin.is_last_try = header.is_last_try;
             origin.is_on_own_host = header.is_from_own_host;
         }
         Ok(Some(origin))
+    }
+
+    /// Says whether a relay has captured the connection, and so can take it, or the caller's next, to another gateway.
+    pub(crate) fn can_be_passed_on(&self) -> bool {
+        !self.relays.is_empty() && (self.destination.is_some() || self.node.is_some()) && !self.is_last_try
     }
 
     /// The caller's address as far as it can be told without waiting, for the limits that apply at once.

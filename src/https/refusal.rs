@@ -27,6 +27,11 @@ pub(crate) trait Cause: fmt::Display {
     fn code(&self) -> Option<Code> {
         None
     }
+
+    /// Says whether the request has had no effect here, and another gateway may be able to serve it.
+    fn is_for_another_gateway(&self) -> bool {
+        false
+    }
 }
 
 /// Why a caller is turned away, whatever the route.
@@ -95,11 +100,17 @@ pub(crate) struct Refusal {
     status: StatusCode,
     message: String,
     code: Option<Code>,
+    pub(super) is_for_another_gateway: bool,
 }
 
 impl<C: Cause> From<C> for Refusal {
     fn from(cause: C) -> Self {
-        Self { status: cause.status(), message: cause.to_string(), code: cause.code() }
+        Self {
+            status: cause.status(),
+            message: cause.to_string(),
+            code: cause.code(),
+            is_for_another_gateway: cause.is_for_another_gateway(),
+        }
     }
 }
 

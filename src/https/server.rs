@@ -117,6 +117,8 @@ impl HttpsServer {
         let caller = Arc::new(Caller {
             peer,
             source: origin.source,
+            can_be_passed_on: origin.can_be_passed_on(),
+            has_been_answered: false.into(),
             relays: origin.relays,
             claims,
             slot,

@@ -45,6 +45,11 @@ impl ApiError {
         self.code().is_none_or(is_transient)
     }
 
+    /// Says whether a conditional write has found the object changed.
+    pub(crate) fn is_conflict(&self) -> bool {
+        self.code() == Some(409)
+    }
+
     /// Returns the HTTP status, if the API server answered.
     pub(crate) fn code(&self) -> Option<u16> {
         match self {

@@ -8,7 +8,8 @@ use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, UPGRADE};
 use http::{HeaderValue, StatusCode};
 use tokio::time::timeout;
 
-use super::follow::{Again, Follower};
+use super::copy::Copies;
+use super::follow::{Again, Follower, Leftovers};
 use super::inflate::Inflated;
 use super::request::Outbound;
 use super::route::PodAction;
@@ -17,8 +18,9 @@ use crate::config::Limits;
 use crate::exchange::{
     Answer, Cargo, EdgeBody, NodeFault, ReadError, Rest, Splice, Upgraded, open_stream, passed_headers, read_head,
 };
+use crate::pods::Pods;
 use crate::telemetry::Metrics;
-use crate::tunnel::{OpenError, Registry, Span, Stream};
+use crate::tunnel::{OpenError, Router, Span, Stream};
 use crate::wire::http::BodyDecoder;
 
 /// A read is sent this often at most, on a new tunnel each time.
@@ -28,12 +30,21 @@ const HELD_BACK: Duration = Duration::from_secs(3);
 
 /// The way to edged, the kubelet inside edgecore, on every node.
 pub(crate) struct Edged {
-    pub tunnels: Arc<Registry>,
-    pub limits: Limits,
-    pub metrics: Arc<Metrics>,
+    pub(super) tunnels: Arc<Router>,
+    pub(super) copies: Copies,
+    limits: Limits,
+    pods: Option<Arc<Pods>>,
+    leftovers: Arc<Leftovers>,
+    metrics: Arc<Metrics>,
 }
 
 impl Edged {
+    /// Makes it. `pods` is `None` with no cluster.
+    pub(crate) fn new(tunnels: Arc<Router>, limits: Limits, pods: Option<Pods>, metrics: Arc<Metrics>) -> Self {
+        let (copies, leftovers) = Default::default();
+        Self { tunnels, copies, limits, pods: pods.map(Arc::new), leftovers, metrics }
+    }
+
     /// Sends the request once the node has a tunnel, and waits for the answer to begin.
     pub(super) async fn ask(&self, permit: &Permit, outbound: &Outbound) -> Result<Answer, NodeFault> {
         // An upgrade may start a command, so it is sent once.
@@ -75,7 +86,7 @@ impl Edged {
     }
 
     async fn read(&self, mut stream: Stream, permit: &Permit, outbound: &Outbound) -> Result<Answer, ReadError> {
-        let Outbound { ref request, upgrade, action, hides_its_client, inflates, .. } = *outbound;
+        let Outbound { ref request, upgrade, action, hides_its_client, resumes_itself, inflates, .. } = *outbound;
         let (head, input) = read_head(&mut stream).await?;
         let mut headers = passed_headers(&head.headers);
         let rest = match (head.status == StatusCode::SWITCHING_PROTOCOLS, upgrade) {
@@ -85,7 +96,14 @@ impl Edged {
                 let cargo = if action == Some(PodAction::PortForward) { Cargo::ForwardedPorts } else { Cargo::Command };
                 let splice = Splice::new(protocol.dialect(&head.headers, cargo), input);
                 let Limits { first_byte, caller_silence, .. } = self.limits;
-                Rest::Upgraded(Box::new(Upgraded { stream, splice, hides_its_client, first_byte, caller_silence }))
+                Rest::Upgraded(Box::new(Upgraded {
+                    stream,
+                    splice,
+                    hides_its_client,
+                    resumes_itself,
+                    first_byte,
+                    caller_silence,
+                }))
             }
             (false, Some(_)) => {
                 headers.insert(CONNECTION, HeaderValue::from_static("close"));
@@ -100,21 +118,26 @@ impl Edged {
                 if let Some(following) = outbound.following.as_ref().filter(|_| head.status == StatusCode::OK) =>
             {
                 let again = Again {
+                    following: following.clone(),
                     tunnels: self.tunnels.clone(),
+                    pods: self.pods.clone(),
+                    leftovers: self.leftovers.clone(),
                     permit: permit.clone(),
                     request: request.clone(),
                     purpose: outbound.purpose.clone(),
-                    patience: self.limits.log_resume,
+                    limits: self.limits.clone(),
                 };
-                let follower =
-                    Follower::new(following, again, &head, EdgeBody::new(stream, input, BodyDecoder::of(&head)?));
-                Rest::Streamed(EdgeBody::new(follower, BytesMut::new(), BodyDecoder::UntilEnd), outbound.log_text)
+                let follower = Follower::new(again, &head, EdgeBody::new(stream, input, BodyDecoder::of(&head)?));
+                Rest::Streamed(
+                    EdgeBody::new(follower, BytesMut::new(), BodyDecoder::UntilEnd),
+                    outbound.log_text.clone(),
+                )
             }
             (_, None) => {
                 let mut answer = Answer::plain(request.method, &head, headers, stream, input)?;
                 let is_open_text = [CONTENT_LENGTH, CONTENT_ENCODING].iter().all(|it| !answer.headers.contains_key(it));
                 if let Rest::Streamed(_, log_text) = &mut answer.rest {
-                    *log_text = outbound.log_text.filter(|_| is_open_text);
+                    *log_text = outbound.log_text.clone().filter(|_| is_open_text);
                 }
                 return Ok(answer);
             }

@@ -77,7 +77,7 @@ impl Handler for Gateway {
             return Ok(ServingCertificate { key: self.for_outsiders.clone(), because, claims, hold: None });
         }
         let hold = match &subject {
-            Subject::Node(node) if hello.can_be_passed_on() => match self.edged.tunnels.receive(node).await {
+            Subject::Node(node) if hello.origin.can_be_passed_on() => match self.edged.tunnels.receive(node).await {
                 Reception::Serve(hold) => hold,
                 Reception::PassOn => return Err(NoCertificate::PassOn),
             },
@@ -140,7 +140,7 @@ impl Gateway {
             Err(lost) => return caller.authorize_on_all_nodes(&identity, route.access()).await.and(Err(lost.into())),
         };
         audit.located(&node);
-        let _hold = self.edged.tunnels.session(&node).map(|session| session.hold()).ok();
+        let _hold = self.edged.tunnels.registry.session(&node).map(|session| session.hold()).ok();
         let permit = caller.authorize(identity, route.access(), node, route.target()).await?;
         let mut permit = self.rules.admit(permit, route.kind())?;
         if let Route::Relayed(_) = route {
@@ -163,8 +163,10 @@ impl Gateway {
         let mut outbound = Outbound::new(&route, head, permit.user(), self.settings.port_of(permit.node()))?;
         let listed = self.locator.directory.node(permit.node().as_str());
         if listed.is_some_and(|node| node.stamps_whole_lines()) || flag(query_of(head), "timestamps") {
-            outbound.outlive_the_tunnel();
+            outbound.outlive_the_tunnel(&route);
         }
+        outbound.resumes_itself =
+            matches!(route, Route::Pod(PodAction::Exec, _)) && self.edged.copies.note(permit.node(), head);
         if let Route::Pod(PodAction::PortForward, _) = route {
             ports_in(query_of(head)).into_iter().for_each(|port| audit.traffic().note_port(port));
         }

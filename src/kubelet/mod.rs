@@ -1,12 +1,12 @@
 //! The kubelet API, which the API server and scrapers call: it parses the route, finds the node,
 //! authorizes the caller and forwards the request.
 
+mod copy;
 mod follow;
 mod forward;
 mod gateway;
 mod inflate;
 mod locate;
-mod log_cursor;
 mod request;
 pub(crate) mod route;
 mod rules;

@@ -22,6 +22,8 @@ pub(super) struct Outbound {
     pub purpose: Purpose,
     /// The API server translates kubectl's WebSocket to SPDY, and passes no probe on to kubectl.
     pub hides_its_client: bool,
+    /// The caller tries again by itself, if a cut command ends with no error.
+    pub resumes_itself: bool,
     /// The gateway asks for gzip where the caller did not.
     pub inflates: bool,
     pub following: Option<Following>,
@@ -65,6 +67,7 @@ impl Outbound {
             action,
             purpose: purpose(route, user, query_of(head)),
             hides_its_client,
+            resumes_itself: false,
             inflates,
             following: None,
             log_text,
@@ -72,8 +75,10 @@ impl Outbound {
     }
 
     /// Prepares a followed log for being resumed. Any other request stays as it is.
-    pub(super) fn outlive_the_tunnel(&mut self) {
-        self.following = self.log_text.and_then(|_| Following::arrange(&mut self.request));
+    pub(super) fn outlive_the_tunnel(&mut self, route: &Route) {
+        if let Route::Pod(PodAction::Logs, pod) = route {
+            self.following = Following::arrange(&mut self.request, &pod.namespace, &pod.name);
+        }
     }
 }
 

@@ -8,11 +8,14 @@ use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Service;
 use parking_lot::RwLock;
 use tokio::sync::watch;
+use tokio::time::Instant;
 use tracing::warn;
 
 use super::index::Index;
 use super::service_ports::ServicePorts;
-use super::{Changes, EDGE_LABEL, LeftOut, Listing, NamePolicy, Names, Node, Owner, Role, Subscription};
+use super::{
+    Changes, EDGE_LABEL, LeftOut, Listing, NamePolicy, Names, Node, Owner, Replica, Replicas, Role, Subscription,
+};
 use crate::config::EDGED_PORT;
 use crate::wire::{Address, NodeName};
 
@@ -30,6 +33,7 @@ pub struct Directory {
     service_ports: RwLock<ServicePorts>,
     /// The labels that the nodes' entries keep.
     label_keys: BTreeSet<String>,
+    replicas: watch::Sender<Replicas>,
     complete: watch::Sender<bool>,
 }
 
@@ -66,8 +70,9 @@ impl Directory {
     fn put(&self, name: &NodeName, new: Option<&Arc<Node>>) {
         let mut index = self.index.write();
         let old = index.nodes.get(name).cloned();
-        if old.as_ref() == new {
-            return;
+        // Most updates of a Node change nothing that anyone here follows.
+        if old.as_deref().map(without_version) == new.map(|new| without_version(new)) {
+            return index.nodes.extend(new.map(|new| (name.clone(), new.clone())));
         }
         let mut affected = index.put(name, new.cloned());
         drop(index);
@@ -95,6 +100,17 @@ impl Directory {
             self.outdate_certificates();
         }
         self.announce(&affected, old.iter().chain(addresses));
+    }
+
+    /// Replaces the list of gateways.
+    pub(crate) fn set_replicas(&self, replicas: Vec<Replica>) {
+        self.reserve(&Owner::Gateways, &replicas.iter().map(|replica| replica.ip.into()).collect::<Vec<_>>());
+        self.replicas.send_if_modified(|known| known.replace(replicas, Instant::now()));
+    }
+
+    /// Returns the list of gateways, and follows it.
+    pub(crate) fn replicas(&self) -> watch::Receiver<Replicas> {
+        self.replicas.subscribe()
     }
 
     /// Notes the ranges from which a cloud node's pods get their addresses.
@@ -287,6 +303,10 @@ impl Directory {
     pub fn fleet_addresses(&self, most: usize) -> Vec<IpAddr> {
         self.index.read().allowed_ips().take(most).collect()
     }
+}
+
+fn without_version(node: &Node) -> Node {
+    Node { version: None, ..node.clone() }
 }
 
 #[cfg(test)]

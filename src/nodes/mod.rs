@@ -1,15 +1,19 @@
-//! The node directory: which edge node has which name and address. It does no I/O; `watches` fills it.
+//! The node directory: which edge node has which name and address, and which gateway holds it.
+//!
+//! It does no I/O; `watches` fills it.
 
 mod changes;
 mod condition;
 mod directory;
 mod holder;
+pub(crate) mod holding;
 mod index;
 mod multimap;
 mod names;
 mod node;
 mod owner;
 mod policy;
+mod replicas;
 mod search;
 mod service_ports;
 
@@ -24,5 +28,6 @@ pub(crate) use node::{EDGE_LABEL, Listing, Role};
 pub(crate) use owner::Owner;
 pub use policy::NamePolicy;
 pub(crate) use policy::{LeftOut, SECOND_ADDRESS};
+pub(crate) use replicas::{PodState, Replica, Replicas, Source};
 pub(crate) use search::{Candidates, Claim, Mismatch};
 pub(crate) use service_ports::external_addresses;

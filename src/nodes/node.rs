@@ -14,6 +14,8 @@ const MAX_ADDRESSES: usize = 32;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
     pub name: NodeName,
+    /// The Node's resource version, on which writes are conditional.
+    pub version: Option<Box<str>>,
     /// The port that the API server dials.
     pub kubelet_port: Option<u16>,
     pub holder: Option<Holder>,
@@ -53,6 +55,7 @@ impl Node {
         addresses.shrink_to_fit();
         Self {
             name,
+            version: None,
             kubelet_port: None,
             holder: None,
             own_ip,
@@ -68,6 +71,11 @@ impl Node {
     /// Says whether its condition has it as connected.
     pub(crate) fn is_said_connected(&self) -> bool {
         self.condition.as_ref().is_some_and(|condition| condition.reason == Reason::Connected)
+    }
+
+    /// Says whether a gateway that has its tunnel should write the condition.
+    pub(crate) fn lacks_connected_condition(&self) -> bool {
+        self.keeps_conditions() && !self.is_said_connected()
     }
 
     /// Says whether its status updates leave other conditions alone. Older edges replace the whole status every 10 s.

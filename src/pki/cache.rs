@@ -16,7 +16,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tracing::{debug, warn};
 
-use self::slot::{Slot, State};
+use self::slot::{Slot, State, fits};
 use super::{Issuer, Serving, Spec, Store, Subject};
 use crate::auth::Turns;
 use crate::kube::Backoff;
@@ -144,12 +144,16 @@ impl CertificateCache {
         }
     }
 
-    /// Takes a certificate that another gateway has had signed, if it is newer than ours.
+    /// Takes a certificate that another gateway has had signed, if it fits the node better than ours, or as well and is
+    /// newer.
     pub(crate) fn adopt(&self, serving: Serving) {
+        let (wanted, epoch) = (self.spec(&serving.spec.subject).ok(), self.issuer.epoch());
+        let rank =
+            |it: &Serving| (wanted.as_ref().is_some_and(|wanted| fits(it, wanted, epoch.as_ref())), it.issued_at);
         let new_slot = || Slot::new(serving.spec.clone(), None);
         let slot = self.slots.entry(serving.spec.subject.clone()).or_insert_with(new_slot).clone();
         let mut state = slot.state.lock();
-        if state.current.as_ref().is_none_or(|current| current.issued_at < serving.issued_at) {
+        if state.current.as_ref().is_none_or(|current| rank(current) < rank(&serving)) {
             state.take(serving);
             self.plan(&state);
             slot.settled.notify_waiters();

@@ -6,20 +6,18 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::future::join_all;
-use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
 use super::events::node_reference;
 use super::no_gateway::mark_unknown;
 use super::outage::{Duties, Part, condition_for};
-use super::write::{SECOND, WRITES_A_SECOND, write};
+use super::write::{NodeWrite, SECOND, WRITES_A_SECOND};
 use crate::config::{self, Port};
 use crate::kube::{Cluster, record_warning};
 use crate::net::is_local_address;
 use crate::nodes::{Directory, Node, Reason, TunnelCondition};
 use crate::telemetry::{Metrics, Throttle, timestamp, warn_throttled};
 use crate::tunnel::Registry;
-use crate::watches::{Peers, TunnelPorts};
 use crate::wire::NodeName;
 
 /// A break that is shorter than this writes nothing.
@@ -32,9 +30,6 @@ pub(crate) struct Conditions {
     pub cluster: Cluster,
     pub directory: Arc<Directory>,
     pub tunnels: Arc<Registry>,
-    /// `None` without the chart.
-    pub peers: Option<Arc<Peers>>,
-    pub record: watch::Receiver<TunnelPorts>,
     pub settings: config::Cluster,
     pub metrics: Arc<Metrics>,
 }
@@ -45,9 +40,8 @@ impl Conditions {
         self.directory.completed().await;
         let mut nodes = self.directory.changes();
         let mut tunnels = self.tunnels.changes();
-        let mut record = self.record.clone();
-        let mut pods = self.peers.clone().unwrap_or_default().subscribe();
-        record.mark_changed();
+        let mut replicas = self.directory.replicas();
+        replicas.mark_changed();
         let mut ticks = interval(SECOND);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut sweep = Sweep {
@@ -61,8 +55,7 @@ impl Conditions {
             let changed: Vec<_> = tokio::select! {
                 changed = nodes.next() => changed.into_iter().collect(),
                 changed = tunnels.next() => changed.into_iter().collect(),
-                Ok(()) = record.changed() => self.with_new_duties(&mut sweep),
-                Ok(()) = pods.changed() => self.with_new_duties(&mut sweep),
+                Ok(()) = replicas.changed() => self.with_new_duties(&mut sweep),
                 _ = ticks.tick(), if !sweep.noticed.is_empty() => self.write_due(&mut sweep, &warnings).await,
             };
             changed.into_iter().for_each(|name| self.look_at(name, &mut sweep));
@@ -72,9 +65,11 @@ impl Conditions {
     /// Sets the condition of this gateway's nodes to `Unknown`, unless another gateway is there to take them.
     pub(crate) async fn leave(&self) {
         let duties = self.duties();
-        if self.peers.iter().flat_map(|peers| peers.ready()).all(|ip| duties.own.contains(&ip)) {
+        if self.directory.replicas().borrow().ready().all(|ip| duties.own.contains(&ip)) {
             let is_ours = |node: &Node| duties.part(node) == Part::Holder;
-            timeout(FAREWELL, mark_unknown(&self.cluster, &self.directory, is_ours, Duration::ZERO)).await.ok();
+            timeout(FAREWELL, mark_unknown(&self.cluster, &self.directory, is_ours, Duration::ZERO, &self.metrics))
+                .await
+                .ok();
         }
     }
 
@@ -85,11 +80,10 @@ impl Conditions {
     }
 
     fn duties(&self) -> Duties {
-        let advertised = self.settings.advertise_address;
-        let mut own: Vec<_> = self.record.borrow().keys().copied().filter(|ip| is_local_address(*ip)).collect();
-        own.extend(advertised);
-        let pods = self.peers.as_ref().map(|peers| peers.subscribe().borrow().clone());
-        Duties::new(own, self.settings.kubelet_port.map(Port::get), pods.as_deref())
+        let replicas = self.directory.replicas().borrow().clone();
+        let local = replicas.all().map(|replica| replica.ip).filter(|ip| is_local_address(*ip));
+        let own = self.settings.advertise_address.map_or_else(|| local.collect(), |advertised| vec![advertised]);
+        Duties::new(own, self.settings.kubelet_port.map(Port::get), &replicas)
     }
 
     fn look_at(&self, name: NodeName, sweep: &mut Sweep) {
@@ -139,13 +133,13 @@ impl Conditions {
             .take(WRITES_A_SECOND)
             .collect();
         let apply = async |Change { node, new, is_new_outage, .. }: &Change| {
-            if node.keeps_conditions() {
-                let written = write(&self.cluster, &node.name, new).await;
-                Metrics::count_result(&self.metrics.node_writes, &written);
-                if let Err(error) = written {
+            if node.keeps_conditions()
+                && let Err(error) = NodeWrite::of(new.clone()).send(&self.cluster, node, &self.metrics).await
+            {
+                if !error.is_conflict() {
                     warn_throttled!(warnings, node = %node.name, "cannot write its condition: {error}");
-                    return Some(node.name.clone());
                 }
+                return Some(node.name.clone());
             }
             if *is_new_outage {
                 let message = format!("The node has had no tunnel since {}. {}", timestamp(new.since), new.message);

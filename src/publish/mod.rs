@@ -1,7 +1,7 @@
 //! What the gateway writes back to the cluster: each Node's kubelet port, holder and condition, and Events.
 
 mod conditions;
-mod decide;
+mod endpoint;
 mod events;
 mod neighbours;
 mod no_gateway;

@@ -3,9 +3,8 @@
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use crate::nodes::{Node, Reason, TunnelCondition};
+use crate::nodes::{Node, Reason, Replicas, TunnelCondition};
 use crate::tunnel::{Absence, NEVER_DIALLED};
-use crate::watches::GatewayPod;
 use crate::wire::diagnosis::{Code, Diagnosis};
 
 /// A condition's time is in whole seconds.
@@ -36,10 +35,12 @@ pub(super) struct Duties {
 }
 
 impl Duties {
-    pub(super) fn new(own: Vec<IpAddr>, own_port: Option<u16>, pods: Option<&[GatewayPod]>) -> Self {
-        let first_ready = pods.into_iter().flatten().filter(|pod| pod.is_ready).map(|pod| pod.ip).min();
+    pub(super) fn new(own: Vec<IpAddr>, own_port: Option<u16>, replicas: &Replicas) -> Self {
+        let first_ready = replicas.ready().min();
         Self {
-            alive: pods.map(|pods| pods.iter().filter(|pod| pod.may_hold_tunnels()).map(|pod| pod.ip).collect()),
+            alive: replicas
+                .has_pods()
+                .then(|| replicas.all().filter(|it| it.may_hold_tunnels()).map(|it| it.ip).collect()),
             substitutes: first_ready.is_none_or(|first| own.contains(&first)),
             own,
             own_port,
@@ -102,20 +103,21 @@ mod tests {
     use Reason::{Connected, Lost, NeverConnected, NoGateway, Refused};
 
     use super::*;
+    use crate::nodes::PodState::{NotReady, Ready, Stopping};
+    use crate::nodes::Source::Pod;
 
     #[test]
     fn one_gateway_speaks_for_a_node() {
         let ip = |host| IpAddr::from([10, 0, 0, host]);
-        let pod = |host, is_ready, is_stopping| GatewayPod { ip: ip(host), node: String::new(), is_ready, is_stopping };
-        let pods = [pod(1, false, true), pod(2, true, false), pod(3, true, false), pod(4, false, false)];
+        let pods = Replicas::of(&[(1, Pod(Stopping)), (2, Pod(Ready)), (3, Pod(Ready)), (4, Pod(NotReady))]);
         let part = |duties: &Duties, holder: Option<u8>, reason| {
             let mut node = Node::new("a".parse().unwrap(), []);
             node.holder = holder.map(|host| crate::nodes::Holder::new(Some(ip(host)), None));
             node.condition = Some(TunnelCondition { reason, ..TunnelCondition::connected(SystemTime::now()) });
             duties.part(&node)
         };
-        let [mut first, second] = [2, 3].map(|host| Duties::new(vec![ip(host)], None, Some(&pods)));
-        let on_a_host = Duties::new(vec![ip(2)], None, None);
+        let [mut first, second] = [2, 3].map(|host| Duties::new(vec![ip(host)], None, &pods));
+        let on_a_host = Duties::new(vec![ip(2)], None, &Replicas::default());
         for (holder, reason, parts) in [
             (None, NeverConnected, [FirstReporter, Bystander, FirstReporter]),
             (Some(1), Connected, [Bystander, Bystander, Bystander]),
@@ -157,7 +159,7 @@ mod tests {
             let current = current.map(|reason| TunnelCondition { reason, ..TunnelCondition::connected(at(100)) });
             let lost = lost.map(|second| (at(second), crate::tunnel::TunnelEnd::Closed));
             let refused = refused.map(|second| (at(second), Diagnosis::new(Code::TunnelRefused, "why").into()));
-            let absence = Absence { lost, refused, intermediary: None };
+            let absence = Absence { lost, refused, ..Absence::default() };
             let new = condition_for(current.as_ref(), &absence, part, at(1000));
             let expected = written.map(|(reason, second)| (reason, at(second)));
             assert_eq!(new.as_ref().map(|it| (it.reason, it.since)), expected, "{current:?} {absence:?} {part:?}");

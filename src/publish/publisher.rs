@@ -1,33 +1,29 @@
-//! Writes this gateway's kubelet port, and the condition, on the Nodes whose tunnels it holds.
+//! Carries out what `holding::decide` says about each Node, and gives this gateway's port to those that have none.
 //!
 //! kube's Controller is not used for the queue. It would keep a second copy of every Node, and most writes here
 //! are caused by a tunnel and not by a change to an object.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use k8s_openapi::api::core::v1 as core;
-use kube::Api;
-use kube::api::{Patch, PatchParams};
 use parking_lot::Mutex;
-use serde_json::json;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{debug, info, warn};
 
-use super::decide::{Endpoint, Facts, Write, claim, rival};
+use super::endpoint::{Endpoint, Facts};
 use super::neighbours::Neighbourhood;
-use super::write::as_entry;
+use super::write::NodeWrite;
 use crate::config;
-use crate::kube::{ApiError, Backoff, Cluster, call};
-use crate::net::{Recent, is_local_address};
-use crate::nodes::{Directory, HOLDER_ANNOTATION, Holder, Node, TunnelCondition};
+use crate::kube::{Backoff, Cluster};
+use crate::net::is_local_address;
+use crate::nodes::holding::{Change, Memory, Step};
+use crate::nodes::{Directory, Node, TunnelCondition};
 use crate::telemetry::{Metrics, Throttle, warn_throttled};
-use crate::tunnel::Registry;
-use crate::watches::TunnelPorts;
+use crate::tunnel::{Router, Session, TunnelEnd};
 use crate::wire::NodeName;
 
 pub(crate) const NO_PORT: &str = "the tunnelport record names no address of this host, so no kubelet port leads here. \
@@ -36,50 +32,54 @@ pub(crate) const NO_PORT: &str = "the tunnelport record names no address of this
 
 const CONCURRENT_WRITES: usize = 16;
 /// Even a write that succeeds is followed by a pause, so that an edge that keeps resetting its port costs little.
-const WRITES: Backoff = Backoff { first: Duration::from_millis(500), factor: 2.0, longest: Duration::from_secs(8) };
-/// How long the watch gets to show our write before it is repeated.
+const WRITES: Backoff = Backoff { first: Duration::from_millis(250), factor: 2.0, longest: Duration::from_secs(4) };
+/// How long the watch gets to show a newer Node, after a write or a conflict.
 const ECHO_WAIT: Duration = Duration::from_secs(10);
-/// Two replicas with a live tunnel each take a Node from one another no more often than this.
-const CONTEST_SPACING: Duration = Duration::from_mins(1);
-
 /// The wait before writing a Node that has no tunnel here, so that a replica that has one can write first.
 const ADOPTION_DELAY: Duration = Duration::from_secs(3);
 
 /// Keeps Nodes' kubelet ports and holder annotations right.
 pub(crate) struct Publisher {
-    api: Api<core::Node>,
+    cluster: Cluster,
     directory: Arc<Directory>,
-    tunnels: Arc<Registry>,
-    record: watch::Receiver<TunnelPorts>,
+    router: Arc<Router>,
     settings: config::Cluster,
     shared_ports: Option<RangeInclusive<u16>>,
     endpoint: Mutex<Option<Endpoint>>,
-    /// The sessions, each known by its node and its start, that lately took their Node from another replica.
-    contests: Recent<(NodeName, SystemTime)>,
     turns: Semaphore,
     warnings: Throttle,
     metrics: Arc<Metrics>,
 }
 
+/// One node that needs steps, and the tunnel that `memory` is about.
+struct Case {
+    name: NodeName,
+    session: Option<Arc<Session>>,
+    memory: Memory,
+    opened: Instant,
+}
+
+enum Task {
+    Step(Step),
+    Write(Arc<Node>, NodeWrite),
+}
+
 impl Publisher {
-    /// Makes the publisher. `record` gives the gateways and their ports.
+    /// Makes the publisher.
     pub(crate) fn new(
         cluster: &Cluster,
         config: &config::Config,
         directory: Arc<Directory>,
-        tunnels: Arc<Registry>,
-        record: watch::Receiver<TunnelPorts>,
+        router: Arc<Router>,
         metrics: Arc<Metrics>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            api: cluster.all(),
+            cluster: cluster.clone(),
             directory,
-            tunnels,
-            record,
+            router,
             settings: config.cluster.clone(),
             shared_ports: config.shared_address_ports(),
             endpoint: Mutex::default(),
-            contests: Recent::new(CONTEST_SPACING),
             turns: Semaphore::new(CONCURRENT_WRITES),
             warnings: Throttle::default(),
             metrics,
@@ -90,14 +90,14 @@ impl Publisher {
     pub(crate) async fn run(self: Arc<Self>) {
         self.directory.completed().await;
         let mut changes = self.directory.changes();
-        let mut tunnel_changes = self.tunnels.changes();
-        let mut record = self.record.clone();
-        record.mark_changed();
+        let mut tunnel_changes = self.router.registry.changes();
+        let mut replicas = self.directory.replicas();
+        replicas.mark_changed();
         let mut busy = HashSet::new();
         let mut tasks = JoinSet::new();
         loop {
             let candidates = tokio::select! {
-                Ok(()) = record.changed() => {
+                Ok(()) = replicas.changed() => {
                     self.find_endpoint();
                     self.directory.names()
                 }
@@ -109,9 +109,10 @@ impl Publisher {
                 }
             };
             for name in candidates {
-                if !busy.contains(&name) && self.due(&name).is_some() {
-                    busy.insert(name.clone());
-                    tasks.spawn(self.clone().reconcile(name));
+                let mut case = Case { name, session: None, memory: Memory::default(), opened: Instant::now() };
+                if !busy.contains(&case.name) && self.next_task(&mut case).is_some() {
+                    busy.insert(case.name.clone());
+                    tasks.spawn(self.clone().settle(case));
                 }
             }
         }
@@ -123,13 +124,16 @@ impl Publisher {
     }
 
     fn current_endpoint(&self) -> Option<Endpoint> {
-        Facts { settings: &self.settings, record: &self.record.borrow().clone() }.endpoint(is_local_address)
+        Facts { settings: &self.settings, replicas: &self.directory.replicas().borrow() }.endpoint(is_local_address)
     }
 
     /// If this gateway's entry disappears, the last port stays in use, because the DNAT rule may still exist.
     fn find_endpoint(&self) {
-        let Some(endpoint) = self.current_endpoint() else { return warn!("{NO_PORT}") };
-        if self.endpoint.lock().replace(endpoint).is_none_or(|previous| previous.port != endpoint.port) {
+        let Some(mut endpoint) = self.current_endpoint() else { return warn!("{NO_PORT}") };
+        let mut known = self.endpoint.lock();
+        endpoint.address = endpoint.address.or(known.and_then(|known| known.address));
+        self.router.set_own_address(endpoint.address);
+        if known.replace(endpoint).is_none_or(|previous| previous.port != endpoint.port) {
             info!("nodes whose tunnels are here get the kubelet port {}", endpoint.port);
         }
     }
@@ -145,14 +149,40 @@ impl Publisher {
         clashing().iter().flatten().map(|other| other.name.clone()).chain([name.clone()]).collect()
     }
 
-    fn due(&self, name: &NodeName) -> Option<(Arc<Node>, Write)> {
+    fn next_task(&self, case: &mut Case) -> Option<Task> {
         let endpoint = (*self.endpoint.lock())?;
-        let node = self.directory.node(name.as_str())?;
-        let write = match self.tunnels.session(name) {
-            Ok(_) => claim(&node, endpoint, self.port_among_neighbours(&node)),
-            Err(_) => Facts { settings: &self.settings, record: &self.record.borrow() }.adopt(&node, endpoint),
+        let node = self.directory.node(case.name.as_str())?;
+        let tunnel = self.router.registry.session(&case.name);
+        let session = tunnel.as_ref().ok();
+        if session.map(Arc::as_ptr) != case.session.as_ref().map(Arc::as_ptr) {
+            (case.session, case.memory) = (session.cloned(), Memory::default());
+        }
+        let shared_port = session.and_then(|_| self.port_among_neighbours(&node));
+        let is_outdated = endpoint.is_missing_from(&node, shared_port);
+        let verdict = self.router.verdict(&node, tunnel.as_ref(), &mut case.memory, |it| it.is_outdated = is_outdated);
+        let write = match verdict.step {
+            Step::Write(change) => {
+                let holder = Some(change.applied_to(node.holder, endpoint.address, shared_port));
+                let is_claim = change == Change::Claim;
+                let condition = TunnelCondition::connected(SystemTime::now());
+                NodeWrite {
+                    holder,
+                    port: is_claim.then(|| shared_port.unwrap_or(endpoint.port)),
+                    condition: (is_claim && node.lacks_connected_condition()).then_some(condition),
+                }
+            }
+            Step::Nothing if session.is_none() => {
+                let replicas = self.directory.replicas();
+                let port = Facts { settings: &self.settings, replicas: &replicas.borrow() }.adopt(&node, endpoint)?;
+                if case.opened.elapsed() < ADOPTION_DELAY {
+                    return Some(Task::Step(Step::Wait(case.opened + ADOPTION_DELAY)));
+                }
+                NodeWrite { port: Some(port), ..NodeWrite::default() }
+            }
+            Step::Nothing => return None,
+            step => return Some(Task::Step(step)),
         };
-        Some((node, write?))
+        Some(Task::Write(node, write))
     }
 
     fn port_among_neighbours(&self, node: &Node) -> Option<u16> {
@@ -164,66 +194,49 @@ impl Publisher {
         port
     }
 
-    async fn reconcile(self: Arc<Self>, name: NodeName) -> NodeName {
+    /// Takes steps until the node needs none.
+    async fn settle(self: Arc<Self>, mut case: Case) -> NodeName {
         let mut failures = 0;
-        let adoptable_at = Instant::now() + ADOPTION_DELAY;
-        while let Some((node, write)) = self.due(&name) {
-            let may_write = match write.holder {
-                Some(holder) => self.may_take(&node, holder, write.port).await,
-                None => Instant::now() >= adoptable_at,
-            };
-            if may_write {
-                failures = if Box::pin(self.write(&name, write)).await.is_ok() { 0 } else { failures + 1 };
+        loop {
+            let news = self.router.news(&case.name);
+            let Some(task) = self.next_task(&mut case) else { return case.name };
+            match (task, &case.session) {
+                (Task::Write(..), _) => {
+                    failures = if Box::pin(self.write(&mut case)).await.is_some() { 0 } else { failures + 1 };
+                    sleep(WRITES.pause(failures)).await;
+                }
+                (Task::Step(Step::Wait(until)), _) => drop(timeout_at(until, news).await),
+                (Task::Step(Step::Ping), Some(session)) => case.memory.pinged(session.pings_back().await),
+                (Task::Step(Step::GiveUp), Some(session)) => drop(session.end(TunnelEnd::Moved)),
+                (Task::Step(Step::Report(holder)), Some(session)) => {
+                    self.router.registry.record_rival(session, holder);
+                    case.memory.reported(Instant::now());
+                }
+                (Task::Step(_), _) => return case.name,
             }
-            sleep(WRITES.pause(failures)).await;
         }
-        name
     }
 
-    /// When an edge moves to another replica, or back to cloudStream after a trial, its old session can linger here
-    /// until it times out. So a Node is taken from either only for a session that answers.
-    async fn may_take(&self, node: &Node, ours: Holder, port: u16) -> bool {
-        let rival = rival(node, ours);
-        if rival.is_none() && (!self.settings.steered || node.kubelet_port == Some(port)) {
-            return true;
-        }
-        let Ok(session) = self.tunnels.session(&node.name) else { return false };
-        if !session.answers().await {
-            return false;
-        }
-        let Some(rival) = rival.filter(|rival| self.record.borrow().contains_key(rival)) else { return true };
-        let contest = (node.name.clone(), session.since);
-        if self.contests.age(&contest).is_some() {
-            self.tunnels.record_rival(&node.name, rival);
-            return false;
-        }
-        self.contests.note(contest);
-        true
-    }
-
-    /// Checks again that such a write is due after waiting for a turn, since that wait can be long.
-    async fn write(&self, name: &NodeName, planned: Write) -> Result<(), ApiError> {
+    /// Decides again after waiting for a turn, since that wait can be long. `None` if the API server failed.
+    async fn write(&self, case: &mut Case) -> Option<()> {
         let turn = self.turns.acquire().await;
-        let due = self.due(name).filter(|(_, write)| write.holder.is_some() == planned.holder.is_some());
-        let Some((node, Write { port, holder })) = due else { return Ok(()) };
-        let annotations: HashMap<_, _> = holder.iter().map(|holder| (HOLDER_ANNOTATION, holder.encode())).collect();
-        let mut status = serde_json::Map::new();
-        status.insert("daemonEndpoints".into(), json!({ "kubeletEndpoint": { "Port": port } }));
-        if holder.is_some() && node.keeps_conditions() && !node.is_said_connected() {
-            status.insert("conditions".into(), json!([as_entry(&TunnelCondition::connected(SystemTime::now()))]));
-        }
-        let patch = Patch::Strategic(json!({ "metadata": { "annotations": annotations }, "status": status }));
-        let written = call(self.api.patch_status(name.as_str(), &PatchParams::default(), &patch)).await.map(drop);
+        let Some(Task::Write(node, write)) = self.next_task(case) else { return Some(()) };
+        let written = write.send(&self.cluster, &node, &self.metrics).await;
         drop(turn);
-        Metrics::count_result(&self.metrics.node_writes, &written);
-        written
-            .inspect_err(|it| warn_throttled!(self.warnings, node = %name, "cannot write its kubelet port: {it}"))?;
-        debug!(node = %name, "wrote the kubelet port {port}");
-        let deadline = Instant::now() + ECHO_WAIT;
-        let is_unchanged = || self.directory.node(name.as_str()).is_some_and(|seen| Arc::ptr_eq(&seen, &node));
-        while is_unchanged() && Instant::now() < deadline {
-            sleep(WRITES.first / 5).await;
+        case.memory.wrote(write.holder.filter(|_| written.is_ok()));
+        match written {
+            Ok(()) => debug!(node = %node.name, "wrote {write:?}"),
+            Err(error) if error.is_conflict() => {}
+            Err(error) => {
+                warn_throttled!(self.warnings, node = %node.name, "cannot write its kubelet port: {error}");
+                return None;
+            }
         }
-        Ok(())
+        let deadline = Instant::now() + ECHO_WAIT;
+        let is_unchanged = || self.directory.node(node.name.as_str()).is_some_and(|seen| seen.version == node.version);
+        while is_unchanged() && Instant::now() < deadline {
+            sleep(WRITES.first / 2).await;
+        }
+        Some(())
     }
 }

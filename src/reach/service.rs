@@ -17,7 +17,7 @@ use crate::https::{Refusal, RequestAudit};
 use crate::net::Slots;
 use crate::nodes::Directory;
 use crate::pods::{Pod, PodTable};
-use crate::tunnel::{Purpose, Registry, RequestKind, Share, Span};
+use crate::tunnel::{Purpose, RequestKind, Router, Share, Span};
 use crate::wire::http::BadAnswer;
 use crate::wire::tunnel::EdgeRequest;
 
@@ -27,12 +27,12 @@ pub(crate) struct Reach {
     pub(super) limits: Limits,
     /// A slot for each connection that a relay carries, held by the address that it came from.
     pub(super) connections: Arc<Slots<IpAddr>>,
-    tunnels: Arc<Registry>,
+    tunnels: Arc<Router>,
 }
 
 impl Reach {
     /// Makes the service. `pods` holds the labelled pods.
-    pub(crate) fn new(config: &Config, directory: Arc<Directory>, pods: Arc<PodTable>, tunnels: Arc<Registry>) -> Self {
+    pub(crate) fn new(config: &Config, directory: Arc<Directory>, pods: Arc<PodTable>, tunnels: Arc<Router>) -> Self {
         let policy = Arc::new(Policy { settings: config.reach.clone(), edge: config.edge.clone(), directory, pods });
         Self {
             policy,

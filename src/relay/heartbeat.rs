@@ -5,7 +5,6 @@
 //! one more connection to each gateway, on which that gateway beats.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,10 +17,11 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
+use super::balance::Balance;
 use super::hop;
 use super::introduction::Introduction;
-use crate::watches::GatewayPod;
-use crate::wire::heartbeat::{PADDING, Usage};
+use crate::nodes::{Replica, Replicas};
+use crate::wire::heartbeat::{Line, PADDING};
 
 /// A gateway that has not beaten for this long has lost its connections.
 pub(super) const SILENCE: Duration = Duration::from_secs(10);
@@ -32,6 +32,10 @@ const FIRST_BEAT: Duration = Duration::from_secs(2);
 /// Each report has a tunnel's totals, so one that finds this queue full is made up for by the next.
 const USAGE_QUEUE: usize = 4096;
 const USAGE_EVERY: Duration = Duration::from_millis(200);
+/// Longer than an edge takes to redial, so that each round sees the result of the last.
+const EVEN_OUT_EVERY: Duration = Duration::from_secs(5);
+/// No tunnel is moved in the middle of a rollout, or to a gateway that keeps crashing.
+const STEADY_FOR: Duration = Duration::from_secs(30);
 
 /// A gateway that beats.
 #[derive(Clone)]
@@ -39,18 +43,18 @@ pub(super) struct Reachable {
     pub tunnel_port: SocketAddr,
     /// Cancelled when it has stopped beating.
     pub silenced: CancellationToken,
-    pub usage: mpsc::Sender<Usage>,
+    pub lines: mpsc::Sender<Line>,
 }
 
 struct Gateway {
-    pod: GatewayPod,
+    pod: Replica,
     /// `Err` says why it cannot be reached.
     state: Arc<Mutex<Result<Reachable, String>>>,
     removed: CancellationToken,
 }
 
 pub(super) struct Heartbeats {
-    node_name: String,
+    pub balance: Arc<Balance>,
     tunnel_port: u16,
     introduction: Arc<Introduction>,
     gateways: Mutex<BTreeMap<IpAddr, Gateway>>,
@@ -58,44 +62,65 @@ pub(super) struct Heartbeats {
 }
 
 impl Heartbeats {
-    pub(super) fn new(node_name: String, tunnel_port: u16, introduction: Arc<Introduction>) -> Arc<Self> {
-        Arc::new(Self { node_name, tunnel_port, introduction, gateways: Mutex::default(), changed: Notify::new() })
+    pub(super) fn new(tunnel_port: u16, introduction: Arc<Introduction>) -> Arc<Self> {
+        Arc::new(Self {
+            balance: Arc::default(),
+            tunnel_port,
+            introduction,
+            gateways: Mutex::default(),
+            changed: Notify::new(),
+        })
     }
 
     /// Keeps a heartbeat with each of `pods`, for ever.
-    pub(super) async fn follow(self: Arc<Self>, mut pods: watch::Receiver<Vec<GatewayPod>>) {
+    pub(super) async fn follow(self: Arc<Self>, mut pods: watch::Receiver<Replicas>) {
         pods.mark_changed();
         while pods.changed().await.is_ok() {
             let mut gateways = self.gateways.lock();
             let mut earlier = std::mem::take(&mut *gateways);
-            for pod in pods.borrow_and_update().iter() {
+            for pod in pods.borrow_and_update().all() {
                 let known = earlier.remove(&pod.ip).or_else(|| gateways.remove(&pod.ip));
-                let gateway = known.unwrap_or_else(|| self.start(pod.clone()));
-                gateways.insert(pod.ip, Gateway { pod: pod.clone(), ..gateway });
+                let gateway = known.unwrap_or_else(|| self.start(pod));
+                gateways.insert(pod.ip, Gateway { pod, ..gateway });
             }
             earlier.values().for_each(|gateway| gateway.removed.cancel());
             self.changed.notify_waiters();
         }
     }
 
-    /// Returns the gateways that can take a tunnel from `edge`, or why there is none. Those on this host come first.
-    /// Among equals, an edge keeps to the same one.
-    pub(super) async fn takers(&self, edge: IpAddr) -> Result<Vec<Reachable>, String> {
+    /// Has the gateways that have too many of this relay's tunnels end some, for ever.
+    pub(super) async fn even_out(self: Arc<Self>) {
+        let mut steady: (Vec<IpAddr>, Instant) = (Vec::new(), Instant::now());
+        loop {
+            sleep(EVEN_OUT_EVERY).await;
+            let takers = self.takers_now().unwrap_or_default();
+            let addresses: Vec<_> = takers.iter().map(|taker| taker.tunnel_port.ip()).collect();
+            if addresses != steady.0 || self.gateways.lock().values().any(|it| it.pod.is_stopping()) {
+                steady = (addresses, Instant::now());
+            }
+            let settled = if steady.1.elapsed() >= STEADY_FOR { &steady.0[..] } else { &[] };
+            for (address, count) in self.balance.excess(settled) {
+                let taker = takers.iter().find(|taker| taker.tunnel_port.ip() == address);
+                taker.map(|taker| taker.lines.try_send(Line::Shed(count)));
+            }
+        }
+    }
+
+    /// Returns the gateways that can take a tunnel, or why there is none.
+    pub(super) async fn takers(&self) -> Result<Vec<Reachable>, String> {
         let deadline = Instant::now() + FIRST_BEAT;
         loop {
             let changed = self.changed.notified();
-            let takers = self.takers_now(edge);
+            let takers = self.takers_now();
             if takers.is_ok() || timeout_at(deadline, changed).await.is_err() {
                 return takers;
             }
         }
     }
 
-    fn takers_now(&self, edge: IpAddr) -> Result<Vec<Reachable>, String> {
+    fn takers_now(&self) -> Result<Vec<Reachable>, String> {
         let gateways = self.gateways.lock();
-        let mut ready: Vec<_> = gateways.values().filter(|gateway| gateway.pod.is_ready).collect();
-        let hasher = BuildHasherDefault::<DefaultHasher>::default();
-        ready.sort_by_key(|Gateway { pod, .. }| (pod.node != self.node_name, hasher.hash_one((edge, pod.ip))));
+        let ready: Vec<_> = gateways.values().filter(|gateway| gateway.pod.is_ready()).collect();
         let takers: Vec<_> = ready.iter().filter_map(|gateway| gateway.state.lock().as_ref().ok().cloned()).collect();
         if takers.is_empty() {
             let fault = ready.first().and_then(|gateway| gateway.state.lock().as_ref().err().cloned());
@@ -111,10 +136,10 @@ impl Heartbeats {
 
     /// Says whether a gateway that should take connections does not beat. One that drains takes no new heartbeat.
     pub(super) fn is_silent(&self, gateway: IpAddr) -> bool {
-        self.gateways.lock().get(&gateway).is_some_and(|it| it.pod.is_ready && it.state.lock().is_err())
+        self.gateways.lock().get(&gateway).is_some_and(|it| it.pod.is_ready() && it.state.lock().is_err())
     }
 
-    fn start(self: &Arc<Self>, pod: GatewayPod) -> Gateway {
+    fn start(self: &Arc<Self>, pod: Replica) -> Gateway {
         let address = SocketAddr::new(pod.ip, self.tunnel_port);
         let state = Arc::new(Mutex::new(Err(format!("the gateway at {address} has not answered yet"))));
         let removed = CancellationToken::new();
@@ -129,7 +154,7 @@ impl Heartbeats {
         state: Arc<Mutex<Result<Reachable, String>>>,
         removed: CancellationToken,
     ) {
-        let (usage, mut reports) = mpsc::channel(USAGE_QUEUE);
+        let (lines, mut reports) = mpsc::channel(USAGE_QUEUE);
         let mut silenced = CancellationToken::new();
         // When the connections to it are given up, unless it beats before.
         let mut deadline = None;
@@ -138,7 +163,7 @@ impl Heartbeats {
             let fault = match greeted.unwrap_or_else(|late| Err(late.into())) {
                 Ok(socket) => {
                     *state.lock() =
-                        Ok(Reachable { tunnel_port: address, silenced: silenced.clone(), usage: usage.clone() });
+                        Ok(Reachable { tunnel_port: address, silenced: silenced.clone(), lines: lines.clone() });
                     self.changed.notify_waiters();
                     deadline = Some(exchange(socket, &mut reports).await + SILENCE);
                     format!("the gateway at {address} has stopped answering")
@@ -169,7 +194,7 @@ impl Heartbeats {
 }
 
 /// Reads beats and writes reports until either fails, and returns the time of the last beat.
-async fn exchange(mut socket: TcpStream, reports: &mut mpsc::Receiver<Usage>) -> Instant {
+async fn exchange(mut socket: TcpStream, reports: &mut mpsc::Receiver<Line>) -> Instant {
     let (mut reader, mut writer) = socket.split();
     let mut last_beat = Instant::now();
     let listening = async {
@@ -180,7 +205,7 @@ async fn exchange(mut socket: TcpStream, reports: &mut mpsc::Receiver<Usage>) ->
     let reporting = async {
         let mut batch = Vec::new();
         while reports.recv_many(&mut batch, USAGE_QUEUE).await > 0 {
-            let lines: String = batch.drain(..).map(|usage| serde_json::json!(usage).to_string() + "\n").collect();
+            let lines: String = batch.drain(..).map(|line| serde_json::json!(line).to_string() + "\n").collect();
             if writer.write_all(lines.as_bytes()).await.is_err() {
                 break;
             }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::debug;
 
 use crate::net::{self, bound_kernel_buffers, detect_dead_peer};
-use crate::wire::proxy::TRY_ANOTHER_GATEWAY;
+use crate::wire::proxy::{ProxyHeader, TRY_ANOTHER_GATEWAY};
 
 const LINGER: Duration = Duration::from_secs(5);
 /// The gateway's default for `limits.streamBuffer`.
@@ -51,14 +51,16 @@ pub(super) async fn connect(gateways: &[SocketAddr], header: &[u8]) -> anyhow::R
     Err(failure)
 }
 
-/// Connects to the gateway that takes the caller. `sent` is the header, and the caller's first bytes are kept behind
-/// it until a gateway answers them, so that they can be sent to another.
+/// Connects to the gateway that takes the caller. The caller's first bytes are kept until a gateway answers them, so
+/// that they can be sent to another.
 pub(super) async fn find_taker(
     caller: &mut TcpStream,
     gateways: impl Fn() -> Vec<SocketAddr>,
-    mut sent: Vec<u8>,
+    header: ProxyHeader,
 ) -> anyhow::Result<TcpStream> {
     let deadline = Instant::now() + PASSING;
+    let mut sent = header.encode()?;
+    let header_size = sent.len();
     let mut gateway = connect(&gateways(), &sent).await?;
     let mut may_vanish = true;
     loop {
@@ -71,7 +73,11 @@ pub(super) async fn find_taker(
         }
         let lag_until = Instant::now() + WATCH_LAG;
         gateway = loop {
-            ensure!(Instant::now() < deadline, "no gateway has taken the node's tunnel over within {PASSING:?}");
+            // An answer that says what is wrong is better than a closed connection.
+            if Instant::now() >= deadline {
+                sent.splice(..header_size, ProxyHeader { is_last_try: true, ..header }.encode()?);
+                return connect(&gateways(), &sent).await;
+            }
             sleep(NEXT_TRY).await;
             let mut others = gateways();
             if Instant::now() < lag_until && others.first() == address.as_ref() {

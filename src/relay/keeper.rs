@@ -71,7 +71,7 @@ impl<'a> Keeper<'a> {
             () = self.routes.loaded() => {}
         }
         let mut changes = Watched::new(self.routes);
-        let mut record = self.routes.record.clone();
+        let mut replicas = self.routes.directory.replicas();
         let mut plans = self.routes.steering_watch.as_ref().map(SteeringWatch::plans);
         let mut upkeep = interval(UPKEEP_EVERY);
         upkeep.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -84,7 +84,7 @@ impl<'a> Keeper<'a> {
                 _ = upkeep.tick() => Wake::Upkeep,
                 () = self.firewall.check_is_due(self.checked), if self.written.is_some() => Wake::Check,
                 Some(()) = OptionFuture::from(plans.as_mut().map(Plans::changed)) => Wake::Steering,
-                Ok(()) = record.changed() => Wake::AllAddresses,
+                Ok(()) = replicas.changed() => Wake::AllAddresses,
                 changed = changes.next() => Wake::Addresses(changed),
             };
             if !matches!(wake, Wake::Check | Wake::Upkeep) {

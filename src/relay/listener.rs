@@ -11,6 +11,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::balance::Placement;
 use super::capture::steering::Entrance;
 use super::heartbeat::{Heartbeats, Reachable};
 use super::introduction::Introduction;
@@ -133,12 +134,12 @@ impl Forwarder {
         destination: Option<SocketAddr>,
     ) -> anyhow::Result<TcpStream> {
         hop::tune(caller);
-        let header = self.introduction.of_caller(peer, destination).encode()?;
+        let header = self.introduction.of_caller(peer, destination);
         let Some(destination) = destination else {
-            let takers = self.takers(peer).await?.into_iter();
+            let takers = self.heartbeats()?.takers().await.map_err(anyhow::Error::msg)?.into_iter();
             let port = self.routes.policy.gateway_port;
             let gateways: Vec<_> = takers.map(|it| SocketAddr::new(it.tunnel_port.ip(), port)).collect();
-            return hop::connect(&gateways, &header).await;
+            return hop::connect(&gateways, &header.encode()?).await;
         };
         // The Nodes are read again each time, since a gateway passes a connection on when they have changed.
         let gateways = || {
@@ -151,20 +152,15 @@ impl Forwarder {
         hop::find_taker(caller, gateways, header).await
     }
 
-    async fn takers(&self, peer: SocketAddr) -> anyhow::Result<Vec<Reachable>> {
-        self.heartbeats
-            .as_ref()
-            .context("this relay does not steer")?
-            .takers(peer.ip())
-            .await
-            .map_err(anyhow::Error::msg)
+    fn heartbeats(&self) -> anyhow::Result<&Heartbeats> {
+        self.heartbeats.as_deref().context("this relay does not steer")
     }
 
     async fn carry_tunnel(&self, edge: TcpStream, peer: SocketAddr) -> anyhow::Result<()> {
         let _slot = slot_in(&self.tunnels, peer)?;
         let given_back = OptionFuture::from(self.routes.on_trial().map(|watch| Box::pin(watch.given_back())));
         let carrying = async {
-            let (socket, gateway) = Box::pin(self.connect_tunnel(peer)).await?;
+            let (socket, gateway, _placement) = Box::pin(self.connect_tunnel(peer)).await?;
             tunnel::carry(edge, peer, socket, &gateway).await
         };
         tokio::select! {
@@ -173,12 +169,21 @@ impl Forwarder {
         }
     }
 
-    async fn connect_tunnel(&self, peer: SocketAddr) -> anyhow::Result<(TcpStream, Reachable)> {
-        let takers = self.takers(peer).await?;
-        let addresses: Vec<_> = takers.iter().map(|gateway| gateway.tunnel_port).collect();
-        let socket = hop::connect(&addresses, &self.introduction.of_caller(peer, None).encode()?).await?;
-        let address = socket.peer_addr()?;
-        Ok((socket, takers.into_iter().find(|gateway| gateway.tunnel_port == address).context("the gateway has gone")?))
+    async fn connect_tunnel(&self, peer: SocketAddr) -> anyhow::Result<(TcpStream, Reachable, Placement)> {
+        let heartbeats = self.heartbeats()?;
+        let header = self.introduction.of_caller(peer, None).encode()?;
+        let mut takers = heartbeats.takers().await.map_err(anyhow::Error::msg)?;
+        loop {
+            let addresses: Vec<_> = takers.iter().map(|taker| taker.tunnel_port.ip()).collect();
+            let placement = heartbeats.balance.place(peer.ip(), &addresses).context("no gateway is ready")?;
+            let chosen = takers.extract_if(.., |taker| taker.tunnel_port.ip() == placement.gateway).next();
+            let gateway = chosen.context("the gateway has gone")?;
+            match hop::connect(&[gateway.tunnel_port], &header).await {
+                Ok(socket) => return Ok((socket, gateway, placement)),
+                Err(error) if takers.is_empty() => return Err(error),
+                Err(_) => {}
+            }
+        }
     }
 
     async fn reach(&self, caller: TcpStream, peer: SocketAddr, destination: SocketAddr) -> anyhow::Result<()> {

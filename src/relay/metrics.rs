@@ -51,7 +51,7 @@ impl RelayMetrics {
                 return Refusal::from(Denial::NoSuchRoute).into_response(Form::Text);
             }
             self.ready.set(fault.borrow().is_none().into());
-            self.gateways.set(routes.record.borrow().len().try_into().unwrap_or(i64::MAX));
+            self.gateways.set(routes.directory.replicas().borrow().all().count().try_into().unwrap_or(i64::MAX));
             let mut text = String::new();
             encode(&mut text, &self.registry).ok();
             reply(StatusCode::OK, OPEN_METRICS, text)

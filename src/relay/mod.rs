@@ -1,5 +1,6 @@
 //! The relay: keeps a host's packet rules, and carries the connections that they redirect to a gateway.
 
+mod balance;
 mod capture;
 mod conntrack;
 mod firewall;

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use futures::future::OptionFuture;
-use tokio::sync::watch;
 
 use super::capture::steering::{Entrance, Stage, Steering};
 use super::capture::targets::{Facts, Policy};
@@ -15,14 +14,12 @@ use crate::net::{is_local_address, may_be_local_address};
 use crate::nodes::Directory;
 use crate::reach::ReachAddresses;
 use crate::telemetry::Throttle;
-use crate::watches::TunnelPorts;
 
 const POD_LIST_WAIT: Duration = Duration::from_secs(20);
 
 /// What the relay's watches have found.
 pub(super) struct Routes {
     pub directory: Arc<Directory>,
-    pub record: watch::Receiver<TunnelPorts>,
     pub policy: Policy,
     pub reach: Option<ReachAddresses>,
     pub steering_watch: Option<Arc<SteeringWatch>>,
@@ -43,11 +40,10 @@ impl Routes {
 
     pub(super) fn facts(&self) -> Facts<'_> {
         let Self { policy, directory, reach, .. } = self;
-        let record = self.record.borrow().clone();
         Facts {
             policy,
             directory,
-            record,
+            replicas: directory.replicas().borrow().clone(),
             reach: reach.as_ref(),
             may_be_this_host: may_be_local_address,
             leaves_nodes_to_cloud_stream: self.on_trial().is_some(),

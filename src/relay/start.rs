@@ -27,7 +27,7 @@ use crate::net::{Listener, answer_probes, raise_descriptor_limit};
 use crate::nodes::{Directory, NamePolicy};
 use crate::reach::{ReachAddresses, ReachPolicy};
 use crate::telemetry::Throttle;
-use crate::watches::{FeedObserver, Peers, TunnelPorts, feed_all_pods, feed_directory};
+use crate::watches::{FeedObserver, feed_all_pods, feed_directory};
 
 impl Relay {
     /// Fails on faults that an operator must fix. It writes no rule yet.
@@ -43,15 +43,14 @@ impl Relay {
         let fault = Fault::new(Some("the cluster's state has not loaded, so the rules are not written".into()));
 
         let mut watches = JoinSet::new();
-        let peers = Arc::new(Peers::default());
-        let routes = self.follow_cluster(cluster, reach, peers.clone(), &mut watches);
+        let routes = self.follow_cluster(cluster, reach, &mut watches);
         let owner = self.daemon_set.clone().map(|name| Owner::new(cluster, name));
         if let Some(owner) = &owner {
             watches.spawn(owner.clone().follow());
         }
         let introduction = Introduction::new(self.token_file.clone()).await?;
         watches.spawn(introduction.clone().follow_token());
-        let takeover = self.start_steering(cluster, &routes, &introduction, &peers, &fault, &mut watches).await;
+        let takeover = self.start_steering(cluster, &routes, &introduction, &fault, &mut watches).await;
         let heartbeats = takeover.as_ref().map(|takeover| takeover.heartbeats.clone());
         let forwarder = Forwarder::new(routes.clone(), introduction, heartbeats, credentials, descriptors);
 
@@ -104,13 +103,13 @@ impl Relay {
         cluster: &Cluster,
         routes: &Routes,
         introduction: &Arc<Introduction>,
-        peers: &Peers,
         fault: &Fault,
         watches: &mut JoinSet<()>,
     ) -> Option<Arc<Takeover>> {
         let (steering, node_name) = routes.steering_watch.clone().zip(self.node_name.clone())?;
-        let heartbeats = Heartbeats::new(node_name.clone(), self.gateway_tunnel_port, introduction.clone());
-        watches.spawn(heartbeats.clone().follow(peers.subscribe()));
+        let heartbeats = Heartbeats::new(self.gateway_tunnel_port, introduction.clone());
+        watches.spawn(heartbeats.clone().follow(routes.directory.replicas()));
+        watches.spawn(heartbeats.clone().even_out());
         let takeover = Arc::new(Takeover {
             cluster: cluster.clone(),
             node_name,
@@ -125,14 +124,7 @@ impl Relay {
         Some(takeover)
     }
 
-    fn follow_cluster(
-        &self,
-        cluster: &Cluster,
-        reach: Option<ReachPolicy>,
-        peers: Arc<Peers>,
-        watches: &mut JoinSet<()>,
-    ) -> Arc<Routes> {
-        let (ports, record) = watch::channel(TunnelPorts::new());
+    fn follow_cluster(&self, cluster: &Cluster, reach: Option<ReachPolicy>, watches: &mut JoinSet<()>) -> Arc<Routes> {
         let directory = Arc::new(Directory::new(NamePolicy { address_ranges: self.address_range.clone() }));
         let reach = reach.map(|policy| ReachAddresses::new(policy, directory.clone()));
         if let Some(reach) = &reach {
@@ -147,12 +139,10 @@ impl Relay {
             cluster.clone(),
             self.gateway_service.clone(),
             directory.clone(),
-            ports,
-            observer.into_iter().chain([peers as Arc<dyn FeedObserver>]).collect(),
+            observer.into_iter().collect(),
         ));
         Arc::new(Routes {
             directory,
-            record,
             policy: self.policy.clone(),
             reach,
             steering_watch,

@@ -12,7 +12,8 @@ use tracing::warn;
 
 use super::capture::steering::{Facts, PodFacts, ServiceFacts, Stage, Steering};
 use crate::kube::{CLOUDCORE, CloudcoreSettings, Cluster, StreamPorts, Update, follow, node_of, only, pod_ips};
-use crate::watches::{FeedObserver, GatewayPod};
+use crate::nodes::Replica;
+use crate::watches::FeedObserver;
 
 /// The ports in cloudcore's settings now, and those before the last change.
 const PORTS_REMEMBERED: usize = 2;
@@ -125,7 +126,7 @@ impl FeedObserver for SteeringWatch {
         });
     }
 
-    fn gateways(&self, pods: &[GatewayPod]) {
+    fn gateways(&self, pods: &[Replica]) {
         let ips: Vec<_> = pods.iter().map(|pod| pod.ip).collect();
         if self.facts.borrow().gateways != ips {
             self.facts.send_modify(|facts| facts.gateways = ips);

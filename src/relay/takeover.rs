@@ -1,6 +1,6 @@
 //! The relay's part in the takeover: it answers each round, carries out a trial, and ends that trial by its own clock.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -119,7 +119,7 @@ impl Takeover {
                        and any NetworkPolicy besides the chart's.";
             Obstacle::new("pod-network", format!("the relay on {host} has no gateway: {why}"), fix)
         };
-        let gateways = self.heartbeats.takers(Ipv4Addr::UNSPECIFIED.into()).await.map_err(unreachable)?;
+        let gateways = self.heartbeats.takers().await.map_err(unreachable)?;
         let kubelet_ports: Vec<_> =
             gateways.iter().map(|it| SocketAddr::new(it.tunnel_port.ip(), self.gateway_port)).collect();
         hop::connect(&kubelet_ports, &[]).await.map_err(|error| unreachable(format!("{error:#}")))?;

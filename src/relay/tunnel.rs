@@ -18,7 +18,7 @@ use tracing::debug;
 
 use super::heartbeat::{Reachable, SILENCE};
 use crate::net::{BatchedSocket, LinkBytes, MEASURE_BUSY, MEASURE_IDLE, UNSENT_LIMIT, detect_dead_peer, poll_piece};
-use crate::wire::heartbeat::Usage;
+use crate::wire::heartbeat::{Line, Usage};
 
 /// The gateway gives a silent edge up sooner, unless it has stopped reading from it.
 const EDGE_SILENCE: Duration = Duration::from_secs(50);
@@ -139,6 +139,6 @@ impl Tunnel<'_> {
         let [to_edge, from_edge] = self.edge.lock().measure(&mut meter.bytes);
         meter.total.to_edge += to_edge;
         meter.total.from_edge += from_edge;
-        self.gateway.usage.try_send(meter.total).ok();
+        self.gateway.lines.try_send(Line::Usage(meter.total)).ok();
     }
 }

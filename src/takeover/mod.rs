@@ -24,8 +24,8 @@ use self::survey::{Step, Survey};
 use crate::kube::{ApiError, Backoff, Cluster, call_retrying, has_ended, list_each, node_of};
 use crate::nodes::{Directory, EDGE_LABEL, NamePolicy};
 use crate::telemetry::rounded;
+use crate::watches::feed_directory;
 use crate::watches::takeover::{Obstacle, REPORTS, Record, Report, Trial};
-use crate::watches::{Peers, TunnelPorts, feed_directory};
 
 /// A round costs each relay a write, and no edge anything.
 const ROUNDS: Backoff = Backoff { first: Duration::from_secs(1), factor: 1.5, longest: Duration::from_secs(15) };
@@ -71,22 +71,20 @@ impl Takeover {
             })
             .await;
             let directory = Arc::new(Directory::new(NamePolicy::default()));
-            let peers = Arc::new(Peers::default());
             let service = Some(self.gateway_service.clone());
-            let ports = watch::Sender::new(TunnelPorts::new());
             tokio::select! {
-                () = feed_directory(self.cluster.clone(), service, directory.clone(), ports, vec![peers.clone()]) => {}
-                () = self.take_over(&directory, &peers) => info!("edgegate has taken over from cloudStream"),
+                () = feed_directory(self.cluster.clone(), service, directory.clone(), Vec::new()) => {}
+                () = self.take_over(&directory) => info!("edgegate has taken over from cloudStream"),
             }
             Report::clear(&self.cluster).await.ok();
         }
     }
 
-    async fn take_over(&self, directory: &Directory, peers: &Peers) {
+    async fn take_over(&self, directory: &Directory) {
         directory.completed().await;
         let mut progress = Progress::default();
         while !progress.record.taken_over {
-            if let Err(error) = self.round(&mut progress, directory, peers).await {
+            if let Err(error) = self.round(&mut progress, directory).await {
                 warn!("the takeover cannot go on: {error}; retrying");
                 progress.record.taken_over = false;
                 sleep(ROUNDS.longest).await;
@@ -94,11 +92,11 @@ impl Takeover {
         }
     }
 
-    async fn round(&self, progress: &mut Progress, directory: &Directory, peers: &Peers) -> Result<(), ApiError> {
+    async fn round(&self, progress: &mut Progress, directory: &Directory) -> Result<(), ApiError> {
         let round = fastrand::u32(..);
         (progress.record.round, progress.record.trial) = (Some(round), None);
         self.publish(&progress.record).await?;
-        let survey = self.survey(round, directory, peers).await?;
+        let survey = self.survey(round, directory).await?;
         let obstacle = match survey.next_step(&progress.proven) {
             Step::Record => None,
             Step::Finish if !progress.proven.is_empty() => None,
@@ -111,8 +109,8 @@ impl Takeover {
         };
         let Some(obstacle) = obstacle else { return self.finish(progress).await };
         self.stand_by(progress, obstacle).await?;
-        let mut gateways = peers.subscribe();
-        let first_gateway = gateways.wait_for(|pods| !survey.has_gateway && pods.iter().any(|pod| pod.is_ready));
+        let mut gateways = directory.replicas();
+        let first_gateway = gateways.wait_for(|pods| !survey.has_gateway && pods.ready().next().is_some());
         timeout(ROUNDS.pause(progress.idle_rounds), first_gateway).await.ok();
         progress.idle_rounds += 1;
         Ok(())
@@ -185,9 +183,10 @@ impl Takeover {
         record.write(&self.cluster).await.inspect(|()| drop(self.record.send_replace(Some(record.clone()))))
     }
 
-    async fn survey(&self, round: u32, directory: &Directory, peers: &Peers) -> Result<Survey, ApiError> {
+    async fn survey(&self, round: u32, directory: &Directory) -> Result<Survey, ApiError> {
         let deadline = Instant::now() + REPORT_WAIT;
-        let mut survey = Survey { has_gateway: !peers.ready().is_empty(), ..Survey::default() };
+        let mut survey =
+            Survey { has_gateway: directory.replicas().borrow().ready().next().is_some(), ..Survey::default() };
         (survey.hosts, survey.missing_relays) = self.hosts(directory).await?;
         let is_refused = |node: &&Arc<crate::nodes::Node>| {
             !self.allows_shared_identity && node.is_ready == Some(true) && node.has_shared_identity()

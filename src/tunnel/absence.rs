@@ -1,5 +1,6 @@
 //! What is known of a node that has no tunnel here.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -24,6 +25,8 @@ pub(crate) struct Absence {
     pub refused: Option<(SystemTime, Arc<Diagnosis>)>,
     /// What was lately seen at the tunnel port. It names no node, and may not concern this one.
     pub intermediary: Option<Intermediary>,
+    /// The other gateway that had the tunnel last.
+    pub earlier_holder: Option<IpAddr>,
 }
 
 impl Absence {
@@ -41,9 +44,10 @@ impl Absence {
     pub(crate) fn diagnosis(&self) -> Diagnosis {
         let when =
             |time: &SystemTime| format!("{} ago, at {}", rounded(time.elapsed().unwrap_or_default()), timestamp(*time));
-        let past = match &self.lost {
-            Some((time, reason)) => format!("it was last seen {} ({reason})", when(time)),
-            None => "none was seen since the gateway started".into(),
+        let past = match (self.earlier_holder, &self.lost) {
+            (Some(holder), _) => format!("the gateway at {holder} had it last, and has lost it or stopped"),
+            (None, Some((time, reason))) => format!("it was last seen {} ({reason})", when(time)),
+            (None, None) => "none was seen since the gateway started".into(),
         };
         match (&self.refused, self.intermediary) {
             (Some((time, refusal)), _) => Diagnosis::clone(refusal).after(format_args!("{past}. {}, ", when(time))),
@@ -52,7 +56,9 @@ impl Absence {
                 Diagnosis::new(Code::EdgeBehindProxy, format!("{past}. {guess}, where {}", seen.sign()))
                     .with_fix(seen.fix())
             }
-            (None, None) if self.lost.is_some() => Diagnosis::new(Code::NoTunnel, past).with_fix(NOT_BACK),
+            (None, None) if self.lost.is_some() || self.earlier_holder.is_some() => {
+                Diagnosis::new(Code::NoTunnel, past).with_fix(NOT_BACK)
+            }
             (None, None) => Diagnosis::new(Code::NoTunnel, past).with_fix(NEVER_DIALLED),
         }
     }

@@ -3,8 +3,7 @@
 //! cloudcore will sign one edge a certificate in another's name, and clones share a key and often an address. So a
 //! session that answers stays.
 //!
-//! Each replica decides alone. Clones that reach different replicas each keep a tunnel, and requests change between
-//! them once a minute.
+//! This decides within one gateway. `nodes::holding` applies the same rule between gateways.
 
 use super::Session;
 use crate::wire::diagnosis::{Code, Diagnosis};

@@ -21,6 +21,10 @@ pub(crate) enum TunnelEnd {
     LeftToCloudStream,
     #[error("the edge connected again")]
     Replaced,
+    #[error("the edge has connected to another gateway")]
+    Moved,
+    #[error("it was moved to a gateway with fewer tunnels")]
+    Rebalanced,
     #[error("the CA that signed its certificate is no longer trusted")]
     CaRemoved,
     #[error("its Node was deleted")]
@@ -40,9 +44,9 @@ pub(crate) enum TunnelEnd {
 }
 
 impl TunnelEnd {
-    /// Says whether the tunnel was ended for a rollout, which is no fault of its link.
+    /// Says whether the tunnel was ended for a rollout or to even out the load, which is no fault of its link.
     pub(crate) fn is_planned(&self) -> bool {
-        matches!(self, Self::GatewayStops | Self::RelayStops)
+        matches!(self, Self::GatewayStops | Self::RelayStops | Self::Rebalanced)
     }
 }
 

@@ -1,4 +1,4 @@
-//! How tunnels leave a gateway or a relay that is stopping, without failing a request.
+//! How tunnels leave a gateway or relay that is stopping, or a gateway that has too many, without failing a request.
 //!
 //! New connections for a node are held, its short requests finish, and its tunnel is ended. The edge dials another
 //! gateway, which writes its address on the Node. The held connections are then passed on to that one. An edge that
@@ -9,26 +9,29 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, sleep};
+use tracing::debug;
 
-use super::{Departures, Phase, Registry, Session, TunnelEnd};
-use crate::wire::proxy::Notice;
+use super::{Departures, Phase, Router, Session, TunnelEnd};
+use crate::wire::proxy::{Notice, RelayId};
 
 /// The tunnels that may be between two gateways. Each arrival lets the next one go, so the new gateway sets the pace.
-const AT_ONCE: usize = 256;
+const AT_ONCE: usize = 512;
 /// A stream of this age keeps its tunnel here. Younger ones get this long to finish while new requests wait.
 const SHORT_REQUEST: Duration = Duration::from_secs(3);
 /// A request can cross the notice that its connection is closing.
 const CROSSING: Duration = Duration::from_millis(200);
+/// A younger tunnel may have a followed log that is about to resume.
+const SETTLED_AFTER: Duration = Duration::from_secs(15);
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
-impl Registry {
+impl Router {
     /// Ends each tunnel once it is idle, and returns when none is left.
     pub(crate) async fn hand_over(&self) {
-        if !self.is_empty() {
+        if !self.registry.is_empty() {
             sleep(CROSSING).await;
         }
-        while !self.is_empty() {
-            stream::iter(self.sessions())
+        while !self.registry.is_empty() {
+            stream::iter(self.registry.sessions())
                 .for_each_concurrent(AT_ONCE, |session| self.let_go(session, TunnelEnd::GatewayStops))
                 .await;
             sleep(LOOK_EVERY).await;
@@ -58,11 +61,20 @@ impl Registry {
         tokio::join!(handing_over, leaving);
     }
 
+    /// Ends up to `count` of a relay's tunnels that nobody is using, so that it can take them to other gateways.
+    pub(super) fn shed(&self, relay: RelayId, count: usize) {
+        let is_settled = |session: &Session| session.since.elapsed().is_ok_and(|age| age >= SETTLED_AFTER);
+        let mut sessions = self.registry.sessions();
+        sessions.retain(|session| session.relay == Some(relay) && is_settled(session));
+        let ended = sessions.iter().filter(|session| session.end_if_unused(TunnelEnd::Rebalanced)).take(count).count();
+        debug!("ended {ended} idle tunnels, to even out the load");
+    }
+
     /// Waits until there are tunnels whose relay has given `notice`, and returns them.
     async fn carried_by(&self, departures: &Departures, notice: Notice) -> Vec<Arc<Session>> {
         loop {
             let (relays, news) = departures.all(notice);
-            let mut sessions = self.sessions();
+            let mut sessions = self.registry.sessions();
             sessions.retain(|session| session.relay.is_some_and(|relay| relays.contains(&relay)));
             if !sessions.is_empty() {
                 return sessions;
@@ -85,6 +97,6 @@ impl Registry {
             sleep(LOOK_EVERY).await;
         }
         session.end(reason);
-        self.look_for(&session.node, self.waiters.redial_wait, Phase::HandingOver).await;
+        self.look_for(&session.node, self.redial_wait, Phase::HandingOver).await;
     }
 }

@@ -14,16 +14,12 @@ use tracing::{info, warn};
 use super::absence::REFUSAL_REPEAT;
 use super::contest::{contest, held_by, two_machines};
 use super::meter::LinkMeter;
-use super::waiters::Waiters;
-use super::{Absence, OpenError, Purpose, Session, Stream, TunnelEnd};
-use crate::auth::Permit;
-use crate::config::Config;
-use crate::nodes::{Changes, Directory, Subscription};
+use super::{Absence, Session, TunnelEnd};
+use crate::nodes::{Changes, Subscription};
 use crate::telemetry::Metrics;
 use crate::wire::NodeName;
 use crate::wire::diagnosis::Diagnosis;
 use crate::wire::opening::Intermediary;
-use crate::wire::tunnel::EdgeRequest;
 
 const EVENT_BACKLOG: usize = 1024;
 
@@ -61,27 +57,20 @@ pub(crate) struct Registry {
     events: broadcast::Sender<TunnelEvent>,
     changes: Changes<NodeName>,
     intermediary: Mutex<Option<(Instant, Intermediary)>>,
-    pub(super) waiters: Waiters,
     metrics: Arc<Metrics>,
 }
 
 impl Registry {
     /// Makes a registry with no tunnel.
-    pub(crate) fn new(config: &Config, directory: Arc<Directory>, metrics: Arc<Metrics>) -> Arc<Self> {
+    pub(crate) fn new(metrics: Arc<Metrics>) -> Arc<Self> {
         let events = broadcast::Sender::new(EVENT_BACKLOG);
         Arc::new(Self {
             entries: DashMap::new(),
             events,
             changes: Changes::default(),
             intermediary: Mutex::default(),
-            waiters: Waiters::new(config, directory),
             metrics,
         })
-    }
-
-    /// Opens a stream to the permit's node. There is no other way to open one, and it ends when the permit does.
-    pub(crate) fn open(&self, permit: &Permit, request: &EdgeRequest, purpose: &Purpose) -> Result<Stream, OpenError> {
-        Stream::open(self.session(permit.node()).map_err(OpenError::Offline)?, permit, request, purpose)
     }
 
     /// Subscribes to the names of the nodes whose tunnels open or end.
@@ -179,9 +168,11 @@ impl Registry {
         self.record_fault(node, reason.after(format_args!("a tunnel from {peer} was refused: ")));
     }
 
-    /// Reports that another gateway has a tunnel for the node too, while the one here answers.
-    pub(crate) fn record_rival(&self, node: &NodeName, gateway: IpAddr) {
-        self.record_fault(node, two_machines(&format!("the gateway at {gateway} has a tunnel for this node too")));
+    /// Reports that the tunnel at the gateway `holder` answers as well as this one, which is therefore not used.
+    pub(crate) fn record_rival(&self, session: &Session, holder: IpAddr) {
+        let peer = session.peer.ip();
+        let seen = format!("the tunnel from {peer} is not used, because the one at the gateway {holder} still answers");
+        self.record_fault(&session.node, two_machines(&seen));
     }
 
     /// Returns why another claim to a node that has a tunnel was refused, if that was lately.
@@ -221,7 +212,6 @@ impl Registry {
         };
         self.metrics.tunnel_events.get_or_create(&[("event", event)]).inc();
         self.changes.announce(node);
-        self.waiters.wake(node);
         self.events.send((node.clone(), change)).ok();
     }
 }

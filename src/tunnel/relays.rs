@@ -10,10 +10,11 @@ use tokio::net::TcpStream;
 use tokio::time::sleep;
 use tracing::debug;
 
+use super::Router;
 use super::meter::{LinkMeter, RelayedMeters};
 use crate::auth::{Gatekeeper, Insiders};
 use crate::net::{Slots, detect_dead_peer, peek_proxy_header, read_proxy_header};
-use crate::wire::heartbeat::{BEAT_EVERY, MAX_USAGE_LINE, PADDING};
+use crate::wire::heartbeat::{BEAT_EVERY, Line, MAX_LINE, PADDING};
 use crate::wire::opening::Intermediary;
 use crate::wire::proxy::RelayId;
 
@@ -42,16 +43,18 @@ pub(crate) struct Relays {
     gatekeeper: Arc<Gatekeeper>,
     heartbeats: Arc<Slots<IpAddr>>,
     meters: RelayedMeters,
+    router: Arc<Router>,
 }
 
 impl Relays {
     /// Makes it, with what decides who is a relay.
-    pub(crate) fn new(insiders: Arc<Insiders>, gatekeeper: Arc<Gatekeeper>) -> Arc<Self> {
+    pub(crate) fn new(insiders: Arc<Insiders>, gatekeeper: Arc<Gatekeeper>, router: Arc<Router>) -> Arc<Self> {
         Arc::new(Self {
             insiders,
             gatekeeper,
             heartbeats: Slots::new(MAX_HEARTBEATS),
             meters: RelayedMeters::default(),
+            router,
         })
     }
 
@@ -109,8 +112,11 @@ impl Relays {
         let reading = async {
             let mut reader = BufReader::new(reader);
             let mut line = Vec::new();
-            while (&mut reader).take(MAX_USAGE_LINE).read_until(b'\n', &mut line).await? > 0 {
-                self.meters.report(relay, serde_json::from_slice(&line).context("it sent a bad line")?);
+            while (&mut reader).take(MAX_LINE).read_until(b'\n', &mut line).await? > 0 {
+                match serde_json::from_slice(&line).context("it sent a bad line")? {
+                    Line::Usage(usage) => self.meters.report(relay, usage),
+                    Line::Shed(count) => self.router.shed(relay, count),
+                }
                 line.clear();
             }
             Ok(())

@@ -1,7 +1,7 @@
 //! One edge's tunnel, as the rest of the gateway sees it.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
@@ -16,11 +16,12 @@ use super::inbox::Inbox;
 use super::mux::Mux;
 use super::quota::{Share, StreamQuota, StreamSlot};
 use super::relays::Peer;
-use super::{Absence, Cut, Flow, SpoolSpace, TunnelEnd};
+use super::{Cut, Flow, SpoolSpace, TunnelEnd};
 use crate::config::{Limits, Size};
 use crate::nodes::Directory;
 use crate::telemetry::Metrics;
 use crate::wire::NodeName;
+use crate::wire::diagnosis::Diagnosis;
 use crate::wire::proxy::RelayId;
 use crate::wire::tunnel::EdgeRequest;
 
@@ -44,8 +45,13 @@ pub(crate) enum OpenError {
     TooLong(Size),
     #[error(transparent)]
     Ended(Cut),
-    #[error("{}", .0.diagnosis())]
-    Offline(Absence),
+    #[error("{0}")]
+    Offline(Diagnosis),
+    /// The tunnel is not here, and will not come back, because this gateway is stopping.
+    #[error("{0}")]
+    HandedOver(Diagnosis),
+    #[error("its tunnel is at the gateway {0}, going by its Node. Try again. If this lasts, that gateway is down")]
+    Elsewhere(IpAddr),
 }
 
 /// What a stream is for: whose share it takes, and how long it lasts.
@@ -202,7 +208,7 @@ impl Session {
     }
 
     /// Cuts every stream and closes the tunnel. If it has ended already, the earlier reason is kept.
-    pub(super) fn end(&self, reason: TunnelEnd) -> TunnelEnd {
+    pub(crate) fn end(&self, reason: TunnelEnd) -> TunnelEnd {
         let (reason, inboxes) =
             self.update(|state| (state.ended.get_or_insert(reason).clone(), state.mux.abandon_all()));
         for (inbox, _) in inboxes {
@@ -223,6 +229,22 @@ impl Session {
             Some(alive) => alive,
             None => timeout(PROBE_WAIT, answered).await.is_ok() && self.state.lock().ended.is_none(),
         }
+    }
+
+    /// Asks like `answers`, but a tunnel that is not being read counts as silent. Another gateway may have its edge.
+    pub(crate) async fn pings_back(&self) -> bool {
+        let answered = self.answered.notified();
+        self.update(|state| state.ping_wanted = true);
+        timeout(PROBE_WAIT, answered).await.is_ok() && !self.has_ended()
+    }
+
+    /// Ends the tunnel if it has no stream of any kind and no request is on its way, and says whether it did.
+    pub(super) fn end_if_unused(&self, reason: TunnelEnd) -> bool {
+        self.update(|state| {
+            let is_unused = state.holds == 0 && self.open_streams() == 0 && state.ended.is_none();
+            state.ended = state.ended.take().or(is_unused.then_some(reason));
+            is_unused
+        })
     }
 
     /// Returns the number of open streams.
@@ -261,7 +283,11 @@ impl Session {
 
     /// Announces a new connection's first request, unless the tunnel is about to be handed over.
     pub(super) fn admit_hold(self: &Arc<Self>) -> Option<TunnelHold> {
-        Some(self.hold()).filter(|_| !self.state.lock().is_leaving)
+        let hold = self.hold();
+        let state = self.state.lock();
+        let stays = !state.is_leaving && state.ended.is_none();
+        drop(state);
+        stays.then_some(hold)
     }
 
     /// Returns how long the edge last took to answer.

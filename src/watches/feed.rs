@@ -8,16 +8,14 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::runtime::watcher::Config;
 use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
-use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::gateways::{GatewayPod, ServiceEndpoints};
+use super::gateways::ServiceEndpoints;
 use super::node::{Roles, reported_addresses};
-use super::{RECORD_NAME, TunnelPorts, edge_node, parse_record};
-use crate::config::EDGED_PORT;
+use super::{RECORD_NAME, edge_node, parse_record};
 use crate::kube::{Cluster, Update, follow, only};
-use crate::nodes::{Directory, Owner, Role};
+use crate::nodes::{Directory, Owner, Replica, Role, Source};
 use crate::wire::Address;
 
 /// Is told what the directory's watches see, so that it needs none of its own.
@@ -32,21 +30,19 @@ pub(crate) trait FeedObserver: Send + Sync {
     fn service(&self, _key: &str, _service: &Service) {}
 
     /// All the pods on cloud nodes behind the gateways' Service.
-    fn gateways(&self, _pods: &[GatewayPod]) {}
+    fn gateways(&self, _pods: &[Replica]) {}
 }
 
-/// Runs the directory's watches for ever. It also publishes the gateways on `ports`: those behind `gateway_service`, or
-/// else those in KubeEdge's `tunnelport` record.
+/// Runs the directory's watches for ever. The gateways are those behind `gateway_service`, or else those in KubeEdge's
+/// `tunnelport` record.
 pub(crate) async fn feed_directory(
     cluster: Cluster,
     gateway_service: Option<String>,
     directory: Arc<Directory>,
-    ports: watch::Sender<TunnelPorts>,
     observers: Vec<Arc<dyn FeedObserver>>,
 ) {
     directory.reserve(&Owner::ApiServer(String::new()), &addresses([&cluster.host]));
-    let feed =
-        Feed { cluster, directory, ports, observers, gateway_pods: gateway_service.as_ref().map(|_| Mutex::default()) };
+    let feed = Feed { cluster, directory, observers, gateway_pods: gateway_service.as_ref().map(|_| Mutex::default()) };
     let listed = [(); 4].map(|()| CancellationToken::new());
     let [nodes, services, api_servers, gateways] = &listed;
     let following_gateways = async {
@@ -68,7 +64,6 @@ pub(crate) async fn feed_directory(
 struct Feed {
     cluster: Cluster,
     directory: Arc<Directory>,
-    ports: watch::Sender<TunnelPorts>,
     observers: Vec<Arc<dyn FeedObserver>>,
     /// `None` where the gateways have no Service.
     gateway_pods: Option<Mutex<ServiceEndpoints>>,
@@ -120,7 +115,12 @@ impl Feed {
     async fn follow_record(&self, listed: &CancellationToken) {
         let apply = |update: Update<core::ConfigMap>| match update {
             Update::Changed(_, map) => match map.as_ref().map(parse_record).transpose() {
-                Ok(record) => self.publish(&record.unwrap_or_default()),
+                Ok(record) => {
+                    let listed = record.into_iter().flatten();
+                    self.directory.set_replicas(
+                        listed.map(|(ip, port)| Replica { ip, source: Source::Record { port } }).collect(),
+                    );
+                }
                 Err(error) => warn!("{error:#}; the previous one stays in force"),
             },
             Update::Listed => listed.cancel(),
@@ -158,13 +158,7 @@ impl Feed {
         let Some(pods) = &self.gateway_pods else { return };
         let pods = pods.lock().pods(|node| self.directory.is_cloud_node(node));
         self.observers.iter().for_each(|observer| observer.gateways(&pods));
-        // Pods that are not ready count too, since one that drains still has tunnels. All share edged's own port.
-        self.publish(&pods.iter().map(|pod| (pod.ip, EDGED_PORT)).collect());
-    }
-
-    fn publish(&self, gateways: &TunnelPorts) {
-        self.directory.reserve(&Owner::Gateways, &gateways.keys().map(|ip| Address::from(*ip)).collect::<Vec<_>>());
-        self.ports.send_if_modified(|current| std::mem::replace(current, gateways.clone()) != *gateways);
+        self.directory.set_replicas(pods);
     }
 }
 

@@ -8,28 +8,11 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 
 use crate::kube::{ApiError, call};
-use crate::nodes::Directory;
+use crate::nodes::{Directory, PodState, Replica, Source};
 
-/// One address of a gateway's pod.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct GatewayPod {
-    pub ip: IpAddr,
-    pub node: String,
-    /// Whether it takes new tunnels.
-    pub is_ready: bool,
-    pub is_stopping: bool,
-}
-
-impl GatewayPod {
-    /// Says whether it can have tunnels, as one that drains does.
-    pub(crate) fn may_hold_tunnels(&self) -> bool {
-        self.is_ready || self.is_stopping
-    }
-}
-
-/// The pods in each of the Service's EndpointSlices.
+/// The pods in each of the Service's EndpointSlices, each with its node.
 #[derive(Default)]
-pub(super) struct ServiceEndpoints(HashMap<String, Vec<GatewayPod>>);
+pub(super) struct ServiceEndpoints(HashMap<String, Vec<(String, Replica)>>);
 
 impl ServiceEndpoints {
     pub(super) fn selector(service: &str) -> String {
@@ -41,10 +24,13 @@ impl ServiceEndpoints {
         let endpoints = slice.endpoints.into_iter().filter_map(|endpoint| {
             // The Service publishes pods that are not ready, so the condition `ready` is always true.
             let conditions = endpoint.conditions.unwrap_or_default();
-            let is_stopping = conditions.terminating == Some(true);
-            let is_ready = conditions.serving != Some(false) && !is_stopping;
+            let state = match (conditions.terminating, conditions.serving) {
+                (Some(true), _) => PodState::Stopping,
+                (_, Some(false)) => PodState::NotReady,
+                _ => PodState::Ready,
+            };
             let ip = endpoint.addresses.first()?.parse().ok()?;
-            Some(GatewayPod { ip, node: endpoint.node_name?, is_ready, is_stopping })
+            Some((endpoint.node_name?, Replica { ip, source: Source::Pod(state) }))
         });
         self.0.insert(key, endpoints.collect());
     }
@@ -56,8 +42,9 @@ impl ServiceEndpoints {
 
     /// An edge can create a pod on itself with the gateway's labels, and report any address for
     /// it. So only pods on cloud nodes count.
-    pub(super) fn pods(&self, is_cloud_node: impl Fn(&str) -> bool) -> Vec<GatewayPod> {
-        let mut pods: Vec<_> = self.0.values().flatten().filter(|pod| is_cloud_node(&pod.node)).cloned().collect();
+    pub(super) fn pods(&self, is_cloud_node: impl Fn(&str) -> bool) -> Vec<Replica> {
+        let mut pods: Vec<_> =
+            self.0.values().flatten().filter(|(node, _)| is_cloud_node(node)).map(|(_, pod)| *pod).collect();
         pods.sort_unstable();
         pods
     }
@@ -94,7 +81,7 @@ mod tests {
         let mut endpoints = ServiceEndpoints::default();
         endpoints.put("a".into(), serde_json::from_value(slice).ok());
         let pods = endpoints.pods(|node| node == "cloud");
-        let seen: Vec<_> = pods.iter().map(|pod| format!("{} {}", pod.ip, pod.is_ready)).collect();
+        let seen: Vec<_> = pods.iter().map(|pod| format!("{} {}", pod.ip, pod.is_ready())).collect();
         assert_eq!(seen, ["10.0.0.3 false", "10.0.0.4 false", "10.0.0.5 true"]);
         endpoints.put("a".into(), None);
         assert!(endpoints.pods(|_| true).is_empty());

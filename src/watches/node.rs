@@ -19,6 +19,7 @@ const OWN_ADDRESS_TYPES: [&str; 5] = ["InternalIP", "ExternalIP", "Hostname", "I
 pub(crate) fn edge_node(node: &Node) -> Option<nodes::Node> {
     let name = node.name_any().parse().ok().filter(|_| role_of(node) == Role::Edge)?;
     let mut edge = nodes::Node::new(name, reported_addresses(node));
+    edge.version = node.resource_version().map(Into::into);
     let endpoint = node.status.as_ref().and_then(|status| status.daemon_endpoints.as_ref()?.kubelet_endpoint.as_ref());
     edge.kubelet_port = endpoint.and_then(|endpoint| endpoint.port.try_into().ok());
     // An external address may be that of the site's router.

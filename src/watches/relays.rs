@@ -27,7 +27,7 @@ impl Relays {
     /// Counts the Nodes that run an API server and no ready relay. Without the Service none is known to.
     pub(crate) fn api_servers_without(&self, directory: &Directory) -> usize {
         let endpoints = self.0.lock();
-        let lacks_one = |node: &String| !endpoints.pods(|it| it == node).iter().any(|pod| pod.is_ready);
+        let lacks_one = |node: &String| !endpoints.pods(|it| it == node).iter().any(|pod| pod.is_ready());
         directory.api_server_nodes().iter().filter(|node| endpoints.exists() && lacks_one(node)).count()
     }
 }

@@ -22,6 +22,7 @@ const FROM_OWN_HOST: u8 = 0xE2;
 const LEAVING: u8 = 0xE3;
 const DRAINING: u8 = 0xE4;
 const HAS_SUCCESSOR: u8 = 0xE5;
+const LAST_TRY: u8 = 0xE6;
 
 /// What a gateway sends a relay in place of its first byte of TLS, which is never zero.
 pub(crate) const TRY_ANOTHER_GATEWAY: u8 = 0;
@@ -52,6 +53,8 @@ pub struct ProxyHeader {
     pub token: Option<String>,
     /// The caller is the relay, or a process on its host, whichever of the host's addresses it used.
     pub is_from_own_host: bool,
+    /// The relay will try no other gateway, so this one must answer.
+    pub is_last_try: bool,
     pub notice: Option<Notice>,
 }
 
@@ -85,6 +88,7 @@ impl ProxyHeader {
             relay: value(RELAY_ID).and_then(|id| Some(RelayId(u64::from_be_bytes(id[..].try_into().ok()?)))),
             token: text(TOKEN),
             is_from_own_host: value(FROM_OWN_HOST).is_some(),
+            is_last_try: value(LAST_TRY).is_some(),
             notice: [(LEAVING, Notice::Leaving), (HAS_SUCCESSOR, Notice::HandingOver), (DRAINING, Notice::Draining)]
                 .into_iter()
                 .find_map(|(kind, notice)| value(kind).map(|_| notice)),
@@ -100,11 +104,12 @@ impl ProxyHeader {
         let id = self.relay.map(|RelayId(id)| id.to_be_bytes());
         // Each notice includes the earlier ones.
         let gives = |notice| (self.notice >= Some(notice)).then_some(&[][..]);
-        let fields: [(u8, Option<&[u8]>); 7] = [
+        let fields: [(u8, Option<&[u8]>); 8] = [
             (AUTHORITY, self.node.as_ref().map(|node| node.as_str().as_bytes())),
             (RELAY_ID, id.as_ref().map(|id| &id[..])),
             (TOKEN, self.token.as_ref().map(String::as_bytes)),
             (FROM_OWN_HOST, self.is_from_own_host.then_some(&[])),
+            (LAST_TRY, self.is_last_try.then_some(&[])),
             (DRAINING, gives(Notice::Draining)),
             (HAS_SUCCESSOR, gives(Notice::HandingOver)),
             (LEAVING, gives(Notice::Leaving)),
@@ -135,6 +140,7 @@ mod tests {
                 relay: Some(RelayId(7)),
                 token: Some("token".into()),
                 is_from_own_host: true,
+                is_last_try: true,
                 notice: Some(Notice::Leaving),
             };
             for header in [ProxyHeader { addresses, ..ProxyHeader::default() }, full] {

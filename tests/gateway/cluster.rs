@@ -140,13 +140,13 @@ async fn a_certificate_request_survives_errors_and_is_deleted_when_done() {
 
 #[tokio::test]
 async fn a_node_write_is_repeated_after_errors_and_after_the_edge_resets_it() {
-    let (api, _fleet) = cluster(|api, _| api.fail("PATCH nodes", &[409, 429])).await;
+    let (api, _fleet) = cluster(|api, _| api.fail("PATCH nodes", &[500, 429])).await;
     let has_port = async || {
         let node = api.list("nodes").remove(0);
         (node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"] == 10351).then_some(node)
     };
     let node = eventually("the port", has_port).await;
-    assert_eq!(node["metadata"]["annotations"]["edgegate/holder"], r#"{"version":1}"#);
+    assert_eq!(node["metadata"]["annotations"]["edgegate/holder"], r#"{"generation":1,"version":1}"#);
     api.put("nodes", edge_node("edge-a", "192.168.1.100"));
     eventually("the port again", has_port).await;
 }

@@ -87,7 +87,7 @@ fn circles(mut imports: BTreeMap<String, BTreeSet<String>>) -> Vec<String> {
 #[test]
 fn imports_inside_a_folder_point_one_way() {
     let mut tunnel = imports_inside(&src().join("tunnel"));
-    assert!(tunnel["registry"].contains("session") && tunnel["registry"].contains("waiters"));
+    assert!(tunnel["registry"].contains("session") && tunnel["router"].contains("waiters"));
     tunnel.get_mut("session").unwrap().insert("registry".into());
     assert!(circles(tunnel).contains(&"session".into()), "a circle would not be seen");
 
@@ -103,7 +103,15 @@ fn imports_inside_a_folder_point_one_way() {
 #[test]
 fn decisions_wait_for_nothing() {
     assert!(source_of("relay").contains(".await"));
-    for pure in ["relay/capture", "doctor/causes", "publish/decide.rs", "takeover/survey.rs", "wire"] {
+    for pure in [
+        "relay/capture",
+        "doctor/causes",
+        "publish/endpoint.rs",
+        "nodes/holding",
+        "relay/balance.rs",
+        "takeover/survey.rs",
+        "wire",
+    ] {
         assert!(!source_of(pure).contains(".await"), "{pure} waits for something");
     }
 }

@@ -21,6 +21,8 @@ mod pki;
 mod reach;
 mod redials;
 mod replay;
+mod replicas;
+mod resumes;
 mod rotation;
 mod storage;
 mod streams;

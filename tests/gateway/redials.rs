@@ -13,7 +13,6 @@ use tokio::time::{sleep, timeout};
 use crate::fixture::{B, Fleet, LOGS, WatchedEdge, assert_contains, edge_node, join_cluster};
 use crate::support::api_server::ApiServer;
 use crate::support::cable::{Cable, Line};
-use crate::support::http2::{Http2, read_to_end};
 use crate::support::{Gateway, eventually, kubelet, plain_get};
 
 pub(crate) fn of_release(name: &str, address: &str, release: &str) -> Value {
@@ -40,7 +39,7 @@ pub(crate) async fn behind_a_cable(line: Line, limits: Value) -> (ApiServer, Fle
     (api, Fleet { gateway, edge }, cable)
 }
 
-fn patient() -> Value {
+pub(crate) fn patient() -> Value {
     json!({ "redialWait": "1m" })
 }
 
@@ -49,7 +48,7 @@ async fn up_soon(cable: &Cable) {
     cable.set(Line::Up);
 }
 
-fn numbers(range: std::ops::RangeInclusive<u32>) -> String {
+pub(crate) fn numbers(range: std::ops::RangeInclusive<u32>) -> String {
     range.map(|number| number.to_string() + "\n").collect()
 }
 
@@ -118,41 +117,6 @@ async fn an_exec_is_never_sent_twice() {
     assert_contains(&tokio::join!(exec, dropping).0.err().unwrap().to_string(), &["the tunnel to the node ended"]);
     edge.connected().await.unwrap();
     assert_eq!(requests(), 1);
-}
-
-#[tokio::test]
-async fn a_followed_log_has_each_line_once_over_twenty_drops() {
-    let (_api, fleet, _cable) = behind_a_cable(Line::BreaksAfter(40_000), patient()).await;
-    let connection = Http2::connect(&fleet.caller(), "edge-a").await.unwrap();
-    let expected = numbers(2001..=22_000);
-    let path =
-        format!("/containerLogs/default/seq-22000/main?follow=true&tailLines=20000&limitBytes={}", expected.len());
-    let (text, ending) = read_to_end(connection.send(&path, &[]).await.unwrap().into_body()).await;
-    assert!(text == expected && ending.is_ok(), "{ending:?} after {:?}", text.lines().last());
-    assert!(fleet.requests_at_edge() > 20);
-}
-
-#[tokio::test]
-async fn a_followed_log_is_cut_visibly_where_it_cannot_go_on() {
-    for (release, pod, line, reason) in [
-        ("1.23", "web", Line::Down, "limits.logResume"),
-        ("1.23", "restarting", Line::Up, "the container restarted"),
-        ("1.11", "web", Line::Up, "the edge closed the connection"),
-    ] {
-        let (api, fleet, cable) = behind_a_cable(Line::Up, json!({ "logResume": "3s" })).await;
-        api.put("nodes", of_release("edge-a", "192.168.1.100", release));
-        sleep(Duration::from_millis(500)).await;
-        let connection = Http2::connect(&fleet.caller(), "edge-a").await.unwrap();
-        let path = format!("/containerLogs/default/{pod}/main?follow=true");
-        let mut body = connection.send(&path, &[]).await.unwrap().into_body();
-        assert_eq!(body.data().await.unwrap().unwrap(), "hello from edge-a\n");
-        cable.set(Line::Down);
-        fleet.logs(&["tunnel lost"]).await;
-        cable.set(line);
-        let (text, ending) = read_to_end(body).await;
-        assert!(text.starts_with("edgegate: this log is cut short") && text.contains(reason), "{text}");
-        assert!(ending.is_err());
-    }
 }
 
 #[tokio::test]

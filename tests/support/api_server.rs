@@ -246,6 +246,10 @@ impl State {
 
     fn patch(&mut self, plural: &str, name: &str, patch: &Value) -> Result<Value, u16> {
         let mut object = self.matching(plural, Some(name)).pop().ok_or(404u16)?;
+        let read = &patch["metadata"]["resourceVersion"];
+        if !read.is_null() && *read != object["metadata"]["resourceVersion"] {
+            return Err(409);
+        }
         // As in a strategic merge patch, conditions are merged by their type.
         let mut patch = patch.clone();
         if let Some(new) = patch.pointer_mut("/status/conditions").and_then(Value::as_array_mut) {

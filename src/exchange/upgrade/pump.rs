@@ -6,12 +6,12 @@ use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 
-use super::Splice;
 use super::inlet::{CallerGone, Inlet};
 use super::outlet::Outlet;
+use super::{BadFrame, Splice};
 use crate::https::RequestAudit;
 use crate::telemetry::{Ending, Traffic};
-use crate::tunnel::Stream;
+use crate::tunnel::{Cut, Stream};
 
 const TICK: Duration = Duration::from_secs(5);
 /// In time for a runtime that ends a stream after an idle minute, and no sooner: a ping that crosses the command's
@@ -25,6 +25,8 @@ pub(crate) struct Upgraded {
     pub splice: Splice,
     /// Whether kubectl can disconnect unnoticed, as it can when the API server translates WebSocket to SPDY.
     pub hides_its_client: bool,
+    /// Whether the caller goes on by itself after a dropped tunnel, provided that it is told of no failure.
+    pub resumes_itself: bool,
     /// `limits.firstByte`.
     pub first_byte: Duration,
     /// `limits.callerSilence`.
@@ -33,7 +35,7 @@ pub(crate) struct Upgraded {
 
 /// Carries an upgraded stream until it ends, and records how it ended.
 pub(crate) async fn carry(caller: impl AsyncRead + AsyncWrite, upgraded: Upgraded, mut audit: RequestAudit) {
-    let Upgraded { stream, splice, hides_its_client, first_byte, caller_silence } = upgraded;
+    let Upgraded { stream, splice, hides_its_client, resumes_itself, first_byte, caller_silence } = upgraded;
     let (reader, writer) = tokio::io::split(caller);
     let inlet = Inlet::new(reader, stream.new_backlog());
     let mut pump = Pump { inlet, outlet: Outlet::new(writer), splice, hides_its_client, said_goodbye: false };
@@ -43,10 +45,29 @@ pub(crate) async fn carry(caller: impl AsyncRead + AsyncWrite, upgraded: Upgrade
         Err(gone) => return audit.end(Ending::Cancelled(gone.to_string())),
     };
     let before = pump.outlet.pending.len();
-    let failure = pump.splice.finish(cut, &mut pump.outlet.pending);
+    let failure = match cut {
+        Some(Break::Cut(cut @ Cut::TunnelEnded(_))) if resumes_itself && !pump.splice.has_outcome() => {
+            pump.splice.finish_without_outcome(&mut pump.outlet.pending);
+            Some(cut.to_string())
+        }
+        cut => pump.splice.finish(cut.map(|cut| cut.to_string()), &mut pump.outlet.pending),
+    };
     pump.said_goodbye = pump.splice.has_outcome() || pump.outlet.pending.len() > before;
     audit.end(failure.map_or(Ending::Complete, Ending::Cut));
     timeout(caller_silence, pump.linger()).await.ok();
+}
+
+/// Why the edge's side of an upgraded stream is over early.
+#[derive(Debug, thiserror::Error)]
+enum Break {
+    #[error(transparent)]
+    Cut(Cut),
+    #[error("the node sent {0}")]
+    Garbled(BadFrame),
+    #[error("the node did not start the command within {0:?} (limits.firstByte); its link may be overloaded")]
+    NotStarted(Duration),
+    #[error("the command neither read its stdin nor wrote for {0:?} (limits.callerSilence)")]
+    Stuck(Duration),
 }
 
 struct Pump<Io> {
@@ -66,7 +87,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
         patience: Duration,
         caller_silence: Duration,
         traffic: &Traffic,
-    ) -> Result<Option<String>, CallerGone> {
+    ) -> Result<Option<Break>, CallerGone> {
         let sender = stream.sender();
         let mut ticks = interval_at(Instant::now() + TICK, TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -78,7 +99,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
             if let Some(bytes) = arrived.take() {
                 let before = self.outlet.pending.len();
                 if let Err(garbled) = self.splice.take_from_edge(bytes, &mut self.outlet.pending) {
-                    return Ok(Some(format!("the node sent {garbled}")));
+                    return Ok(Some(Break::Garbled(garbled)));
                 }
                 traffic.count_to_caller(self.outlet.pending.len() - before);
                 if self.splice.has_ended_early() {
@@ -101,26 +122,22 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                 }
                 read = self.inlet.advance((!held_up).then_some(&mut self.splice.from_caller)) => {
                     if let Err(cut) = read? {
-                        return Ok(Some(cut.to_string()));
+                        return Ok(Some(Break::Cut(cut)));
                     }
                 }
                 received = stream.recv(), if self.outlet.pending.is_empty() => match received {
                     Ok(Some(bytes)) => arrived = Some(bytes),
                     Ok(None) => return Ok(None),
-                    Err(cut) => return Ok(Some(cut.to_string())),
+                    Err(cut) => return Ok(Some(Break::Cut(cut))),
                 },
                 written = self.outlet.advance(), if !self.outlet.is_idle() => written?,
                 _ = ticks.tick() => {
                     // A runtime that has given up on a command's streams neither answers nor closes.
                     if self.splice.is_opening() && opening_since.get_or_insert_with(Instant::now).elapsed() >= patience {
-                        return Ok(Some(format!(
-                            "the node did not start the command within {patience:?} (limits.firstByte); its link may be overloaded"
-                        )));
+                        return Ok(Some(Break::NotStarted(patience)));
                     }
                     if self.hides_its_client && stream.stuck_for() >= caller_silence {
-                        return Ok(Some(format!(
-                            "the command neither read its stdin nor wrote for {caller_silence:?} (limits.callerSilence)"
-                        )));
+                        return Ok(Some(Break::Stuck(caller_silence)));
                     }
                     if self.hides_its_client {
                         self.inlet.note_stuck_for(stream.stuck_for());

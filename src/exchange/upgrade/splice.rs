@@ -164,6 +164,12 @@ impl Splice {
         failure
     }
 
+    /// Ends the stream with neither a failure nor an exit status, which Kubernetes clients take for success.
+    pub(super) fn finish_without_outcome(&mut self, to_caller: &mut BytesMut) {
+        self.take_answers(to_caller);
+        self.dialect.finish(None, to_caller);
+    }
+
     /// Reads and discards what the caller sends after the stream has ended.
     pub fn discard_from_caller(&mut self, to_caller: &mut BytesMut) -> Result<(), BadFrame> {
         loop {

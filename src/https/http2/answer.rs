@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tracing::debug;
 
+use crate::https::caller::SendAgain;
 use crate::https::handler::ask;
 use crate::https::{Body, Caller, Handler};
 use crate::wire::holding;
@@ -25,8 +26,7 @@ pub(super) enum Outcome {
     /// The caller gave up before it was known to have the right, so that earns the connection no time.
     Reset,
     Answered,
-    /// It should take no more requests, as with `Connection: close`. That sends a caller whose node has moved to
-    /// another replica back through the relay.
+    /// It should take no more requests, as with `Connection: close`.
     Last,
 }
 
@@ -42,6 +42,10 @@ pub(super) async fn answer(
         response = ask(handler, request, caller) => response.into_parts(),
         _ = poll_fn(|cx| respond.poll_reset(cx)) => return Outcome::Reset,
     };
+    if head.extensions.get::<SendAgain>().is_some() {
+        respond.send_reset(Reason::REFUSED_STREAM);
+        return Outcome::Last;
+    }
     let _answering = answering.clone();
     let outcome = if head.headers.remove(CONNECTION).is_some() { Outcome::Last } else { Outcome::Answered };
     head.headers.extend(httpdate::fmt_http_date(SystemTime::now()).try_into().map(|date| (DATE, date)));

@@ -31,6 +31,13 @@ impl Slot {
     }
 }
 
+/// Says whether a certificate is valid, has the wanted names, and comes from the current CA.
+pub(super) fn fits(serving: &Serving, wanted: &Arc<Spec>, epoch: Option<&Epoch>) -> bool {
+    SystemTime::now() < serving.not_after
+        && serving.spec == *wanted
+        && epoch.is_none_or(|epoch| serving.epoch.as_ref() == Some(epoch))
+}
+
 impl State {
     pub(super) fn take(&mut self, serving: Serving) {
         self.current = Some(Arc::new(serving));
@@ -51,9 +58,7 @@ impl State {
     }
 
     pub(super) fn fitting(&self, epoch: Option<&Epoch>) -> Option<&Arc<Serving>> {
-        self.unexpired().filter(|current| {
-            current.spec == self.wanted && epoch.is_none_or(|epoch| current.epoch.as_ref() == Some(epoch))
-        })
+        self.current.as_ref().filter(|current| fits(current, &self.wanted, epoch))
     }
 
     /// When the certificate in hand is to be renewed. `None` if a new one is needed now.

@@ -151,3 +151,25 @@ async fn every_certificate_is_asked_for_ahead_and_a_handshake_waits_behind_no_sc
         assert_eq!(*cache.get(subject, API_SERVER).await.unwrap().spec, Spec::allowed(subject, &directory).unwrap());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stored_certificate_that_does_not_fit_never_replaces_one_that_does() {
+    let (_directory, issuer, cache) = setup();
+    let stored = |addresses: &[&str], minutes| {
+        let spec = Spec { subject: node_a(), addresses: addresses.iter().map(|it| it.parse().unwrap()).collect() };
+        let issued = issuer.authority.sign(&spec, Duration::from_hours(1)).unwrap();
+        Serving::new(issued, SystemTime::now() + Duration::from_mins(minutes)).unwrap()
+    };
+    for (addresses, minutes, is_taken) in [
+        (&["10.0.0.9", "a"], 5, true),
+        (&["10.0.0.1", "a"], 1, true),
+        (&["10.0.0.9", "a"], 9, false),
+        (&["10.0.0.1", "a"], 0, false),
+        (&["10.0.0.1", "a"], 2, true),
+    ] {
+        let serving = stored(addresses, minutes);
+        let key = serving.key.clone();
+        cache.adopt(serving);
+        assert_eq!(Arc::ptr_eq(&cache.held()[0].key, &key), is_taken, "{addresses:?} {minutes}");
+    }
+}

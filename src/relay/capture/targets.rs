@@ -8,9 +8,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use crate::config::{KUBELET_PORT, PortRange, STANDARD_KUBELET_PORT};
-use crate::nodes::{Directory, Node};
+use crate::nodes::{Directory, Node, Replica, Replicas};
 use crate::reach::ReachAddresses;
-use crate::watches::TunnelPorts;
 use crate::wire::NodeName;
 
 /// Of the nodes on one address and port, this many have a say in which gateway is tried first.
@@ -37,7 +36,7 @@ pub(crate) struct Policy {
 pub(in crate::relay) struct Facts<'a> {
     pub policy: &'a Policy,
     pub directory: &'a Directory,
-    pub record: TunnelPorts,
+    pub replicas: Replicas,
     pub reach: Option<&'a ReachAddresses>,
     pub may_be_this_host: fn(IpAddr) -> bool,
     /// cloudStream still serves the nodes whose tunnels are not at a gateway.
@@ -80,7 +79,7 @@ impl Facts<'_> {
     }
 
     fn allows(&self, port: u16) -> bool {
-        self.policy.ports.0.contains(&port) || self.record.values().any(|recorded| *recorded == port)
+        self.policy.ports.0.contains(&port) || self.replicas.has_port(port)
     }
 
     fn ports_of(&self, node: &Node) -> impl Iterator<Item = u16> + use<> {
@@ -102,12 +101,13 @@ impl Facts<'_> {
     /// unreachable.
     pub(in crate::relay) fn gateways_for(&self, nodes: &[Arc<Node>], dialled_port: u16) -> Vec<SocketAddr> {
         let holders: Vec<_> = nodes.iter().filter_map(|node| node.holder?.address).collect();
-        let recorded = self.record.keys().map(|ip| SocketAddr::new(*ip, self.policy.gateway_port));
+        let recorded = self.replicas.all().map(|it| SocketAddr::new(it.ip, self.policy.gateway_port));
         let mut gateways: Vec<_> = self.policy.extra_gateways.iter().copied().chain(recorded).collect();
         gateways.sort_by_key(|gateway| {
-            let port = self.record.get(&gateway.ip()).copied();
-            // Then the one whose port was dialled, then the newest, which has the highest port.
-            Reverse((holders.contains(&gateway.ip()), port == Some(dialled_port), port.unwrap_or(u16::MAX)))
+            let replica = self.replicas.get(gateway.ip());
+            let (port, is_up) = (replica.map(Replica::kubelet_port), replica.is_none_or(Replica::may_hold_tunnels));
+            // Then those that are up, the one whose port was dialled, and the newest, which has the highest port.
+            Reverse((holders.contains(&gateway.ip()), is_up, port == Some(dialled_port), port.unwrap_or(u16::MAX)))
         });
         gateways
     }
@@ -116,7 +116,7 @@ impl Facts<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::nodes::{Holder, Owner};
+    use crate::nodes::{Holder, Owner, Source};
 
     fn with_facts<T>(adjust: impl FnOnce(&mut Policy), decide: impl FnOnce(Facts<'_>) -> T) -> T {
         let directory = Directory::of(&[]);
@@ -132,14 +132,14 @@ mod tests {
             directory.upsert(node);
         }
         directory.reserve(&Owner::CloudNode("cloud".into()), &["10.0.0.50".parse().unwrap()]);
-        let record = [("10.0.0.3", 10351), ("10.0.0.4", 10352)].map(|(ip, port)| (ip.parse().unwrap(), port)).into();
+        let replicas = Replicas::of(&[(3, Source::Record { port: 10351 }), (4, Source::Record { port: 10352 })]);
         let ports = PortRange(10350..=19999);
         let mut policy = Policy { ports, capture_10250: false, gateway_port: 10003, extra_gateways: Vec::new() };
         adjust(&mut policy);
         decide(Facts {
             policy: &policy,
             directory: &directory,
-            record,
+            replicas,
             reach: None,
             may_be_this_host: |_| false,
             leaves_nodes_to_cloud_stream: false,

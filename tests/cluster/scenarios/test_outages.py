@@ -88,7 +88,52 @@ def test_a_log_whose_place_is_gone_ends_as_cut(change, undo):
     else:
         sh("on edge-a sh -c 'truncate -s 0 /var/log/pods/default_talker_*/main/0.log'")
     sh(MEND)
-    logged("cp/talk", "cut short: its last line is not in the node's log")
+    logged("cp/talk", "cut short: .*its last line is not in the node's log")
+
+
+@real
+@pytest.mark.parametrize("when", ["connected", "away"])
+def test_deleting_the_pod_ends_its_log(when, undo):
+    undo(MEND)
+    follow("trap \\\"echo bye; exit\\\" TERM; while date; do sleep 1; done")
+    outage("reset", 0.5)
+    time.sleep(5)
+    if when == "away":
+        sh(break_link("reset"))
+    sh(f"PATIENCE=60 k delete pod talker; {MEND}")
+    works("! running cp talk", 15)
+    prints("bye$" if when == "connected" else "its pod has been deleted", "tail -n 1 $LAB/cp/talk.log")
+
+
+@real
+def test_a_quiet_log_costs_the_edge_a_bounded_number_of_watches():
+    watches = "find $(proc edge-a edge fd) -lname '*inotify*' | wc -l"
+    follow("echo once; cat")
+    time.sleep(1)
+    before = int(sh(watches))
+    for _ in range(6):
+        outage("reset", 0.2)
+        time.sleep(3)
+    assert 1 <= int(sh(watches)) - before <= 3
+    logged("cp/talk", "resumed 3 times with no new line")
+
+
+@real
+@pytest.mark.parametrize("websockets", ["true", "false"])
+def test_kubectl_cp_retries_and_a_plain_exec_fails(websockets, undo):
+    undo("on edge-a tc qdisc del dev eth0 root")
+    wanted = sh("k exec web -- sh -c 'head -c 12000000 /dev/urandom >/tmp/f; sha256sum </tmp/f'")
+    sh("on edge-a tc qdisc add dev eth0 root tbf rate 20mbit burst 16k latency 100ms")
+    for command, drops, ending in [
+        ("cp --retries 5 web:/tmp/f $LAB/f", 2, "retry 2/5.*exit 0"),
+        ("exec web -- sh -c 'tar cf - /tmp/f | tail -c+1' >$LAB/f", 1, "the stream was cut.*exit 1"),
+    ]:
+        sh(f''': >$LAB/f; start cp copy env KUBECTL_REMOTE_COMMAND_WEBSOCKETS={websockets} sh -c "kubectl {command}; echo exit \\$?" ''')
+        for drop in range(drops):
+            works(f"(($(stat -c %s $LAB/f) > {drop * 4 + 2}000000))", 20)
+            outage("reset", 0.2)
+        prints(ending, "cat $LAB/cp/copy.log", wait=30)
+        assert (sh("sha256sum <$LAB/f") == wanted) == command.startswith("cp")
 
 
 def test_clones_behind_one_address_do_not_fight():

@@ -37,6 +37,10 @@ pub(crate) async fn run(
             tokio::time::sleep(Duration::from_secs(seconds.parse()?)).await;
             return Box::pin(run(node, &["cat"], stdin, stdout)).await;
         }
+        ["sh", "-c", script] if script.starts_with("tar cf") => {
+            stdout.send("the start of an archive".into()).await?;
+            std::future::pending::<()>().await;
+        }
         ["seq", last] => {
             let last: u64 = last.parse()?;
             for first in (1..=last).step_by(OUTPUT_PIECE / 10) {

@@ -1,7 +1,8 @@
 //! The kubelet of a simulated edge, as the tests and benchmarks need it.
 //!
 //! Every pod logs `hello from NODE`, except `seq-N` (the numbers 1 to N), `missing` (404) and
-//! `truncated` (an answer that stops halfway).
+//! `truncated` (an answer that stops halfway). When its log is asked for again, `restarting` has restarted, `deleted`
+//! is gone, and `stepping` has one more line, with an earlier time.
 
 pub(crate) mod commands;
 pub(crate) mod ports;
@@ -27,6 +28,7 @@ async fn answer(node: String, request: Request, mut socket: DuplexStream) -> any
     }
     let (status, body) = match request.path.split('/').skip(1).collect::<Vec<_>>()[..] {
         [_, _, "missing", ..] => ("404 Not Found", "pod \"missing\" does not exist".into()),
+        ["containerLogs", _, "deleted", _] if is_resumed(&request) => ("404 Not Found", "no such pod".into()),
         ["containerLogs", _, pod, _] => return Ok(logs(&node, pod, &request, socket).await?),
         ["portForward", _, "too-old", ..] => return Ok(()),
         ["portForward", _, pod, ..] => return ports::forward(&node, pod, &request, socket).await,
@@ -61,6 +63,10 @@ async fn answer(node: String, request: Request, mut socket: DuplexStream) -> any
     Ok(())
 }
 
+fn is_resumed(request: &Request) -> bool {
+    ["sinceTime", "tailLines"].iter().any(|name| request.parameters(name).next().is_some())
+}
+
 async fn logs(node: &str, pod: &str, request: &Request, socket: DuplexStream) -> io::Result<()> {
     let mut socket = BufWriter::new(socket);
     socket.write_all(b"HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nTransfer-Encoding: chunked\r\n\r\n").await?;
@@ -71,7 +77,7 @@ async fn logs(node: &str, pod: &str, request: &Request, socket: DuplexStream) ->
     for number in count.unwrap_or(1).saturating_sub(tail) + 1..=count.unwrap_or(1) {
         let mut line = if count.is_some() { format!("{number}\n") } else { format!("hello from {node}\n") };
         // Two lines share each time, and a container that has restarted has only later ones.
-        let restart = if pod == "restarting" && since.is_some() { 60_000 } else { 0 };
+        let restart = if pod == "restarting" && is_resumed(request) { 60_000 } else { 0 };
         let time = UNIX_EPOCH + Duration::from_millis(1_800_000_000_000 + number / 2 * 100 + restart);
         if since.is_some_and(|since| time < since) {
             continue;
@@ -84,6 +90,10 @@ async fn logs(node: &str, pod: &str, request: &Request, socket: DuplexStream) ->
             break;
         }
         bytes_left -= line.len();
+        socket.write_all(format!("{:x}\r\n{line}\r\n", line.len()).as_bytes()).await?;
+    }
+    if pod == "stepping" && is_resumed(request) && since.is_none() {
+        let line = "2027-01-15T07:59:00.000000000Z earlier\n";
         socket.write_all(format!("{:x}\r\n{line}\r\n", line.len()).as_bytes()).await?;
     }
     socket.flush().await?;

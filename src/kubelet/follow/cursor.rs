@@ -1,6 +1,6 @@
 //! How far a followed log has got, so that it can go on from there after its tunnel has dropped.
 //!
-//! edged starts each line with its time, and can send the log again from a given second. Times are not unique, and
+//! edged starts each line with its time, and can send the log again from a given second or line. Times are not unique, and
 //! those of stdout and stderr are not quite in order. So the place is the last line's time, with the length and the
 //! checksum of all the text at that time. Only a log that shows the same text again is continued.
 
@@ -10,8 +10,8 @@ use bytes::BytesMut;
 use flate2::Crc;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-/// As in `2026-01-02T03:04:05.123456789+08:00 `.
-pub(super) const LONGEST_STAMP: usize = 36;
+use crate::exchange::LONGEST_STAMP;
+
 /// How much earlier a line's time may be than that of a line before it.
 const DISORDER: SignedDuration = SignedDuration::from_secs(3);
 /// A time can come back after this many others.
@@ -19,8 +19,23 @@ const REMEMBERED: usize = 16;
 
 /// The log that edged sends again does not show the place where the first one stopped.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("its last line is not in the node's log any more, which may have been rotated, or the container restarted")]
-pub(super) struct PlaceLost;
+pub(super) enum PlaceLost {
+    #[error("its last line is not in the node's log any more, which may have been rotated, or the container restarted")]
+    Missing,
+    #[error("it began among lines that share one time, so new ones cannot be told from those before its start")]
+    AmongTwins,
+}
+
+/// Where the place is looked for.
+#[derive(Clone, Copy)]
+pub(super) enum Search {
+    ToTheEnd,
+    /// A tail that begins at the place's time may lack lines with that time, unless all of them have been passed on.
+    Tail {
+        lines: usize,
+        may_begin_at_place: bool,
+    },
+}
 
 /// The text that has come with one time.
 struct Mark {
@@ -63,7 +78,12 @@ pub(super) struct LogCursor {
     marks: VecDeque<Mark>,
     /// While looking for the place, what has been seen again with its time.
     replayed: Option<Mark>,
-    has_rewound: bool,
+    /// `None` until the first drop.
+    search: Option<Search>,
+    /// The lines with other times that the search has passed.
+    passed: usize,
+    /// Once times have jumped back, a late one no longer shows that the place has been passed.
+    has_jumped_back: bool,
 }
 
 impl LogCursor {
@@ -93,16 +113,16 @@ impl LogCursor {
         if self.line == Line::Starting && !self.stamp.is_empty() {
             self.take_bare(output)?;
         }
-        if self.is_searching() { Err(PlaceLost) } else { Ok(()) }
+        if self.is_searching() { Err(PlaceLost::Missing) } else { Ok(()) }
     }
 
     /// Prepares for the log to come again, and returns the time that it must start from. `None` with no place.
-    pub(super) fn rewind(&mut self) -> Option<Timestamp> {
+    pub(super) fn rewind(&mut self, search: Search) -> Option<Timestamp> {
         let time = self.marks.back()?.time;
         self.line = Line::Starting;
         self.stamp.clear();
         self.replayed = Some(Mark::at(time));
-        self.has_rewound = true;
+        (self.search, self.passed) = (Some(search), 0);
         time.checked_sub(DISORDER).ok()
     }
 
@@ -127,8 +147,8 @@ impl LogCursor {
             text = self.skip_replayed(time, text)?;
         }
         // With a tail, a line like those already sent may be one of them or a new one.
-        if self.is_tail && self.has_rewound && !self.stamp.is_empty() && time == self.first_time {
-            return Err(PlaceLost);
+        if self.is_tail && self.search.is_some() && !self.stamp.is_empty() && time == self.first_time {
+            return Err(PlaceLost::AmongTwins);
         }
         if !text.is_empty() {
             output.extend_from_slice(if self.keeps_times { &self.stamp } else { &[] });
@@ -145,13 +165,19 @@ impl LogCursor {
             return Ok(&[]);
         };
         if time != place.time {
-            return if time.duration_since(place.time) > DISORDER { Err(PlaceLost) } else { Ok(&[]) };
+            self.passed += usize::from(text.ends_with(b"\n"));
+            let is_past = time.duration_since(place.time) > DISORDER && !self.has_jumped_back;
+            let is_exhausted = matches!(self.search, Some(Search::Tail { lines, .. }) if self.passed >= lines);
+            return if is_past || is_exhausted { Err(PlaceLost::Missing) } else { Ok(&[]) };
+        }
+        if self.passed == 0 && matches!(self.search, Some(Search::Tail { may_begin_at_place: false, .. })) {
+            return Err(PlaceLost::Missing);
         }
         let (old, new) = text.split_at(text.len().min(place.length - replayed.length));
         replayed.add(old);
         if replayed.length == place.length {
             if replayed.checksum.sum() != place.checksum.sum() {
-                return Err(PlaceLost);
+                return Err(PlaceLost::Missing);
             }
             self.replayed = None;
         }
@@ -161,6 +187,7 @@ impl LogCursor {
     fn note(&mut self, time: Option<Timestamp>, text: &[u8]) {
         let Some(time) = time else { return self.marks.clear() };
         self.first_time.get_or_insert(time);
+        self.has_jumped_back |= self.marks.back().is_some_and(|last| last.time.duration_since(time) > DISORDER);
         let known = self.marks.iter().rposition(|mark| mark.time == time);
         let mut mark = known.and_then(|index| self.marks.remove(index)).unwrap_or_else(|| Mark::at(time));
         mark.add(text);
@@ -187,7 +214,7 @@ mod tests {
     fn across_a_drop(mut cursor: LogCursor, first: &[String], again: &[String]) -> Result<String, PlaceLost> {
         let mut output = BytesMut::new();
         cursor.take(first.concat().as_bytes(), &mut output)?;
-        cursor.rewind().ok_or(PlaceLost)?;
+        cursor.rewind(Search::ToTheEnd).ok_or(PlaceLost::Missing)?;
         cursor.take(again.concat().as_bytes(), &mut output)?;
         cursor.finish(&mut output).map(|()| String::from_utf8_lossy(&output).into())
     }
@@ -201,11 +228,11 @@ mod tests {
             ("a tail", tail(), vec![b.clone()], vec![a.clone(), b.clone(), c.clone()], Ok("b\nc\n")),
             ("the end of a long line first", whole(), vec![a.clone()], vec!["rest\n".into(), a.clone()], Ok("a\n")),
             ("edged's own words", whole(), vec![a.clone()], vec![a.clone(), "failed".into()], Ok("a\nfailed")),
-            ("a rotation", whole(), vec![a.clone()], vec![b.clone(), c.clone()], Err(PlaceLost)),
-            ("an empty new file", whole(), vec![a.clone()], vec![], Err(PlaceLost)),
-            ("other text at that time", whole(), vec![a.clone()], vec![line(0, "x"), b], Err(PlaceLost)),
-            ("no line yet", whole(), vec![], vec![a.clone()], Err(PlaceLost)),
-            ("a tail among twins", tail(), vec![a.clone()], vec![a.clone(), a.clone(), c], Err(PlaceLost)),
+            ("a rotation", whole(), vec![a.clone()], vec![b.clone(), c.clone()], Err(PlaceLost::Missing)),
+            ("an empty new file", whole(), vec![a.clone()], vec![], Err(PlaceLost::Missing)),
+            ("other text at that time", whole(), vec![a.clone()], vec![line(0, "x"), b], Err(PlaceLost::Missing)),
+            ("no line yet", whole(), vec![], vec![a.clone()], Err(PlaceLost::Missing)),
+            ("a tail among twins", tail(), vec![a.clone()], vec![a.clone(), a.clone(), c], Err(PlaceLost::AmongTwins)),
         ] {
             assert_eq!(across_a_drop(cursor, &first, &again), expected.map(String::from), "{case}");
         }
@@ -215,8 +242,26 @@ mod tests {
     fn a_much_later_line_ends_the_search_at_once() {
         let mut cursor = LogCursor::default();
         cursor.take(line(0, "old container").as_bytes(), &mut BytesMut::new()).unwrap();
-        cursor.rewind();
-        assert_eq!(cursor.take(line(4000, "new container").as_bytes(), &mut BytesMut::new()), Err(PlaceLost));
+        cursor.rewind(Search::ToTheEnd);
+        assert_eq!(cursor.take(line(4000, "new container").as_bytes(), &mut BytesMut::new()), Err(PlaceLost::Missing));
+    }
+
+    #[test]
+    fn a_tail_is_searched_whatever_its_times_and_only_as_far_as_it_goes() {
+        let [a, back, b] = [line(0, "a"), line(-60_000, "back"), line(9000, "b")];
+        let before = line(-1, "before");
+        for (first, again, expected) in [
+            (vec![&a], vec![&before, &a, &back, &b], Ok("a\nback\nb\n")),
+            (vec![&a, &back], vec![&a, &back, &b], Ok("a\nback\nb\n")),
+            (vec![&a], vec![&back, &back, &back, &back], Err(PlaceLost::Missing)),
+            (vec![&a], vec![&a, &a, &a, &a], Err(PlaceLost::Missing)),
+        ] {
+            let (mut cursor, mut output) = (LogCursor::default(), BytesMut::new());
+            first.iter().for_each(|line| cursor.take(line.as_bytes(), &mut output).unwrap());
+            cursor.rewind(Search::Tail { lines: 4, may_begin_at_place: false });
+            let taken = again.iter().try_for_each(|line| cursor.take(line.as_bytes(), &mut output));
+            assert_eq!(taken.map(|()| str::from_utf8(&output).unwrap()), expected, "{again:?}");
+        }
     }
 
     proptest! {
@@ -242,7 +287,7 @@ mod tests {
             let mut log = log_since(None);
             cursor.take(&log.as_bytes()[..32], &mut output).unwrap();
             for drop in drops.iter().map(Some).chain([None]) {
-                log = log_since(cursor.rewind());
+                log = log_since(cursor.rewind(Search::ToTheEnd));
                 for piece in split(&log.as_bytes()[..drop.map_or(log.len(), |it| it.index(log.len()))], &cuts) {
                     cursor.take(piece, &mut output).unwrap();
                 }
