@@ -2,38 +2,36 @@
 //!
 //! Its first command is `sh -c "tar cf - FILE | tail -c+0"`, and each later one has the offset that was reached. Over
 //! SPDY a header names kubectl's subcommand, but the API server drops that when it translates a WebSocket. So only
-//! that exact first command counts, which nobody types, and a later one only if the first was seen here.
+//! that exact first command counts, which nobody types, and a later one only straight after a drop of that copy.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::request::Parts;
 
-use crate::exchange::{flag, query_of};
+use crate::exchange::{OnDrop, flag, query_of};
 use crate::net::Recent;
 use crate::wire::{NodeName, sha256};
 
-/// A copy that is cut later than this after its last attempt began ends with an error.
-const LONGEST_ATTEMPT: Duration = Duration::from_hours(6);
+/// kubectl tries again at once.
+const RETRIES_WITHIN: Duration = Duration::from_secs(10);
 
-/// The copies that have begun lately, each as a digest of its node, container and file.
-pub(crate) struct Copies(Recent<[u8; 32]>);
+/// The copies whose tunnels have just dropped, each as a digest of its node, container and file.
+pub(crate) struct Copies(Arc<Recent<[u8; 32]>>);
 
 impl Default for Copies {
     fn default() -> Self {
-        Self(Recent::new(LONGEST_ATTEMPT))
+        Self(Arc::new(Recent::new(RETRIES_WITHIN)))
     }
 }
 
 impl Copies {
-    /// Says whether this authorized exec is an attempt of such a copy.
-    pub(super) fn note(&self, node: &NodeName, head: &Parts) -> bool {
-        let Some((archive, offset)) = attempt(head) else { return false };
+    /// Returns what notes a drop, if this authorized exec is an attempt of such a copy.
+    pub(super) fn recognise(&self, node: &NodeName, head: &Parts) -> Option<OnDrop> {
+        let (archive, offset) = attempt(head)?;
         let key = sha256(format!("{node} {} {archive}", head.uri.path()).as_bytes());
-        let is_copy = offset == 0 || self.0.age(&key).is_some();
-        if is_copy {
-            self.0.note(key);
-        }
-        is_copy
+        let dropped = self.0.clone();
+        (offset == 0 || dropped.take(&key)).then(|| Arc::new(move || dropped.note(key)) as OnDrop)
     }
 }
 
@@ -55,7 +53,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_kubectls_own_commands_count_and_a_later_one_only_after_the_first() {
+    fn only_kubectls_own_commands_count_and_a_later_one_only_after_a_drop() {
         let copies = Copies::default();
         for (script, more, subcommand, is_copy) in [
             ("tar cf - /f | tail -c+4097", "", None, false),
@@ -64,15 +62,19 @@ mod tests {
             ("tar cf - /f | tail -c+0; true", "", None, false),
             ("tar cf - /f", "", None, false),
             ("tar cf - /f | tail -c+0", "", None, true),
-            ("tar cf - /f | tail -c+4097", "", Some("kubectl cp"), true),
             ("tar cf - /g | tail -c+4097", "", None, false),
+            ("tar cf - /f | tail -c+4097", "", Some("kubectl cp"), true),
+            ("tar cf - /f | tail -c+4097", "", None, false),
         ] {
             let encoded: String = form_urlencoded::byte_serialize(script.as_bytes()).collect();
             let request =
                 http::Request::post(format!("/exec/ns/web/main?command=sh&command=-c&command={encoded}{more}"));
             let request = subcommand.into_iter().fold(request, |request, it| request.header("Kubectl-Command", it));
             let (head, ()) = request.body(()).unwrap().into_parts();
-            assert_eq!(copies.note(&"a".parse().unwrap(), &head), is_copy, "{script}{more} {subcommand:?}");
+            let on_drop = copies.recognise(&"a".parse().unwrap(), &head);
+            assert_eq!(on_drop.is_some(), is_copy, "{script}{more} {subcommand:?}");
+            // Only the first attempt is dropped.
+            on_drop.filter(|_| script.ends_with("+0")).inspect(|note| note());
         }
     }
 }

@@ -86,7 +86,7 @@ impl Edged {
     }
 
     async fn read(&self, mut stream: Stream, permit: &Permit, outbound: &Outbound) -> Result<Answer, ReadError> {
-        let Outbound { ref request, upgrade, action, hides_its_client, resumes_itself, inflates, .. } = *outbound;
+        let Outbound { ref request, upgrade, action, hides_its_client, inflates, .. } = *outbound;
         let (head, input) = read_head(&mut stream).await?;
         let mut headers = passed_headers(&head.headers);
         let rest = match (head.status == StatusCode::SWITCHING_PROTOCOLS, upgrade) {
@@ -95,6 +95,7 @@ impl Edged {
                 headers.insert(UPGRADE, HeaderValue::from_static(protocol.name()));
                 let cargo = if action == Some(PodAction::PortForward) { Cargo::ForwardedPorts } else { Cargo::Command };
                 let splice = Splice::new(protocol.dialect(&head.headers, cargo), input);
+                let resumes_itself = outbound.resumes_itself.clone();
                 let Limits { first_byte, caller_silence, .. } = self.limits;
                 Rest::Upgraded(Box::new(Upgraded {
                     stream,

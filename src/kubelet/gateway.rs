@@ -165,8 +165,9 @@ impl Gateway {
         if listed.is_some_and(|node| node.stamps_whole_lines()) || flag(query_of(head), "timestamps") {
             outbound.outlive_the_tunnel(&route);
         }
-        outbound.resumes_itself =
-            matches!(route, Route::Pod(PodAction::Exec, _)) && self.edged.copies.note(permit.node(), head);
+        if let Route::Pod(PodAction::Exec, _) = route {
+            outbound.resumes_itself = self.edged.copies.recognise(permit.node(), head);
+        }
         if let Route::Pod(PodAction::PortForward, _) = route {
             ports_in(query_of(head)).into_iter().for_each(|port| audit.traffic().note_port(port));
         }

@@ -9,8 +9,7 @@ use http::request::Parts;
 use super::follow::Following;
 use super::inflate::accepts_gzip;
 use super::route::{NodePage, PodAction, Route, RouteError};
-use crate::exchange::LogText;
-use crate::exchange::{flag, headers_for_edge, query_for_edge, query_of};
+use crate::exchange::{LogText, OnDrop, flag, headers_for_edge, query_for_edge, query_of};
 use crate::tunnel::{Purpose, RequestKind, Share, Span};
 use crate::wire::Protocol;
 use crate::wire::tunnel::{EdgePath, EdgeRequest};
@@ -23,7 +22,7 @@ pub(super) struct Outbound {
     /// The API server translates kubectl's WebSocket to SPDY, and passes no probe on to kubectl.
     pub hides_its_client: bool,
     /// The caller tries again by itself, if a cut command ends with no error.
-    pub resumes_itself: bool,
+    pub resumes_itself: Option<OnDrop>,
     /// The gateway asks for gzip where the caller did not.
     pub inflates: bool,
     pub following: Option<Following>,
@@ -67,7 +66,7 @@ impl Outbound {
             action,
             purpose: purpose(route, user, query_of(head)),
             hides_its_client,
-            resumes_itself: false,
+            resumes_itself: None,
             inflates,
             following: None,
             log_text,

@@ -30,6 +30,11 @@ impl<Key: Eq + Hash> Recent<Key> {
         noted.insert(key, Instant::now());
     }
 
+    /// Forgets `key`, and says whether it was known.
+    pub(crate) fn take(&self, key: &Key) -> bool {
+        self.noted.lock().0.remove(key).is_some_and(|when| when.elapsed() < self.memory)
+    }
+
     /// Returns how long ago `key` was noted, unless it is forgotten.
     pub(crate) fn age(&self, key: &Key) -> Option<Duration> {
         self.noted.lock().0.get(key).map(Instant::elapsed).filter(|age| *age < self.memory)

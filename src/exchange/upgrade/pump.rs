@@ -1,5 +1,6 @@
 //! Moves an upgraded stream's bytes, and ends it so that the caller loses none.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -19,14 +20,17 @@ const TICK: Duration = Duration::from_secs(5);
 /// With a `stream_idle_timeout` under 50 s in containerd, a quiet command fails.
 pub(crate) const KEEPALIVE_AFTER: Duration = Duration::from_secs(40);
 
+/// Is called when a stream's tunnel drops.
+pub(crate) type OnDrop = Arc<dyn Fn() + Send + Sync>;
+
 /// The edge's side of a stream that has switched protocols.
 pub(crate) struct Upgraded {
     pub stream: Stream,
     pub splice: Splice,
     /// Whether kubectl can disconnect unnoticed, as it can when the API server translates WebSocket to SPDY.
     pub hides_its_client: bool,
-    /// Whether the caller goes on by itself after a dropped tunnel, provided that it is told of no failure.
-    pub resumes_itself: bool,
+    /// Set if the caller goes on by itself after a dropped tunnel, provided that it is told of no failure.
+    pub resumes_itself: Option<OnDrop>,
     /// `limits.firstByte`.
     pub first_byte: Duration,
     /// `limits.callerSilence`.
@@ -46,7 +50,10 @@ pub(crate) async fn carry(caller: impl AsyncRead + AsyncWrite, upgraded: Upgrade
     };
     let before = pump.outlet.pending.len();
     let failure = match cut {
-        Some(Break::Cut(cut @ Cut::TunnelEnded(_))) if resumes_itself && !pump.splice.has_outcome() => {
+        Some(Break::Cut(cut @ Cut::TunnelEnded(_)))
+            if let Some(on_drop) = resumes_itself.as_ref().filter(|_| !pump.splice.has_outcome()) =>
+        {
+            on_drop();
             pump.splice.finish_without_outcome(&mut pump.outlet.pending);
             Some(cut.to_string())
         }
