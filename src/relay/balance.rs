@@ -12,8 +12,6 @@ use parking_lot::Mutex;
 
 /// As many as a relay carries tunnels. Past it, all are forgotten.
 const MAX_ADDRESSES: usize = 262_144;
-/// How many tunnels one gateway is asked to end at a time.
-const SHED_AT_ONCE: usize = 256;
 
 /// The tunnels that this relay carries, by gateway.
 #[derive(Default)]
@@ -76,13 +74,13 @@ impl Balance {
         Some(Placement { balance: self.clone(), edge, gateway })
     }
 
-    /// Returns how many tunnels each gateway that has too many should end now.
+    /// Returns how many tunnels each gateway that has too many should end. It sets its own pace.
     pub(super) fn excess(&self, gateways: &[IpAddr]) -> Vec<(IpAddr, usize)> {
         let mut loads = self.0.lock();
         let Bounds { full, overfull } = loads.bounds(gateways);
         let has_too_many = |it: &IpAddr| loads.of(*it) > if loads.shedding.contains(it) { full } else { overfull };
         loads.shedding = gateways.iter().copied().filter(has_too_many).collect();
-        loads.shedding.iter().map(|gateway| (*gateway, (loads.of(*gateway) - full).min(SHED_AT_ONCE))).collect()
+        loads.shedding.iter().map(|gateway| (*gateway, loads.of(*gateway) - full)).collect()
     }
 }
 
@@ -137,7 +135,7 @@ mod tests {
             assert!(tunnels.iter().all(|it| it.gateway != ip(3)));
             for _ in 0..20 {
                 for (gateway, count) in balance.excess(&gateways) {
-                    redial(&balance, &mut tunnels, gateway, count, &gateways);
+                    redial(&balance, &mut tunnels, gateway, count.min(100), &gateways);
                 }
             }
             assert_even(&tunnels, &gateways);

@@ -21,10 +21,9 @@ const KERNEL_BUFFER: usize = 256 << 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_ATTEMPTS: usize = 3;
 /// How long gateways may pass a connection on, which is just inside those 10 s too.
-const PASSING: Duration = Duration::from_secs(9);
-/// Time for our own watch to show what made a gateway pass it on.
-const WATCH_LAG: Duration = Duration::from_secs(1);
-const NEXT_TRY: Duration = Duration::from_millis(100);
+const PASSING: Duration = Duration::from_millis(8500);
+/// The pause after every gateway has passed a connection on.
+const NEXT_ROUND: Duration = Duration::from_millis(400);
 /// Room for a PROXY header and a ClientHello.
 const MAX_HELLO: usize = 32 << 10;
 /// Whoever closes first keeps the connection's ports for a minute, in TIME_WAIT. Once half of this host's ports are
@@ -51,8 +50,8 @@ pub(super) async fn connect(gateways: &[SocketAddr], header: &[u8]) -> anyhow::R
     Err(failure)
 }
 
-/// Connects to the gateway that takes the caller. The caller's first bytes are kept until a gateway answers them, so
-/// that they can be sent to another.
+/// Offers the caller to each gateway in turn, round after round, until one takes it. So a node that has moved is found
+/// before its Node is written. The caller's first bytes are kept until then, to be sent again.
 pub(super) async fn find_taker(
     caller: &mut TcpStream,
     gateways: impl Fn() -> Vec<SocketAddr>,
@@ -62,30 +61,30 @@ pub(super) async fn find_taker(
     let mut sent = header.encode()?;
     let header_size = sent.len();
     let mut gateway = connect(&gateways(), &sent).await?;
+    let mut asked = Vec::new();
     let mut may_vanish = true;
     loop {
-        let address = gateway.peer_addr().ok();
+        asked.extend(gateway.peer_addr());
         match first_answer(caller, &mut gateway, &mut sent).await? {
             Answer::PassedOn => {}
             // A gateway that exits resets the connections that it has not accepted yet.
             Answer::Closed if std::mem::take(&mut may_vanish) => {}
             Answer::Taken | Answer::Closed => return Ok(gateway),
         }
-        let lag_until = Instant::now() + WATCH_LAG;
         gateway = loop {
             // An answer that says what is wrong is better than a closed connection.
             if Instant::now() >= deadline {
                 sent.splice(..header_size, ProxyHeader { is_last_try: true, ..header }.encode()?);
                 return connect(&gateways(), &sent).await;
             }
-            sleep(NEXT_TRY).await;
-            let mut others = gateways();
-            if Instant::now() < lag_until && others.first() == address.as_ref() {
+            let Some(next) = gateways().into_iter().find(|gateway| !asked.contains(gateway)) else {
+                asked.clear();
+                sleep(NEXT_ROUND).await;
                 continue;
-            }
-            others.sort_by_key(|other| Some(*other) == address);
-            if let Ok(next) = connect(&others, &sent).await {
-                break next;
+            };
+            match connect(&[next], &sent).await {
+                Ok(socket) => break socket,
+                Err(_) => asked.push(next),
             }
         };
     }

@@ -145,8 +145,12 @@ impl Forwarder {
         let gateways = || {
             let facts = self.routes.facts();
             let mut gateways = facts.gateways_for(&facts.kubelets_at(destination), destination.port());
-            gateways
-                .sort_by_cached_key(|gateway| self.heartbeats.as_ref().is_some_and(|it| it.is_silent(gateway.ip())));
+            // A dial to a silent gateway takes seconds to fail, so it is tried only if there is no other.
+            let is_silent =
+                |gateway: &SocketAddr| self.heartbeats.as_ref().is_some_and(|it| it.is_silent(gateway.ip()));
+            if !gateways.iter().all(is_silent) {
+                gateways.retain(|gateway| !is_silent(gateway));
+            }
             gateways
         };
         hop::find_taker(caller, gateways, header).await

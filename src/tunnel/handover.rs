@@ -1,7 +1,7 @@
 //! How tunnels leave a gateway or relay that is stopping, or a gateway that has too many, without failing a request.
 //!
 //! New connections for a node are held, its short requests finish, and its tunnel is ended. The edge dials another
-//! gateway, which writes its address on the Node. The held connections are then passed on to that one. An edge that
+//! gateway, and the relay takes the held connections to each in turn until it finds that one. An edge that
 //! leaves a relay comes back through the next one, and the held connections go on here.
 
 use std::sync::Arc;
@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, sleep};
-use tracing::debug;
 
-use super::{Departures, Phase, Router, Session, TunnelEnd};
+use super::router::Seeker;
+use super::{Departures, Router, Session, TunnelEnd};
 use crate::wire::proxy::{Notice, RelayId};
 
 /// The tunnels that may be between two gateways. Each arrival lets the next one go, so the new gateway sets the pace.
@@ -22,6 +22,8 @@ const SHORT_REQUEST: Duration = Duration::from_secs(3);
 const CROSSING: Duration = Duration::from_millis(200);
 /// A younger tunnel may have a followed log that is about to resume.
 const SETTLED_AFTER: Duration = Duration::from_secs(15);
+/// Each such move takes two writes, and its requests wait for both. So only this many are under way at a time.
+const SHED_AT_ONCE: usize = 100;
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 impl Router {
@@ -66,8 +68,11 @@ impl Router {
         let is_settled = |session: &Session| session.since.elapsed().is_ok_and(|age| age >= SETTLED_AFTER);
         let mut sessions = self.registry.sessions();
         sessions.retain(|session| session.relay == Some(relay) && is_settled(session));
-        let ended = sessions.iter().filter(|session| session.end_if_unused(TunnelEnd::Rebalanced)).take(count).count();
-        debug!("ended {ended} idle tunnels, to even out the load");
+        let mut moving = self.shed.lock();
+        moving.retain(|(node, since)| since.elapsed() < SETTLED_AFTER && self.other_holder(node).is_none());
+        let room = count.min(SHED_AT_ONCE - moving.len());
+        let ended = sessions.iter().filter(|session| session.end_if_unused(TunnelEnd::Rebalanced)).take(room);
+        moving.extend(ended.map(|session| (session.node.clone(), Instant::now())));
     }
 
     /// Waits until there are tunnels whose relay has given `notice`, and returns them.
@@ -97,6 +102,6 @@ impl Router {
             sleep(LOOK_EVERY).await;
         }
         session.end(reason);
-        self.look_for(&session.node, self.redial_wait, Phase::HandingOver).await;
+        self.look_for(&session.node, self.redial_wait, Seeker::Handover).await;
     }
 }

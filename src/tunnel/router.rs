@@ -34,6 +34,16 @@ pub(crate) enum Reception {
     PassOn,
 }
 
+/// Who looks for a tunnel.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Seeker {
+    Request,
+    /// A new connection, which its relay can take to each gateway in turn.
+    Relayed,
+    /// A gateway that has let the tunnel go, and waits for the Node to name the next.
+    Handover,
+}
+
 /// How a wait for a tunnel ends.
 pub(super) enum Whereabouts {
     Here(Arc<Session>),
@@ -50,6 +60,8 @@ pub(crate) struct Router {
     own: Mutex<Option<IpAddr>>,
     phase: Mutex<Phase>,
     started: Instant,
+    /// The nodes whose tunnels were lately ended to even out the load, and when.
+    pub(super) shed: Mutex<Vec<(NodeName, Instant)>>,
     pub(super) redial_wait: Duration,
     /// A connection must still have time for its handshake afterwards.
     handshake_wait: Duration,
@@ -65,6 +77,7 @@ impl Router {
             own: Mutex::new(config.cluster.advertise_address),
             phase: Mutex::new(Phase::Serving),
             started: Instant::now(),
+            shed: Mutex::default(),
             redial_wait: config.limits.redial_wait,
             handshake_wait: config.limits.redial_wait.min(config.limits.handshake.mul_f32(0.8)),
         })
@@ -165,13 +178,13 @@ impl Router {
 
     /// Waits for the node's tunnel, until `patience` has passed since it was lost.
     pub(crate) async fn await_redial(&self, node: &NodeName, patience: Duration) {
-        self.look_for(node, patience, Phase::Serving).await;
+        self.look_for(node, patience, Seeker::Request).await;
     }
 
     /// Waits like `await_redial`, and then for a sign that the tunnel is alive. This is for what must not be sent twice.
     pub(crate) async fn await_sound_tunnel(&self, node: &NodeName) {
         let checking = async {
-            while let Whereabouts::Here(session) = self.look_for(node, self.redial_wait, Phase::Serving).await
+            while let Whereabouts::Here(session) = self.look_for(node, self.redial_wait, Seeker::Request).await
                 && session.should_be_checked()
                 && !session.answers().await
             {}
@@ -185,7 +198,7 @@ impl Router {
             let mut slot = None;
             loop {
                 let woken = self.waiters.woken(node);
-                match self.look_for(node, self.redial_wait, Phase::HandingOver).await {
+                match self.look_for(node, self.redial_wait, Seeker::Relayed).await {
                     // Once TLS has begun here, an exec could not follow its edge to the challenger.
                     Whereabouts::Here(session) if self.is_challenged(node) && !session.answers().await => woken.await,
                     Whereabouts::Here(session) => match session.admit_hold() {
@@ -205,15 +218,17 @@ impl Router {
         self.directory.node(node.as_str()).is_some_and(|node| node.holder.is_some_and(|it| it.challenger.is_some()))
     }
 
-    /// Waits only while the gateway serves, or is in the phase `also_in`.
-    pub(super) async fn look_for(&self, node: &NodeName, patience: Duration, also_in: Phase) -> Whereabouts {
+    pub(super) async fn look_for(&self, node: &NodeName, patience: Duration, seeker: Seeker) -> Whereabouts {
         let mut slot = None;
         loop {
             let woken = self.waiters.woken(node);
+            let phase = *self.phase.lock();
+            let may_wait = phase == Phase::Serving || (phase, seeker) == (Phase::HandingOver, Seeker::Handover);
             let until = match self.route(node, patience) {
                 (Route::Serve, Ok(session)) => return Whereabouts::Here(session),
                 (Route::PassOn(_), _) => return Whereabouts::AtAnotherGateway,
-                (Route::Wait(until), _) if [Phase::Serving, also_in].contains(&self.phase.lock()) => until,
+                (Route::Seek(_), _) if seeker == Seeker::Relayed => return Whereabouts::AtAnotherGateway,
+                (Route::Wait(until) | Route::Seek(until), _) if may_wait => until,
                 _ => return Whereabouts::Unknown,
             };
             if !self.waiters.has_slot(node, &mut slot) || timeout_at(until, woken).await.is_err() {

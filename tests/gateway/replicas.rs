@@ -132,7 +132,7 @@ async fn a_clone_at_another_gateway_gets_no_request_until_the_first_machine_has_
 }
 
 #[tokio::test]
-async fn the_survivor_of_a_killed_gateway_waits_for_the_edge_and_otherwise_names_the_cause() {
+async fn the_survivor_of_a_killed_gateway_passes_a_caller_on_and_serves_before_it_has_written_the_node() {
     let pair = Pair::start(|_, _| {}).await;
     let before = pair.machine(0).await;
     pair.held_by(0).await;
@@ -141,18 +141,17 @@ async fn the_survivor_of_a_killed_gateway_waits_for_the_edge_and_otherwise_names
     pair.gateways[0].signal(rustix::process::Signal::KILL);
     drop(before);
     let survivor = pair.relayed_to(1);
-    assert!(survivor.handshake(A).await.is_err(), "it is not passed on, though the pod still counts as ready");
-
+    assert!(survivor.handshake(A).await.is_err());
     list_pods(&pair.api, [false, true]);
-    let page = eventually("an answer", async || survivor.get(A, LOGS).await.ok()).await;
-    assert_contains(&page.text, &["the gateway at 10.0.0.3 had it last", "It has not dialled again"]);
+    let setup = &pair.gateways[0].setup;
+    let direct = setup.caller(pair.gateways[1].kubelet, Some(&setup.api_server)).unwrap();
+    let is_explained =
+        |text: String| text.contains("10.0.0.3 had it last") && text.contains("It has not dialled again");
+    eventually("the cause", async || is_explained(direct.get(A, LOGS).await.unwrap().text).then_some(())).await;
+    assert!(survivor.handshake(A).await.is_err());
 
-    list_pods(&pair.api, [true, true]);
-    list_pods(&pair.api, [false, true]);
-    sleep(Duration::from_millis(500)).await;
-    let redial = async {
-        sleep(Duration::from_millis(500)).await;
-        pair.machine(1).await
-    };
-    assert_eq!(tokio::join!(survivor.get(A, LOGS), redial).0.unwrap().text, "hello from edge-a\n");
+    pair.api.fail("PATCH nodes", &[500; 100]);
+    let _after = pair.machine(1).await;
+    assert_eq!(survivor.get(A, LOGS).await.unwrap().text, "hello from edge-a\n");
+    assert_eq!(pair.holder()["address"], ADDRESSES[0]);
 }

@@ -17,6 +17,8 @@ const CHALLENGE_WAIT: Duration = Duration::from_secs(4);
 const CHALLENGE_WAIT_OF_A_CLONE: Duration = Duration::from_mins(2);
 /// How soon a clone's gateway asks again, in case the first machine has gone.
 const CHALLENGE_AGAIN: Duration = Duration::from_secs(30);
+/// How long the edges of a gateway that has gone may be at others that have not yet written their Nodes.
+const SEEK_FOR: Duration = Duration::from_mins(2);
 
 /// What one gateway knows of one node.
 pub(crate) struct Facts<'a> {
@@ -68,6 +70,8 @@ pub(crate) enum Route {
     Serve,
     /// The edge is expected back, until then.
     Wait(Instant),
+    /// The holder has gone, so any gateway may have the tunnel. A relay can ask each, and others wait until then.
+    Seek(Instant),
     /// The Node names this other gateway.
     PassOn(IpAddr),
     Fail,
@@ -122,19 +126,17 @@ pub(crate) fn decide(facts: &Facts<'_>, memory: &mut Memory) -> Verdict {
 }
 
 fn route(facts: &Facts<'_>, named: Named) -> Route {
-    let absent_for = match (facts.tunnel, named) {
-        (_, Named::Other(holder)) => return Route::PassOn(holder),
-        (Tunnel::Open, _) => return Route::Serve,
-        (_, Named::Stopping(holder)) => return Route::PassOn(holder),
-        (Tunnel::Refused, _) => return Route::Fail,
+    match (facts.tunnel, named) {
+        (Tunnel::Open, Named::Other(holder)) => Route::PassOn(holder),
+        (Tunnel::Open, _) => Route::Serve,
+        (_, Named::Other(holder) | Named::Stopping(holder)) => Route::PassOn(holder),
         (Tunnel::AbsentFor(time), Named::Gone) => {
-            facts.replicas.last_loss.map_or(time, |loss| time.min(facts.now - loss))
+            let time = facts.replicas.last_loss.map_or(time, |loss| time.min(facts.now - loss));
+            let until = facts.now + facts.patience.saturating_sub(time);
+            if time < SEEK_FOR.max(facts.patience) { Route::Seek(until) } else { Route::Fail }
         }
-        (Tunnel::AbsentFor(time), Named::ThisGateway | Named::Nobody) => time,
-    };
-    match facts.patience.saturating_sub(absent_for) {
-        Duration::ZERO => Route::Fail,
-        left => Route::Wait(facts.now + left),
+        (Tunnel::AbsentFor(time), _) if time < facts.patience => Route::Wait(facts.now + facts.patience - time),
+        _ => Route::Fail,
     }
 }
 

@@ -411,7 +411,7 @@ fn a_holder_that_cannot_answer_is_not_challenged_and_its_edge_is_waited_for() {
         (Ready, 0, Reason::Connected, Change::Claim, Route::PassOn(ip(1))),
         (Ready, 1, Reason::Lost, Change::Claim, Route::Fail),
         (Stopping, 1, Reason::Connected, Change::Claim, Route::PassOn(ip(1))),
-        (NotReady, 1, Reason::Connected, Change::Claim, Route::Wait(now + patience)),
+        (NotReady, 1, Reason::Connected, Change::Claim, Route::Seek(now + patience)),
     ] {
         let mut replicas = Replicas::of(&[(1, Source::Pod(Ready))]);
         replicas.replace(vec![Replica { ip: ip(1), source: Source::Pod(state) }], now);
