@@ -17,10 +17,8 @@ use crate::wire::proxy::{ProxyHeader, TRY_ANOTHER_GATEWAY};
 const LINGER: Duration = Duration::from_secs(5);
 /// The gateway's default for `limits.streamBuffer`.
 const KERNEL_BUFFER: usize = 256 << 10;
-// Together these stay inside the API server's 10 s for a handshake.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-const MAX_ATTEMPTS: usize = 3;
-/// How long gateways may pass a connection on, which is just inside those 10 s too.
+/// How long gateways may pass a connection on, which is inside the API server's 10 s for a handshake.
 const PASSING: Duration = Duration::from_millis(8500);
 /// The pause after every gateway has passed a connection on.
 const NEXT_ROUND: Duration = Duration::from_millis(400);
@@ -35,7 +33,8 @@ const PEER_SILENCE: Duration = Duration::from_mins(10);
 /// Connects to the first gateway that answers, and sends it `header`.
 pub(super) async fn connect(gateways: &[SocketAddr], header: &[u8]) -> anyhow::Result<TcpStream> {
     let mut failure = anyhow!("no gateway is known for it; `edgegate doctor` says why");
-    for address in gateways.iter().take(MAX_ATTEMPTS) {
+    let began = Instant::now();
+    for address in gateways.iter().take_while(|_| began.elapsed() + CONNECT_TIMEOUT < PASSING) {
         let attempt = async {
             let mut gateway = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
             gateway.set_nodelay(true)?;

@@ -103,11 +103,16 @@ impl Facts<'_> {
         let holders: Vec<_> = nodes.iter().filter_map(|node| node.holder?.address).collect();
         let recorded = self.replicas.all().map(|it| SocketAddr::new(it.ip, self.policy.gateway_port));
         let mut gateways: Vec<_> = self.policy.extra_gateways.iter().copied().chain(recorded).collect();
+        // One that is starting would hold the connection, and one on a dead host takes seconds to fail.
+        let is_up = |it: &SocketAddr| self.replicas.get(it.ip()).is_none_or(Replica::may_hold_tunnels);
+        if gateways.iter().any(is_up) {
+            gateways.retain(|gateway| is_up(gateway) || holders.contains(&gateway.ip()));
+        }
         gateways.sort_by_key(|gateway| {
             let replica = self.replicas.get(gateway.ip());
-            let (port, is_up) = (replica.map(Replica::kubelet_port), replica.is_none_or(Replica::may_hold_tunnels));
-            // Then those that are up, the one whose port was dialled, and the newest, which has the highest port.
-            Reverse((holders.contains(&gateway.ip()), is_up, port == Some(dialled_port), port.unwrap_or(u16::MAX)))
+            let (port, stays) = (replica.map(Replica::kubelet_port), !replica.is_some_and(Replica::is_stopping));
+            // Then those that stay, the one whose port was dialled, and the newest, which has the highest port.
+            Reverse((holders.contains(&gateway.ip()), stays, port == Some(dialled_port), port.unwrap_or(u16::MAX)))
         });
         gateways
     }
