@@ -14,6 +14,7 @@ cluster:
   # kubeletPort: 10351          # default: this host's entry in the tunnelport record
   # advertiseAddress: 10.0.0.3
   # gatewayService: edgegate    # default: gateways are found in the tunnelport record
+  # accessConfigMap: NAME       # default: the rules are under access in this file
   steered: false
   # cloudcoreConfigFile: FILE   # default: cloudcore's ConfigMap
 

@@ -5,7 +5,8 @@
 //!
 //! A module imports only those below it in this list, and `tests/gateway/layout.rs` enforces that.
 //!
-//! - `cli`: One file for each command.
+//! - `cli`: The commands with which people look at a fleet, one to a file.
+//! - `daemon`: The commands that run in the cloud.
 //! - `app`: Binds the ports, connects the parts, and drains them at shutdown.
 //! - `takeover`: Asks the relays, runs the trials, and records the takeover from cloudStream.
 //! - `doctor`: Gathers facts about a cluster, which the functions in `doctor/causes` turn into findings.
@@ -19,15 +20,18 @@
 //! - `sim`: The simulated edge and caller that the demo needs.
 //! - `https`: The server behind `kubelet` and `admin`, with TLS, HTTP/1.1, HTTP/2, who is calling, refusals and each
 //!   request's audit record.
-//! - `publish`: Writes Nodes' kubelet ports, annotations and conditions, and Events.
+//! - `publish`: Writes Nodes' kubelet ports, annotations and conditions, their breaks, and Events.
 //! - `tunnel`: Edges' sessions and streams, flow control and the spool, waiting for a redial, and handing tunnels over.
 //! - `pki`: Loads CAs, and chooses, issues, approves, caches and stores certificates.
 //! - `auth`: Token and access reviews, the permit that a stream needs, and which addresses are the cloud's.
+//! - `status`: What gateways report of their nodes, and how a person's command asks for it.
+//! - `tls`: TLS settings, and what a certificate says.
 //! - `watches`: The watches that fill `nodes` and `pods`, and that find the gateways.
 //! - `pods`: The table of watched pods, and look-ups of single ones.
-//! - `nodes`: The node directory, and which names a node may have.
+//! - `nodes`: The node directory, which names a node may have, and which gateway holds it.
 //! - `kube`: The Kubernetes client, with its calls, retries, watches and Events.
 //! - `net`: Listening sockets, and the limits on connections.
+//! - `local`: This host's addresses, one-off requests, and running a program.
 //! - `telemetry`: The log, the audit log and metrics.
 //! - `config`: Reads and validates the settings file.
 //! - `wire`: Parsers and encoders for tunnel messages, WebSocket, SPDY, port-forward, HTTP answers, PROXY headers, PEM
@@ -38,32 +42,58 @@
 
 // With the feature, the lint applies. Without it, what only `internals` exports is unreachable.
 #![cfg_attr(not(feature = "internals"), allow(unreachable_pub))]
+// The shared modules also hold what only the Linux ones use.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports, unused_macros))]
 
-mod admin;
-mod app;
-mod auth;
 mod cli;
 mod config;
 mod doctor;
-mod exchange;
-mod https;
 mod kube;
-mod kubelet;
-mod net;
+mod local;
 mod nodes;
-mod pki;
 mod pods;
-mod publish;
-mod reach;
-mod relay;
-mod sim;
-mod takeover;
+mod status;
 mod telemetry;
 #[cfg(test)]
 mod testing;
-mod tunnel;
+mod tls;
 mod watches;
 mod wire;
+
+// This is the one boundary between platforms. What follows needs Linux, and the modules above import none of it.
+#[cfg(target_os = "linux")]
+mod admin;
+#[cfg(target_os = "linux")]
+mod app;
+#[cfg(target_os = "linux")]
+mod auth;
+#[cfg(target_os = "linux")]
+mod daemon;
+#[cfg(not(target_os = "linux"))]
+#[path = "daemon/absent.rs"]
+mod daemon;
+#[cfg(target_os = "linux")]
+mod exchange;
+#[cfg(target_os = "linux")]
+mod https;
+#[cfg(target_os = "linux")]
+mod kubelet;
+#[cfg(target_os = "linux")]
+mod net;
+#[cfg(target_os = "linux")]
+mod pki;
+#[cfg(target_os = "linux")]
+mod publish;
+#[cfg(target_os = "linux")]
+mod reach;
+#[cfg(target_os = "linux")]
+mod relay;
+#[cfg(target_os = "linux")]
+mod sim;
+#[cfg(target_os = "linux")]
+mod takeover;
+#[cfg(target_os = "linux")]
+mod tunnel;
 
 pub use cli::main;
 
@@ -77,14 +107,12 @@ pub mod internals {
     pub use crate::kubelet::route::{OptionalRoutes, Route};
     pub use crate::net::raise_descriptor_limit;
     pub use crate::nodes::{Directory, NamePolicy, Node};
-    pub use crate::pki::{
-        Authority, CertificateCache, HTTP_1, Live, Serving, Spec, Store, Subject, Summary, certified_key, choose,
-        provider, server_config,
-    };
+    pub use crate::pki::{Authority, CertificateCache, Live, Serving, Spec, Store, Subject, choose};
     pub use crate::sim::edge::Edge;
     pub use crate::sim::exec::{Exec, Outcome, Received, data_frame};
     pub use crate::sim::{Caller, Dial, Dialler, Identity, Page, Request, Setup, TestCa, runtime};
     pub use crate::telemetry::Metrics;
+    pub use crate::tls::{HTTP_1, Summary, certified_key, provider, server_config};
     pub use crate::wire::http::{BodyDecoder, Head};
     pub use crate::wire::port_forward::PortForward;
     pub use crate::wire::proxy::{Notice, ProxyHeader, RelayId};

@@ -14,7 +14,14 @@ imagePullSecrets: []
 # docs/settings.md lists every key, and the few whose defaults the chart changes.
 settings:
 
-# How many gateways run. One serves any number of cloudcores.
+# Who gets the chart's roles for people, as in [{kind: Group, name: on-call}]. docs/fleet.md describes them.
+roles:
+  # They may run `nodes`, `streams` and `doctor`.
+  readers: []
+  # They may also end streams.
+  operators: []
+
+# How many gateways run. They share the tunnels, and one serves any number of cloudcores.
 replicas: 1
 
 # The Service edgegate-tunnel, for edges or a load balancer that dial the gateway itself. Most clusters
@@ -55,7 +62,7 @@ state:
   # A PersistentVolumeClaim to use in place of the Secrets.
   existingClaim: ""
 
-# The gateway's. 10,000 scraped nodes take about 650 MiB; docs/operations.md has more on sizing.
+# The gateway's. 10,000 scraped nodes take about 500 MiB, and 650 at first; docs/operations.md has more on sizing.
 resources:
   requests: {cpu: 50m, memory: 64Mi}
   limits: {memory: 2Gi}
@@ -127,14 +134,14 @@ takeover:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 256Mi}
 
-# The pod that `helm test` runs.
+# The pod that `helm test` runs, and the one that cleans up after an uninstall.
 doctor:
   resources:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 256Mi}
 
 monitoring:
-  # For prometheus-operator. It opens the admin port, with TLS, to callers who may get nodes/metrics.
+  # For prometheus-operator. It scrapes the admin port, with TLS, and must be allowed to get nodes/metrics.
   serviceMonitor:
     enabled: false
     # So that your Prometheus selects it.

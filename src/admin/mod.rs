@@ -11,23 +11,27 @@ use http::{Method, Request, Response, StatusCode};
 pub(crate) use plain::PlainServer;
 use rustls::sign::CertifiedKey;
 use serde_json::json;
-pub(crate) use status::{NodeStatus, Signing, Status};
 
 use crate::auth::Access;
+use crate::exchange::parameter;
 use crate::https::{
-    Body, Caller, Denial, Form, Handler, Hello, HttpsServer, NoCertificate, OpenStreams, Refusal, RequestAudit,
+    Body, Caller, Cause, Denial, Form, Handler, Hello, HttpsServer, NoCertificate, OpenStreams, Refusal, RequestAudit,
     ServingCertificate, reply,
 };
+use crate::kubelet::AccessRules;
 use crate::net::Listener;
 use crate::nodes::Directory;
-use crate::pki::{CallerTrust, CertificateCache, Progress};
-use crate::publish::NO_PORT;
+use crate::pki::{CallerTrust, CertificateCache};
+use crate::publish::{BreakStore, NO_PORT};
+use crate::status::{POD_HEADER, Progress, Signing, TOKEN_AUDIENCE, TOKEN_HEADER};
 use crate::telemetry::{Asked, Ending, Metrics};
 use crate::tunnel::{Registry, Router, TunnelEnd};
 use crate::watches::Relays;
 use crate::wire::diagnosis::{Code, Diagnosis};
 
 const TEXT: &str = "text/plain; charset=utf-8";
+/// A stream's id has 16 digits.
+const MAX_ID: usize = 64;
 pub(crate) const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// Answers the health and admin ports.
@@ -38,6 +42,11 @@ pub(crate) struct Admin {
     pub certificates: Arc<CertificateCache>,
     pub streams: Arc<OpenStreams>,
     pub relays: Arc<Relays>,
+    pub rules: Arc<AccessRules>,
+    /// `None` without the chart.
+    pub breaks: Option<Arc<BreakStore>>,
+    /// In a pod, this is its name.
+    pub host_name: String,
     pub server: Arc<HttpsServer>,
     pub trust: CallerTrust,
     pub metrics: Arc<Metrics>,
@@ -79,26 +88,38 @@ impl Page {
     fn access(self) -> Access {
         let subresources: &[&str] = match self {
             Self::Metrics | Self::NodeMetrics => &["metrics"],
-            Self::Nodes | Self::Streams => &["proxy"],
+            Self::Nodes | Self::Streams => &["tunnels", "proxy"],
         };
         Access { verb: "get", subresources }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("this gateway has no open stream with that id; `edgegate streams` lists them")]
+struct NoSuchStream;
+
+impl Cause for NoSuchStream {
+    fn status(&self) -> StatusCode {
+        StatusCode::NOT_FOUND
     }
 }
 
 impl Admin {
     /// Serves `/healthz`, `/readyz` and `/signing`, to anyone.
     pub(crate) async fn serve_health(self: Arc<Self>, listener: Listener) {
-        let server = PlainServer::new(self.deadline, move |request| match request.uri().path() {
-            "/healthz" => reply(StatusCode::OK, TEXT, "ok\n".into()),
-            "/readyz" => match self.unready() {
-                None => reply(StatusCode::OK, TEXT, "ok\n".into()),
-                Some(reason) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reason}\n")),
-            },
-            "/signing" => {
-                let Progress { waiting, store_fault, .. } = self.certificates.progress();
-                reply(StatusCode::OK, "application/json", json!(Signing { waiting, store_fault }).to_string())
-            }
-            _ => Refusal::from(Denial::NoSuchRoute).into_response(Form::Text),
+        let server = PlainServer::new(self.deadline, move |request| {
+            std::future::ready(match request.uri().path() {
+                "/healthz" => reply(StatusCode::OK, TEXT, "ok\n".into()),
+                "/readyz" => match self.unready() {
+                    None => reply(StatusCode::OK, TEXT, "ok\n".into()),
+                    Some(reason) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reason}\n")),
+                },
+                "/signing" => {
+                    let Progress { waiting, store_fault, .. } = self.certificates.progress();
+                    reply(StatusCode::OK, "application/json", json!(Signing { waiting, store_fault }).to_string())
+                }
+                _ => Refusal::from(Denial::NoSuchRoute).into_response(Form::Text),
+            })
         });
         loop {
             let (socket, peer) = listener.accept().await;
@@ -109,9 +130,14 @@ impl Admin {
     /// Serves the metrics and the lists.
     pub(crate) async fn serve_admin(self: Arc<Self>, listener: Listener) {
         let admin = self.clone();
-        let local = PlainServer::new(self.deadline, move |request| match Page::of(request) {
-            Ok(page) => admin.render(page),
-            Err(unknown) => Refusal::from(unknown).into_response(Form::Text),
+        let local = PlainServer::new(self.deadline, move |request| {
+            let admin = admin.clone();
+            async move {
+                match Page::of(&request) {
+                    Ok(page) => admin.render(page, request.uri().query().unwrap_or_default()).await,
+                    Err(unknown) => Refusal::from(unknown).into_response(Form::Text),
+                }
+            }
         });
         loop {
             let (socket, peer) = listener.accept().await;
@@ -137,6 +163,8 @@ impl Admin {
             because("the node directory has not loaded")
         } else if !self.certificates.is_loaded() {
             because("the stored certificates have not loaded")
+        } else if !self.rules.are_loaded() {
+            because(self.rules.fault().as_deref().unwrap_or("the access rules have not loaded"))
         } else if self.trust.clients.get().is_none() {
             because("the client CA has not loaded").with_fix("If the cluster publishes none, set clients.caFile")
         } else if self.trust.edges.get().is_none() {
@@ -148,11 +176,13 @@ impl Admin {
         })
     }
 
-    fn render(&self, page: Page) -> Response<Body> {
+    async fn render(&self, page: Page, query: &str) -> Response<Body> {
         match page {
-            Page::Nodes => {
-                reply(StatusCode::OK, "application/json", serde_json::to_string(&self.status()).unwrap_or_default())
-            }
+            Page::Nodes => reply(
+                StatusCode::OK,
+                "application/json",
+                serde_json::to_string(&self.status(query).await).unwrap_or_default(),
+            ),
             Page::Streams => {
                 reply(StatusCode::OK, "application/json", json!({ "streams": self.streams.list() }).to_string())
             }
@@ -187,17 +217,42 @@ impl Admin {
     }
 }
 
-async fn authorize(request: &Request<()>, caller: &Caller, audit: &mut RequestAudit) -> Result<Page, Refusal> {
-    let identity = caller.authenticate(request.headers()).await?;
-    audit.authenticated(&identity);
-    let page = Page::of(request)?;
-    caller.authorize_on_all_nodes(&identity, page.access()).await?;
-    caller.admit(&identity.name)?;
-    audit.permitted_on_all_nodes(&identity);
-    if let Page::Metrics | Page::NodeMetrics = page {
-        audit.mark_routine();
+impl Admin {
+    /// Answers a caller from another host. Only such a one, which has shown who it is, can end a stream.
+    async fn answer(
+        &self,
+        request: &Request<()>,
+        caller: &Caller,
+        audit: &mut RequestAudit,
+    ) -> Result<Response<Body>, Refusal> {
+        let identity = match request.headers().get(TOKEN_HEADER).and_then(|token| token.to_str().ok()) {
+            Some(token) => caller.authenticate_token(token, TOKEN_AUDIENCE).await?,
+            None => caller.authenticate(request.headers()).await?,
+        };
+        audit.authenticated(&identity);
+        let mut admit = async |access| {
+            caller.authorize_on_all_nodes(&identity, access).await?;
+            caller.admit(&identity.name)?;
+            audit.permitted_on_all_nodes(&identity);
+            Ok::<_, Refusal>(())
+        };
+        let query = request.uri().query().unwrap_or_default();
+        if let Some(id) = stream_to_end(request) {
+            admit(Access { verb: "delete", subresources: &["streams", "proxy"] }).await?;
+            let is_ended = self.streams.end(None, id, parameter(query, "reason").as_deref());
+            return Ok(is_ended.then(|| reply(StatusCode::OK, TEXT, "ended\n".into())).ok_or(NoSuchStream)?);
+        }
+        let page = Page::of(request)?;
+        admit(page.access()).await?;
+        if let Page::Metrics | Page::NodeMetrics = page {
+            audit.mark_routine();
+        }
+        Ok(self.render(page, query).await)
     }
-    Ok(page)
+}
+
+fn stream_to_end(request: &Request<()>) -> Option<&str> {
+    request.uri().path().strip_prefix("/streams/").filter(|id| request.method() == Method::DELETE && id.len() <= MAX_ID)
 }
 
 impl Handler for Admin {
@@ -211,12 +266,19 @@ impl Handler for Admin {
     }
 
     async fn handle(&self, request: Request<()>, caller: Arc<Caller>) -> Response<Body> {
-        let mut audit = caller.audit(Asked::route("admin"));
-        match authorize(&request, &caller, &mut audit).await {
-            Ok(page) => {
+        // The API server's proxy picks a pod at random, and the caller asks again until it has the right one.
+        if request.headers().get(POD_HEADER).is_some_and(|pod| *pod != self.host_name) {
+            return reply(StatusCode::MISDIRECTED_REQUEST, TEXT, "this is another gateway\n".into());
+        }
+        let mut audit = caller.audit(match stream_to_end(&request) {
+            Some(id) => Asked { stream: Some(id.into()), ..Asked::route("endStream") },
+            None => Asked::route("admin"),
+        });
+        match self.answer(&request, &caller, &mut audit).await {
+            Ok(response) => {
                 audit.answered(StatusCode::OK);
                 audit.end(Ending::Complete);
-                self.render(page)
+                response
             }
             Err(refusal) => caller.refuse(audit, refusal, Form::Text),
         }

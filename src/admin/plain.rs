@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -27,7 +28,11 @@ pub(crate) struct PlainServer<Respond> {
     pending: Arc<PendingConnections>,
 }
 
-impl<Respond: Fn(&Request<Incoming>) -> Response<Body> + Send + Sync + 'static> PlainServer<Respond> {
+impl<Respond, Responding> PlainServer<Respond>
+where
+    Respond: Fn(Request<()>) -> Responding + Send + Sync + 'static,
+    Responding: Future<Output = Response<Body>> + Send + 'static,
+{
     /// Makes a server whose connections last `deadline` at most.
     pub(crate) fn new(deadline: Duration, respond: Respond) -> Self {
         Self { respond: Arc::new(respond), deadline, pending: PendingConnections::new(CONNECTIONS, GRACE) }
@@ -38,7 +43,7 @@ impl<Respond: Fn(&Request<Incoming>) -> Response<Body> + Send + Sync + 'static> 
         let Some(slot) = self.pending.admit(peer.ip()).await else { return };
         let respond = self.respond.clone();
         let deadline = self.deadline;
-        let service = service_fn(move |request| std::future::ready(Ok::<_, Infallible>(respond(&request))));
+        let service = service_fn(move |request: Request<Incoming>| respond(request.map(drop)).map(Ok::<_, Infallible>));
         let connection = http1::Builder::new()
             .keep_alive(false)
             .max_buf_size(MAX_HEAD)

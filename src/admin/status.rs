@@ -1,94 +1,42 @@
-//! What the gateway knows of each node. `edgegate nodes -o json` prints it as it is.
+//! Makes the gateway's report on its nodes.
 
-use std::net::{IpAddr, SocketAddr};
+use std::collections::HashMap;
 use std::time::SystemTime;
 
-use derive_more::Display;
-use serde::{Deserialize, Serialize};
+use futures::future::{OptionFuture, join_all};
 
 use super::Admin;
+use crate::exchange::{flag, parameter};
 use crate::nodes::{Listing, Node, Reason};
-use crate::pki::{Progress, Subject};
+use crate::pki::Subject;
+use crate::status::{History, LeftOutName, NodeStatus, Status, Totals, TunnelState, TunnelStatus};
 use crate::telemetry::timestamp;
-use crate::tunnel::Totals;
-use crate::wire::{Address, NodeName};
-
-/// The gateway's report on its nodes.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Status {
-    pub nodes: Vec<NodeStatus>,
-    pub certificates: Progress,
-}
-
-/// What `doctor` needs to know of the signing. Anyone may read it, so it does not give the fleet's size.
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct Signing {
-    pub waiting: usize,
-    pub store_fault: Option<String>,
-}
-
-/// One node's names, certificate and tunnel.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct NodeStatus {
-    pub name: NodeName,
-    pub ready: Option<bool>,
-    pub tunnel: TunnelStatus,
-    #[serde(flatten)]
-    pub totals: Totals,
-    pub kubelet_port: Option<u16>,
-    pub addresses: Vec<Address>,
-    pub left_out: Vec<LeftOutName>,
-    pub certificate_expires: Option<String>,
-    pub certificate_error: Option<String>,
-}
-
-/// A node's tunnel. Only the gateway that holds it knows its peer, round trip and streams.
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct TunnelStatus {
-    pub state: TunnelState,
-    pub since: Option<String>,
-    pub reason: Option<String>,
-    /// The gateway that has it, or had it last.
-    pub gateway: Option<IpAddr>,
-    pub peer: Option<SocketAddr>,
-    pub round_trip_ms: Option<f64>,
-    pub streams: usize,
-    pub shared_identity: bool,
-}
-
-/// Whether a node has a tunnel, and if not, what it last did.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, Serialize, Deserialize)]
-#[display(rename_all = "lowercase")]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum TunnelState {
-    Connected,
-    Refused,
-    Lost,
-    #[default]
-    Absent,
-}
-
-/// An address that is not in a node's certificate, and why.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct LeftOutName {
-    pub name: String,
-    pub reason: String,
-}
+use crate::wire::NodeName;
+use crate::wire::diagnosis::Diagnosis;
 
 impl Admin {
-    pub(super) fn status(&self) -> Status {
-        let listings = self.directory.names().into_iter().filter_map(|name| self.directory.listing(name.as_str()));
+    /// The query can name one `node`, and can ask for a `ping` of each tunnel first.
+    pub(super) async fn status(&self, query: &str) -> Status {
+        let only: Option<NodeName> = parameter(query, "node").and_then(|name| name.parse().ok());
+        let names = only.clone().map_or_else(|| self.directory.names(), |name| vec![name]);
+        let pinged = names.iter().filter(|_| flag(query, "ping")).filter_map(|name| self.tunnels.session(name).ok());
+        let pinging = join_all(pinged.map(async |session| session.answers().await));
+        let reading = OptionFuture::from(self.breaks.as_ref().map(|store| store.read(only.as_ref())));
+        let mut stored: HashMap<_, _> = tokio::join!(reading, pinging).0.flatten().unwrap_or_default();
+        let listings =
+            names.iter().filter_map(|name| Some((self.directory.listing(name.as_str())?, stored.remove(name))));
         Status {
-            nodes: listings.map(|listing| self.node_status(listing)).collect(),
+            nodes: listings.map(|(listing, stored)| self.node_status(listing, stored.unwrap_or_default())).collect(),
             certificates: self.certificates.progress(),
+            rules: self.rules.status(),
         }
     }
 
-    fn node_status(&self, Listing { node, addresses, left_out }: Listing) -> NodeStatus {
+    fn node_status(&self, Listing { node, addresses, left_out }: Listing, stored: History) -> NodeStatus {
         let (expires, certificate_error) = self.certificates.status(&Subject::Node(node.name.clone()));
+        let history =
+            self.tunnels.breaks.complete(&node.name, stored, self.tunnels.session(&node.name).ok().as_deref());
+        let (rules, allows) = self.rules.on(&node);
         NodeStatus {
             name: node.name.clone(),
             ready: node.is_ready,
@@ -96,7 +44,10 @@ impl Admin {
                 gateway: node.holder.and_then(|holder| holder.address),
                 ..self.tunnel_status(&node)
             },
-            totals: self.tunnels.totals(&node.name),
+            totals: Totals { breaks: history.count, ..self.tunnels.totals(&node.name) },
+            last_breaks: history.last,
+            rules,
+            allows,
             kubelet_port: node.kubelet_port,
             addresses,
             left_out: left_out
@@ -117,22 +68,28 @@ impl Admin {
 
     fn tunnel_status(&self, node: &Node) -> TunnelStatus {
         let condition = node.condition.as_ref();
-        let refusal = self.tunnels.recent_refusal(&node.name).map(|reason| reason.to_string());
+        let in_state = |state, since: Option<SystemTime>, fault: Option<&Diagnosis>| TunnelStatus {
+            state,
+            since: since.map(timestamp),
+            reason: fault.map(ToString::to_string),
+            diagnosis: fault.map(Diagnosis::line),
+            ..TunnelStatus::default()
+        };
+        let rival = self.tunnels.recent_refusal(&node.name);
         if self.router.other_holder(&node.name).is_some() {
-            let since = condition.map(|it| timestamp(it.since));
-            return TunnelStatus { state: TunnelState::Connected, since, reason: refusal, ..TunnelStatus::default() };
+            return in_state(TunnelState::Connected, condition.map(|it| it.since), rival.as_deref());
         }
         let absence = match self.tunnels.session(&node.name) {
             Ok(session) => {
+                let silence = session.is_silent().then(Diagnosis::silent_link);
+                let since = if silence.is_some() { SystemTime::now() - session.unheard_for() } else { session.since };
                 return TunnelStatus {
-                    state: TunnelState::Connected,
-                    since: Some(timestamp(session.since)),
-                    reason: refusal,
-                    gateway: None,
+                    silent: silence.is_some(),
                     peer: Some(session.peer),
                     round_trip_ms: session.round_trip().map(|round_trip| round_trip.as_secs_f64() * 1000.0),
                     streams: session.open_streams(),
                     shared_identity: session.has_shared_identity(),
+                    ..in_state(TunnelState::Connected, Some(since), silence.as_ref().or(rival.as_deref()))
                 };
             }
             Err(absence) => absence,
@@ -141,7 +98,7 @@ impl Admin {
         let down = condition.filter(|condition| condition.is_down());
         let (state, since, reason) = match (absence.refusal_at(SystemTime::now()), down, &absence.lost) {
             (Some((when, why)), ..) => {
-                (TunnelState::Refused, Some(down.map_or(*when, |it| it.since)), Some(why.to_string()))
+                return in_state(TunnelState::Refused, Some(down.map_or(*when, |it| it.since)), Some(why));
             }
             (None, Some(down), _) => {
                 let state = match down.reason {
@@ -154,50 +111,6 @@ impl Admin {
             (None, None, Some((when, why))) => (TunnelState::Lost, Some(*when), Some(why.to_string())),
             (None, None, None) => (TunnelState::Absent, None, None),
         };
-        TunnelStatus { state, since: since.map(timestamp), reason, ..TunnelStatus::default() }
-    }
-}
-
-impl NodeStatus {
-    /// Says whether the node is Ready and has no tunnel.
-    pub(crate) fn is_unreachable(&self) -> bool {
-        self.ready != Some(false) && self.tunnel.state != TunnelState::Connected
-    }
-
-    /// Adds what another gateway says of the node. The one that has the tunnel knows best, and then the last holder.
-    fn merge(&mut self, mut other: Self) {
-        let rank =
-            |it: &Self| (it.tunnel.peer.is_some(), it.tunnel.state != TunnelState::Connected, it.tunnel.since.clone());
-        if rank(&other) > rank(self) {
-            std::mem::swap(self, &mut other);
-        }
-        // A clone is known only to the gateway that it dials.
-        if other.tunnel.state == TunnelState::Connected {
-            self.tunnel.reason = self.tunnel.reason.take().or(other.tunnel.reason);
-        }
-        self.totals.breaks += other.totals.breaks;
-        self.totals.link_bytes_to_edge += other.totals.link_bytes_to_edge;
-        self.totals.link_bytes_from_edge += other.totals.link_bytes_from_edge;
-    }
-}
-
-impl Status {
-    /// Joins the reports of two gateways.
-    pub(crate) fn merge(mut self, other: Self) -> Self {
-        self.nodes.extend(other.nodes);
-        self.nodes.sort_by(|one, another| one.name.cmp(&another.name));
-        let mut nodes: Vec<NodeStatus> = Vec::new();
-        for node in self.nodes {
-            match nodes.last_mut().filter(|last| last.name == node.name) {
-                Some(last) => last.merge(node),
-                None => nodes.push(node),
-            }
-        }
-        let certificates = Progress {
-            signed: self.certificates.signed.max(other.certificates.signed),
-            waiting: self.certificates.waiting + other.certificates.waiting,
-            store_fault: self.certificates.store_fault.or(other.certificates.store_fault),
-        };
-        Self { nodes, certificates }
+        TunnelStatus { reason, ..in_state(state, since, Some(&absence.diagnosis())) }
     }
 }

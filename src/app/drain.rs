@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use super::parts::Parts;
-use crate::net::is_local_address;
+use crate::local::is_local_address;
 use crate::nodes::{Directory, Replicas};
 use crate::tunnel::{Phase, TunnelServer};
 

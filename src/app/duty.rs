@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::net::is_local_address;
+use crate::local::is_local_address;
 use crate::nodes::Directory;
 use crate::pki::Subject;
 use crate::tunnel::Registry;

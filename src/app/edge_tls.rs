@@ -6,7 +6,8 @@ use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
 use rustls::sign::CertifiedKey;
 
-use crate::pki::{Distrust, HTTP_1, Live, Summary, Trust, self_signed, server_config};
+use crate::pki::{Distrust, Live, Trust};
+use crate::tls::{HTTP_1, Summary, self_signed, server_config};
 use crate::tunnel::{Rejection, TunnelTls, VerifiedEdge};
 use crate::wire::diagnosis::{Code, Diagnosis};
 

@@ -9,8 +9,9 @@ use tokio::task::JoinSet;
 
 use crate::config::Config;
 use crate::kube::Cluster;
-use crate::pki::{self, Authority, CallerTrust, FileWatch, Live, Summary, Trust, serving_pair};
+use crate::pki::{self, Authority, CallerTrust, FileWatch, Live, Trust};
 use crate::telemetry::Metrics;
+use crate::tls::{Summary, serving_pair};
 
 /// The key material that comes from files. What is `None` here is discovered from the cluster.
 pub(crate) struct Files {

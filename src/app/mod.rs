@@ -8,9 +8,10 @@ mod material;
 mod parts;
 mod ports;
 mod reservations;
+mod rules;
 mod tasks;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context as _;
@@ -30,7 +31,7 @@ use crate::config::{Config, Listen};
 use crate::kube::Cluster;
 use crate::net::raise_descriptor_limit;
 use crate::pki::{CertificateCache, SecretStore};
-use crate::publish::{Conditions, Publisher};
+use crate::publish::{BreakStore, Conditions, Publisher};
 use crate::tunnel::{Relays, TunnelServer};
 use crate::watches::takeover::Record;
 
@@ -47,8 +48,9 @@ pub(crate) struct App {
 }
 
 impl App {
-    /// Fails on faults that an operator must fix. Temporary faults are retried in the background.
-    pub(crate) fn start(config: Config, probe_socket: Option<&Path>) -> anyhow::Result<Self> {
+    /// Fails on faults that an operator must fix. Temporary faults are retried in the background. The access rules
+    /// follow the settings `file`.
+    pub(crate) fn start(config: Config, file: Option<PathBuf>, probe_socket: Option<&Path>) -> anyhow::Result<Self> {
         raise_descriptor_limit();
         let files = Files::load(&config)?;
         let cluster = connect(&config)?;
@@ -59,6 +61,7 @@ impl App {
 
         let parts = Parts::new(config, cluster, files, background)?;
         let (publisher, conditions) = parts.fill_directory(background).unzip();
+        parts.follow_rules(file, background);
         let secrets = parts.secrets();
         let certificates = parts.certificates(secrets.as_ref(), background)?;
         let edge_tls = parts.edge_tls()?;
@@ -90,7 +93,10 @@ impl App {
         // The next gateway gets the newest certificates before it gets their tunnels.
         OptionFuture::from(self.secrets.as_ref().map(|secrets| secrets.flush(&self.certificates))).await;
         drain::drain(&self.parts, &self.edges, &mut self.tasks.serving).await;
-        OptionFuture::from(self.conditions.as_deref().map(Conditions::leave)).await;
+        tokio::join!(
+            OptionFuture::from(self.conditions.as_deref().map(Conditions::leave)),
+            OptionFuture::from(self.parts.breaks.as_deref().map(BreakStore::flush)),
+        );
         tokio::task::block_in_place(|| self.parts.audit.flush());
         self.tasks.background.shutdown().await;
         info!("stopped");

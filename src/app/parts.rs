@@ -1,5 +1,9 @@
 //! Builds the gateway's parts from its settings.
 
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,21 +16,21 @@ use tokio_util::task::TaskTracker;
 use super::duty::Duty;
 use super::edge_tls::EdgeTls;
 use super::material::{Files, Material};
+use super::rules;
 use crate::admin::{Admin, Listening};
 use crate::auth::{Gatekeeper, Insiders, Reviewer};
-use crate::config::{Config, Port};
+use crate::config::{self, Config, Port};
 use crate::https::{self, HttpsServer, OpenStreams, StandIn};
 use crate::kube::Cluster;
 use crate::kubelet::{AccessRules, Edged, Gateway, Locator};
 use crate::net::{HandshakeLimiter, PendingConnections, Slots};
 use crate::nodes::{Directory, NamePolicy, Node};
-use crate::pki::{
-    self, Authority, CertificateCache, CsrIssuer, Folder, Live, OUTSIDER_NAMES, SecretStore, Store, Subject,
-};
+use crate::pki::{self, Authority, CertificateCache, CsrIssuer, Folder, Live, SecretStore, Store, Subject};
 use crate::pods::{PodTable, Pods};
-use crate::publish::{Conditions, Publisher};
+use crate::publish::{BreakStore, Conditions, Publisher};
 use crate::reach::Reach;
 use crate::telemetry::{AuditLog, Metrics, Throttle};
+use crate::tls::{OUTSIDER_NAMES, self_signed};
 use crate::tunnel::{self, Departures, Registry, Router, SpoolSpace, TunnelChange, TunnelServer};
 use crate::watches::{Relays, feed_directory, feed_labelled_pods};
 
@@ -40,6 +44,9 @@ pub(super) struct Parts {
     pub directory: Arc<Directory>,
     pub tunnels: Arc<Registry>,
     pub router: Arc<Router>,
+    pub rules: Arc<AccessRules>,
+    /// `None` without the chart.
+    pub breaks: Option<Arc<BreakStore>>,
     pub metrics: Arc<Metrics>,
     pub audit: Arc<AuditLog>,
     pub streams: Arc<OpenStreams>,
@@ -67,16 +74,20 @@ impl Parts {
         background: &mut JoinSet<()>,
     ) -> anyhow::Result<Self> {
         let metrics = Arc::new(Metrics::default());
-        let label_keys = config.access.iter().flat_map(|rule| rule.labels.keys().cloned());
-        let directory = Arc::new(Directory::new(NamePolicy::of(&config)).keeping_labels(label_keys));
+        let directory = Arc::new(Directory::new(NamePolicy::of(&config)));
         let tunnels = Registry::new(metrics.clone());
+        let first_rules = config.cluster.access_config_map.is_none().then(|| config.access.clone());
+        let breaks = (cluster.as_ref().zip(config.cluster.gateway_service.clone()))
+            .map(|(cluster, service)| BreakStore::new(cluster, service, directory.clone(), tunnels.clone()));
         let parts = Self {
+            rules: AccessRules::new(first_rules, config.edge.clone(), directory.clone(), metrics.clone()),
+            breaks,
             material: files.keep_current(cluster.as_ref(), &metrics, background),
             router: Router::new(&config, tunnels.clone(), directory.clone()),
             tunnels,
             directory,
             leaving: CancellationToken::new(),
-            audit: AuditLog::open(&config.audit, metrics.clone())?,
+            audit: AuditLog::new(&config.audit, audit_destination(&config.audit)?, metrics.clone())?,
             streams: Arc::default(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
@@ -89,7 +100,20 @@ impl Parts {
         background.spawn(parts.router.clone().follow_changes());
         background.spawn(parts.router.clone().follow_relays(parts.departures.clone()));
         background.spawn(parts.audit.clone().keep_summarizing());
+        if let Some(breaks) = &parts.breaks {
+            background.spawn(breaks.clone().keep_storing());
+        }
         Ok(parts)
+    }
+
+    /// Has the access rules follow their ConfigMap, or else the settings `file`.
+    pub(super) fn follow_rules(&self, file: Option<PathBuf>, background: &mut JoinSet<()>) {
+        let rules = self.rules.clone();
+        if let Some((cluster, name)) = self.cluster.clone().zip(self.config.cluster.access_config_map.clone()) {
+            background.spawn(rules::follow_config_map(cluster, name, rules));
+        } else if let Some(file) = file {
+            background.spawn(rules::follow_file(file, self.config.access.clone(), rules));
+        }
     }
 
     pub(super) fn fill_directory(&self, background: &mut JoinSet<()>) -> Option<(Arc<Publisher>, Arc<Conditions>)> {
@@ -129,6 +153,9 @@ impl Parts {
             certificates,
             streams: self.streams.clone(),
             relays: self.relays(background),
+            rules: self.rules.clone(),
+            breaks: self.breaks.clone(),
+            host_name: rustix::system::uname().nodename().to_string_lossy().into(),
             server,
             trust: self.material.trust.clone(),
             metrics: self.metrics.clone(),
@@ -272,13 +299,13 @@ impl Parts {
         Ok(Arc::new(Gateway {
             locator,
             certificates,
-            for_outsiders: Arc::new(pki::self_signed(&OUTSIDER_NAMES)?),
+            for_outsiders: Arc::new(self_signed(&OUTSIDER_NAMES)?),
             stand_in: self.stand_in.clone(),
             settings: config.edge.clone(),
             audit: config.audit.clone(),
             edged: Edged::new(router.clone(), config.limits.clone(), self.pods(), metrics.clone()),
             reach,
-            rules: Arc::new(AccessRules { rules: config.access.clone(), directory: directory.clone() }),
+            rules: self.rules.clone(),
             streams: self.streams.clone(),
         }))
     }
@@ -286,6 +313,18 @@ impl Parts {
     fn pods(&self) -> Option<Pods> {
         self.cluster.as_ref().map(|cluster| Pods::new(cluster.client.clone()))
     }
+}
+
+/// Opens the file that the settings name, or else standard output.
+fn audit_destination(settings: &config::Audit) -> anyhow::Result<Option<Box<dyn Write + Send>>> {
+    Ok(match (settings.enabled, &settings.file) {
+        (false, _) => None,
+        (true, None) => Some(Box::new(std::io::stdout())),
+        (true, Some(path)) => Some(Box::new(
+            (OpenOptions::new().append(true).create(true).mode(0o600).open(path))
+                .with_context(|| format!("cannot open {}; change audit.file", path.display()))?,
+        )),
+    })
 }
 
 /// Signing is slow and rate-limited, so connected nodes get their certificates before first use.

@@ -64,15 +64,17 @@ pub(crate) enum Gatekeeper {
 }
 
 impl Gatekeeper {
-    /// Returns the user behind a bearer token, or `None` if the token is not valid.
+    /// Returns the user behind a bearer token, or `None` if the token is not valid. With no `audience`, it must be
+    /// meant for the API server.
     pub(crate) async fn identify_token(
         &self,
         token: &str,
+        audience: Option<&str>,
         source: IpAddr,
     ) -> Result<Option<Arc<Identity>>, ReviewFailed> {
         match self {
             Self::Subjects(_) => Ok(None),
-            Self::Cluster(reviewer) => reviewer.token(token, None, source).await,
+            Self::Cluster(reviewer) => reviewer.token(token, audience, source).await,
         }
     }
 

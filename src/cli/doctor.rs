@@ -4,11 +4,11 @@ use std::process::ExitCode;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::cluster::ClusterFlags;
-use super::say;
 use super::table::Format;
 use crate::config::KUBELET_PORT;
 use crate::doctor::{Doctor, Selection};
+use crate::kube::ClusterFlags;
+use crate::telemetry::say;
 use crate::wire::NodeName;
 
 /// Follow a request to an edge node hop by hop, and say what is broken; changes nothing

@@ -1,29 +1,19 @@
 //! The command line.
 
-mod account;
-mod approve;
-mod check;
-mod cluster;
-mod demo;
 mod doctor;
 mod gateways;
+mod node;
 mod nodes;
-mod probe;
-mod relay;
-mod remove_rules;
-mod serve;
 mod streams;
 mod table;
-mod take_over;
 
-use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::telemetry::end_logging;
+use crate::daemon;
+use crate::telemetry::{end_logging, say};
 
 /// A TLS gateway that makes KubeEdge nodes behave like any other kubelet
 #[derive(Parser)]
@@ -35,26 +25,17 @@ struct Arguments {
 
 const EXAMPLES: &str = "\
 Examples:
-  edgegate demo                           see it work, with no cluster
-  edgegate doctor edge-a                  find out why a node is unreachable
-  edgegate nodes --unreachable            list the Ready nodes that have no tunnel
-  edgegate serve --config edgegate.yaml   run the gateway";
+  edgegate nodes --offline   list the edge nodes that have no tunnel
+  edgegate nodes edge-a      show one, with its last breaks
+  edgegate doctor edge-a     find out why it is unreachable";
 
 #[derive(Subcommand)]
 enum Command {
-    Serve(serve::Arguments),
-    Check(check::Arguments),
-    Demo(demo::Arguments),
-    Doctor(doctor::Arguments),
     Nodes(nodes::Arguments),
     Streams(streams::Arguments),
-    Approve(approve::Arguments),
-    Relay(Box<relay::Arguments>),
-    RemoveRules(remove_rules::Arguments),
-    #[command(hide = true)]
-    TakeOver(take_over::Arguments),
-    #[command(hide = true)]
-    Probe(probe::Arguments),
+    Doctor(doctor::Arguments),
+    #[command(flatten)]
+    Daemon(daemon::Command),
     /// Print shell completions
     #[command(after_help = "Example:\n  edgegate completions bash >/etc/bash_completion.d/edgegate")]
     Completions {
@@ -80,17 +61,10 @@ pub fn main(version: &'static str) -> ExitCode {
 impl Command {
     async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Serve(arguments) => arguments.run().await?,
-            Self::Check(arguments) => arguments.run()?,
-            Self::Demo(arguments) => arguments.run().await?,
-            Self::Doctor(arguments) => return arguments.run().await,
             Self::Nodes(arguments) => return Box::pin(arguments.run()).await,
             Self::Streams(arguments) => return Box::pin(arguments.run()).await,
-            Self::Relay(arguments) => Box::pin(arguments.run()).await?,
-            Self::RemoveRules(arguments) => Box::pin(arguments.run()).await?,
-            Self::TakeOver(arguments) => Box::pin(arguments.run()).await?,
-            Self::Probe(arguments) => arguments.run().await?,
-            Self::Approve(arguments) => Box::pin(arguments.run()).await?,
+            Self::Doctor(arguments) => return arguments.run().await,
+            Self::Daemon(command) => Box::pin(command.run()).await?,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Arguments::command(), "edgegate", &mut script);
@@ -103,22 +77,7 @@ impl Command {
 
 /// kubectl runs `kubectl edgegate` by looking for a program of this name.
 fn is_kubectl_plugin() -> bool {
-    std::env::args_os().next().is_some_and(|path| std::path::Path::new(&path).ends_with("kubectl-edgegate"))
-}
-
-/// A reader that has gone, as `head` does, is no reason to panic.
-fn say(text: impl std::fmt::Display) {
-    writeln!(std::io::stdout(), "{text}").ok();
-}
-
-/// Resolves on SIGTERM or SIGINT. Both are caught from this call on.
-fn termination() -> std::io::Result<impl Future<Output = ()>> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
+    std::env::args_os()
+        .next()
+        .is_some_and(|path| std::path::Path::new(&path).file_stem() == Some("kubectl-edgegate".as_ref()))
 }

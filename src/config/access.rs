@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
+use clap::ValueEnum;
 use derive_more::Display;
 use serde::{Deserialize, Deserializer};
 
@@ -10,7 +11,7 @@ use super::units;
 use crate::wire::NodeName;
 
 /// A kind of access that a rule can allow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, ValueEnum)]
 #[value(rename_all = "camelCase")]
 #[display(rename_all = "camelCase")]
 pub enum AccessKind {
@@ -32,7 +33,7 @@ impl<'de> Deserialize<'de> for AccessKind {
 }
 
 /// Limits the nodes that it names, and those that have all its labels, to some kinds of access.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AccessRule {
     pub name: String,
@@ -45,13 +46,32 @@ pub struct AccessRule {
 }
 
 impl AccessRule {
-    /// Says whether the rule applies to a node with this name and these labels.
-    pub fn covers(&self, node: &NodeName, labels: &[(String, String)]) -> bool {
+    /// Reads the rules as the chart stores them, in format 1.
+    pub fn parse_list(yaml: &[u8]) -> anyhow::Result<Vec<Self>> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Stored {
+            version: u32,
+            access: Vec<AccessRule>,
+        }
+        let Stored { version, access } =
+            serde_saphyr::from_slice(yaml).map_err(|error| anyhow!("{}", error.without_snippet()))?;
+        ensure!(version == 1, "it has the format {version}");
+        access.iter().try_for_each(Self::validate).map(|()| access)
+    }
+
+    /// Says whether it leaves nothing to gain at edged's own port.
+    pub fn allows_all_that_edged_serves(&self) -> bool {
+        AccessKind::value_variants().iter().all(|kind| *kind == AccessKind::Reach || self.allow.contains(kind))
+    }
+
+    /// Says whether the rule applies to the node with this name, whose labels `has_label` knows.
+    pub fn covers(&self, node: &NodeName, has_label: impl Fn(&str, &str) -> bool) -> bool {
         let names_it = |pattern: &String| match pattern.strip_suffix('*') {
             Some(start) => node.as_str().get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start)),
             None => node.as_str().eq_ignore_ascii_case(pattern),
         };
-        let has = |wanted: (&String, &String)| labels.iter().any(|(key, value)| (key, value) == wanted);
+        let has = |(key, value): (&String, &String)| has_label(key, value);
         self.nodes.iter().any(names_it) || (!self.labels.is_empty() && self.labels.iter().all(has))
     }
 

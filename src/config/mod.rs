@@ -79,6 +79,10 @@ impl Config {
         }
         self.issuer.validate()?;
         self.access.iter().try_for_each(AccessRule::validate)?;
+        ensure!(
+            self.cluster.access_config_map.is_none() || (self.access.is_empty() && self.nodes.is_none()),
+            "cluster.accessConfigMap needs a cluster, and takes the place of `access`; remove one"
+        );
         ensure!(self.certificates.secrets <= MAX_SECRETS, "certificates.secrets must be at most {MAX_SECRETS}");
         ensure!(
             !self.cluster.steered || self.cluster.gateway_service.is_some(),

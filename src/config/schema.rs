@@ -92,6 +92,7 @@ pub struct Cluster {
     pub kubelet_port: Option<Port>,
     pub advertise_address: Option<IpAddr>,
     pub gateway_service: Option<String>,
+    pub access_config_map: Option<String>,
     #[serde(deserialize_with = "units::switch")]
     pub steered: bool,
     pub cloudcore_config_file: Option<PathBuf>,
@@ -186,6 +187,11 @@ impl Edge {
     /// Returns where edged listens on the node's own loopback.
     pub fn port_of(&self, node: &NodeName) -> u16 {
         self.port_by_node.get(node).copied().or(self.port).map_or(EDGED_PORT, Port::get)
+    }
+
+    /// Says whether edgecore may listen on this port of the node: edged's, a kubelet's usual two, or its API server's.
+    pub fn is_own_port(&self, node: &NodeName, port: u16) -> bool {
+        [self.port_of(node), EDGED_PORT, STANDARD_KUBELET_PORT, 10255, 10550].contains(&port)
     }
 }
 

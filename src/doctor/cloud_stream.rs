@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use super::probe::handshake;
 use crate::config::EDGED_PORT;
 use crate::kube::StreamPorts;
-use crate::net::fetch;
+use crate::local::fetch;
 use crate::wire::tunnel::PROBE_NAME;
 
 const PATIENCE: Duration = Duration::from_secs(3);

@@ -11,23 +11,23 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
+use smart_default::SmartDefault;
 
 use super::api_server::ApiServerProcess;
 use super::cloud_stream::OpenCloudStream;
+use super::gateways::{GatewayReports, Whereabouts};
 use super::local::Rules;
 use super::pod_health::{Health, PodHealth, signing, unready_reason};
-use super::workloads::{GATEWAY, Workloads, is_running};
+use super::workloads::Workloads;
 use super::{Doctor, THOROUGH_NODES, rights};
-use crate::admin::Signing;
 use crate::config::{Config, EDGED_PORT};
-use crate::kube::{CLOUDCORE, Cluster, StreamPorts, addresses_of, call, list_each, pod_ips};
-use crate::net::is_local_address;
-use crate::pki::{MANAGED_BY, condition};
-use crate::publish::TWO_MACHINES;
+use crate::kube::{CLOUDCORE, Cluster, MANAGED_BY, StreamPorts, addresses_of, call, condition, list_each, pod_ips};
+use crate::local::is_local_address;
+use crate::status::{GATEWAY, NodeStatus, Signing, is_running, may};
 use crate::telemetry::printable;
 use crate::watches::{RECORD_NAME, TunnelPorts, parse_record};
-use crate::wire::Address;
-use crate::wire::diagnosis::Diagnosis;
+use crate::wire::diagnosis::{Diagnosis, TWO_MACHINES};
+use crate::wire::{Address, NodeName};
 
 /// A certificate request of this age counts as stuck.
 const PENDING_AFTER_SECONDS: i64 = 3;
@@ -35,7 +35,8 @@ const PENDING_AFTER_SECONDS: i64 = 3;
 const EVENT_REPEATS_WITHIN_SECONDS: i64 = 7 * 60;
 
 /// What holds for the whole cluster.
-#[derive(Default)]
+#[derive(SmartDefault)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub(super) struct ClusterFacts {
     /// Why the workloads cannot be read. They are then empty.
     pub unreadable: Option<String>,
@@ -52,6 +53,11 @@ pub(super) struct ClusterFacts {
     pub relays: Vec<PodHealth>,
     pub approvers: Vec<PodHealth>,
     pub takeovers: Vec<PodHealth>,
+    /// The error says why the gateways cannot be asked.
+    #[default(Err(String::new()))]
+    pub reports: Result<GatewayReports, String>,
+    /// Whether it is certain that the API server will try no node for this user.
+    pub may_try_none: bool,
     /// What each gateway says of its certificates.
     pub signing: Vec<Signing>,
     /// A gateway's pod, and what its `/readyz` says.
@@ -82,16 +88,21 @@ pub(super) enum PendingRequest {
 }
 
 impl ClusterFacts {
-    pub(super) async fn gather(doctor: &Doctor, edges: Vec<core::Node>) -> Self {
+    pub(super) async fn gather(doctor: &Doctor, edges: Vec<core::Node>, only: Option<&NodeName>) -> Self {
         let cluster = &doctor.cluster;
         let mut facts = match Box::pin(Workloads::read(cluster)).await {
             Ok(workloads) => Self { workloads, edges, ..Self::default() },
             Err(error) => Self { unreadable: Some(error.to_string()), edges, ..Self::default() },
         };
+        facts.is_about_one_node = only.is_some();
         let settings = facts.workloads.settings().and_then(Result::ok);
         let account = if facts.has_chart() { GATEWAY } else { CLOUDCORE };
         facts.gateway_user = doctor.gateway_user.clone().unwrap_or_else(|| cluster.service_account(account));
-        if doctor.gateway_user.is_some() || call(cluster.own::<ServiceAccount>().get(account)).await.is_ok() {
+        // The rights that the chart's gateway needs follow from its settings.
+        let knows_needs = settings.is_some() || !facts.has_chart();
+        if knows_needs
+            && (doctor.gateway_user.is_some() || call(cluster.own::<ServiceAccount>().get(account)).await.is_ok())
+        {
             facts.missing_rights = rights::missing(cluster, &facts.gateway_user, settings.as_ref()).await.ok();
         }
         facts.settings = settings.unwrap_or_default();
@@ -101,7 +112,24 @@ impl ClusterFacts {
         Box::pin(facts.look_at_pods(cluster)).await;
         Box::pin(facts.look_at_cloudcores(cluster)).await;
         Box::pin(facts.look_at_api_server(cluster)).await;
+        Box::pin(facts.look_at_gateways(cluster, only)).await;
         facts
+    }
+
+    async fn look_at_gateways(&mut self, cluster: &Cluster, only: Option<&NodeName>) {
+        let is_on_a_host = !self.has_chart() && self.unreadable.is_none();
+        let gateways = if is_on_a_host { Whereabouts::OnAHost } else { Whereabouts::InPods(cluster) };
+        self.reports = GatewayReports::gather(gateways, only).await;
+        if let (Ok(GatewayReports { certificates, .. }), []) = (&self.reports, &self.signing[..]) {
+            self.signing.push(Signing { waiting: certificates.waiting, store_fault: certificates.store_fault.clone() });
+        }
+        self.may_try_none = !may(cluster, "get", "nodes/proxy", None, only.map(NodeName::as_str)).await
+            && !may(cluster, "get", "pods/log", None, None).await;
+    }
+
+    /// Returns what the gateways say of a node.
+    pub(super) fn report_on(&self, node: &NodeName) -> Option<&NodeStatus> {
+        self.reports.as_ref().ok()?.nodes.get(node)
     }
 
     async fn look_at_pods(&mut self, cluster: &Cluster) {

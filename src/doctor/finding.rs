@@ -53,6 +53,11 @@ impl Finding {
         Self { status: Status::Unseen, ..Self::ok(detail) }
     }
 
+    /// Makes a finding about a hop that `doctor` may not look at.
+    pub(crate) fn not_checked(why: impl fmt::Display) -> Self {
+        Self::unseen(format!("not checked: {why}"))
+    }
+
     /// Makes a finding about a fault.
     pub(crate) fn broken(cause: &'static str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { status: Status::Broken, cause: Some(cause), detail: detail.into(), fix: Some(fix.into()) }
@@ -96,14 +101,21 @@ pub(crate) struct NodeReport {
     pub cause: Option<&'static str>,
     /// Whether a request through the API server works.
     pub answers: bool,
+    /// Whether `doctor` had the right to make that request.
+    pub tried: bool,
     pub(super) hops: Vec<Hop>,
 }
 
 impl NodeReport {
-    /// Makes the report, and names the cause that comes first.
-    #[expect(clippy::fn_params_excessive_bools, reason = "it is given a condition, and never a literal")]
-    pub(crate) fn new(node: NodeName, answers: bool, workloads: &[Hop], hops: Vec<Hop>) -> Self {
-        Self { node, cause: culprit(workloads, &hops).and_then(|hop| hop.finding.cause), answers, hops }
+    /// Makes the report, and names the cause that comes first. `answers` is `None` for a node that was not tried.
+    pub(crate) fn new(node: NodeName, answers: Option<bool>, workloads: &[Hop], hops: Vec<Hop>) -> Self {
+        Self {
+            node,
+            cause: culprit(workloads, &hops).and_then(|hop| hop.finding.cause),
+            answers: answers == Some(true),
+            tried: answers.is_some(),
+            hops,
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::fmt;
 use serde_json::{Value, json};
 
 use super::finding::{Finding, NodeReport, OFFLINE, Status};
-use crate::nodes::some_names;
+use crate::nodes::{NAMES_SHOWN, some_names};
 use crate::wire::NodeName;
 
 /// A job for more nodes than this is only in the JSON output.
@@ -33,15 +33,31 @@ pub(super) fn write_groups(f: &mut fmt::Formatter<'_>, nodes: &[NodeReport]) -> 
             }
         }
     }
-    let answering = nodes.iter().filter(|report| report.answers).count();
-    writeln!(
-        f,
-        "Edge nodes\n  {:8} {answering} of {} answer through the API server",
-        if answering > 0 { "ok" } else { "" },
-        nodes.len()
-    )?;
+    let (tried, untried): (Vec<_>, Vec<_>) = nodes.iter().partition(|report| report.tried);
+    let answering = tried.iter().filter(|report| report.answers).count();
+    writeln!(f, "Edge nodes")?;
+    if !tried.is_empty() {
+        let status = if answering > 0 { "ok" } else { "" };
+        writeln!(f, "  {status:8} {answering} of {} answer through the API server", tried.len())?;
+    }
+    if !untried.is_empty() {
+        let has_tunnel =
+            |it: &NodeReport| it.hops.iter().any(|it| it.hop == "tunnel" && it.finding.status == Status::Ok);
+        let (all, with_tunnel) = (untried.len(), untried.iter().filter(|report| has_tunnel(report)).count());
+        writeln!(
+            f,
+            "  {:8} not checked: the API server's way to {all}, of which {with_tunnel} have a tunnel that answers",
+            Status::Unseen
+        )?;
+    }
     for ((_, cause), Group { example, nodes }) in groups {
         writeln!(f, "  {:8} {cause} ({}): {}", example.status, nodes.len(), some_names(nodes.iter().copied()))?;
+        match cause {
+            _ if nodes.len() <= NAMES_SHOWN => {}
+            OFFLINE | "no-tunnel" => writeln!(f, "  {:8} `edgegate nodes --offline` lists them all.", "")?,
+            "flapping" => writeln!(f, "  {:8} `edgegate nodes --flapping` lists them all.", "")?,
+            _ => writeln!(f, "  {:8} `edgegate doctor -o wide` shows them all.", "")?,
+        }
         writeln!(f, "  {:8} {}: {}", "", some_names(nodes.into_iter().take(1)), example.detail)?;
         example.fix.iter().try_for_each(|fix| writeln!(f, "  {:8} Fix: {fix}", ""))?;
     }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use crate::relay::run_program;
+use crate::local::run_program;
 
 /// This host's NAT rules.
 #[derive(Debug, Default)]

@@ -8,6 +8,7 @@ mod exporters;
 mod facts;
 mod finding;
 mod fleet;
+mod gateways;
 mod local;
 mod node_facts;
 mod pod_health;
@@ -27,7 +28,6 @@ use k8s_openapi::api::core::v1::Node;
 use kube::api::ListParams;
 pub(crate) use report::Report;
 pub(crate) use symptom::Symptom;
-pub(crate) use workloads::running_gateways;
 
 use self::facts::ClusterFacts;
 use self::finding::{Hop, NodeReport};
@@ -61,18 +61,19 @@ pub(crate) struct Doctor {
 impl Doctor {
     /// Examines the workloads and the selected nodes.
     pub(crate) async fn examine(&self, selection: Selection) -> anyhow::Result<Report> {
-        let mut cluster = Box::pin(ClusterFacts::gather(self, self.nodes_to_examine(&selection).await?)).await;
-        cluster.is_about_one_node = matches!(selection, Selection::One(_));
+        let only = if let Selection::One(name) = &selection { Some(name) } else { None };
+        let mut cluster = Box::pin(ClusterFacts::gather(self, self.nodes_to_examine(&selection).await?, only)).await;
         let (tried, more_nodes) = self.try_nodes(&cluster).await;
         cluster.cannot_connect = tried.iter().any(|(facts, _)| facts.symptom == Symptom::NoConnection);
         let workloads = causes::of_workloads(&cluster);
         let mut reports = Vec::new();
         let mut silent = Vec::new();
-        for (NodeFacts { node, symptom, is_ready, .. }, hops) in tried.into_iter().map(|(facts, reach)| {
+        for (NodeFacts { node, symptom, is_ready, is_tried, .. }, hops) in tried.into_iter().map(|(facts, reach)| {
             let hops = causes::of_path(&cluster, &facts).into_iter().chain(reach).collect();
             (facts, hops)
         }) {
-            let report = NodeReport::new(node.name.clone(), symptom == Symptom::Healthy, &workloads, hops);
+            let answers = is_tried.then_some(symptom == Symptom::Healthy);
+            let report = NodeReport::new(node.name.clone(), answers, &workloads, hops);
             let has_never_dialled = node.holder.is_none() && report.cause == Some("no-tunnel");
             if is_ready && has_never_dialled && node.release >= Some(EdgeStreamJob::SINCE_RELEASE) {
                 silent.push(node.name);

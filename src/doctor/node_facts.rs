@@ -14,9 +14,10 @@ use super::probe::Probe;
 use super::symptom::Symptom;
 use crate::kube::call;
 use crate::nodes::Node;
-use crate::pki::Summary;
+use crate::tls::Summary;
 use crate::watches::edge_node;
 use crate::wire::Address;
+use crate::wire::diagnosis::{Code, Diagnosis};
 
 /// Longer than the API server waits for a handshake.
 const ATTEMPT: Duration = Duration::from_secs(12);
@@ -33,6 +34,8 @@ pub(super) enum Depth {
 pub(super) struct NodeFacts {
     pub node: Node,
     pub is_ready: bool,
+    /// Whether the API server would try the node for this user, or its state made that needless.
+    pub is_tried: bool,
     /// How far the node's clock is ahead of this host's, going by its Lease.
     pub clock_ahead: Option<Duration>,
     /// The address that the API server is expected to dial.
@@ -60,9 +63,14 @@ impl NodeFacts {
     ) -> Option<Self> {
         let node = edge_node(object)?;
         let address = dialled_address(object, cluster);
+        let report = cluster.report_on(&node.name);
+        let fault = report.and_then(|report| report.tunnel.diagnosis.clone());
+        let rival = fault.clone().filter(|it| Diagnosis::read(it).is_some_and(|it| it.code == Code::TwoMachines));
+        let is_silent = report.is_some_and(|report| report.tunnel.silent);
         let facts = Self {
             is_ready: node.is_ready == Some(true),
-            second_machine: cluster.second_machines.get(node.name.as_str()).cloned(),
+            is_tried: !cluster.may_try_none,
+            second_machine: cluster.second_machines.get(node.name.as_str()).cloned().or(rival),
             https_proxy: address.as_ref().and_then(|address| proxy_to(address, &node, cluster)),
             node,
             address,
@@ -77,6 +85,12 @@ impl NodeFacts {
             (Some(condition), _) if condition.is_down() && !facts.is_ready && !cluster.is_about_one_node => {
                 Attempt { symptom: Some(Symptom::NoTunnel), answer: condition.message.to_string() }
             }
+            // A request would only wait, and then be blamed on edged.
+            _ if is_silent => Attempt { symptom: Some(Symptom::NoTunnel), answer: Diagnosis::silent_link().line() },
+            _ if cluster.may_try_none => Attempt {
+                symptom: Some(Symptom::NotTried),
+                answer: "you may get neither nodes/proxy nor pods/log".into(),
+            },
             (_, Depth::Quick) => Attempt::plain(&doctor.cluster, facts.node.name.as_str(), ATTEMPT).await,
             (_, Depth::Thorough) => Attempt { symptom: None, answer: String::new() },
         };
@@ -84,10 +98,17 @@ impl NodeFacts {
             Some(symptom) => Self { symptom, answer, ..facts },
             None => Box::pin(facts.probed(doctor, cluster)).await,
         };
-        // The condition still tells of a node that could not be tried.
-        Some(match facts.node.condition.as_ref().filter(|it| it.is_down() && facts.symptom < Symptom::NotTried) {
-            Some(down) => Self { symptom: Symptom::NoTunnel, answer: down.message.to_string(), ..facts },
-            None => facts,
+        if facts.symptom > Symptom::NotTried {
+            return Some(facts);
+        }
+        // The gateways, or else the condition, still tell of a node that could not be tried.
+        let down = match report {
+            Some(report) => fault.filter(|_| report.is_offline()),
+            None => facts.node.condition.as_ref().filter(|it| it.is_down()).map(|it| it.message.to_string()),
+        };
+        Some(match down {
+            Some(answer) => Self { symptom: Symptom::NoTunnel, answer, is_tried: false, ..facts },
+            None => Self { is_tried: false, ..facts },
         })
     }
 

@@ -8,10 +8,9 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::{ListParams, LogParams};
 use kube::{Api, ResourceExt};
 
-use super::workloads::container_status;
-use crate::admin::Signing;
 use crate::kube::{Cluster, call, node_of};
-use crate::net::read_text;
+use crate::local::read_text;
+use crate::status::{Signing, container_status};
 use crate::telemetry::printable;
 use crate::wire::diagnosis::Diagnosis;
 

@@ -12,8 +12,8 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::net::fetch;
-use crate::pki::{OUTSIDER_NAMES, STAND_IN_NAMES, Summary, inspecting_client};
+use crate::local::fetch;
+use crate::tls::{OUTSIDER_NAMES, STAND_IN_NAMES, Summary, inspecting_client};
 use crate::wire::NodeName;
 
 const STEP: Duration = Duration::from_secs(3);

@@ -51,6 +51,10 @@ impl fmt::Display for Report {
             0 => {}
             offline => write!(f, " Offline, which is no fault of the install: {offline}.")?,
         }
+        match self.nodes.iter().filter(|node| !node.tried).count() {
+            0 => {}
+            untried => write!(f, " Not checked through the API server: {untried}.")?,
+        }
         match self.more_nodes {
             true => f.write_str(" None got as far as a gateway, so the rest were not tried."),
             false => Ok(()),

@@ -4,7 +4,7 @@
 
 use http::StatusCode;
 
-use crate::pki::{OUTSIDER_NAMES, STAND_IN_NAMES};
+use crate::tls::{OUTSIDER_NAMES, STAND_IN_NAMES};
 use crate::wire::diagnosis::{Code, Diagnosis};
 
 /// How far the API server's request got.
@@ -69,7 +69,7 @@ const BY_TEXT: [(&str, Symptom); 25] = [
 impl Symptom {
     /// Says whether the request failed before a gateway looked for the node's tunnel.
     pub(crate) fn is_on_the_way(self) -> bool {
-        (Self::NotTried..Self::NoTunnel).contains(&self)
+        (Self::Unknown..Self::NoTunnel).contains(&self)
     }
 
     /// Reads the symptom from the API server's answer.

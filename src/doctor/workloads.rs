@@ -4,25 +4,19 @@ use std::collections::HashMap;
 use std::fmt::Debug;
 
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
-use k8s_openapi::api::core::v1::{ConfigMap, ContainerStatus, Event, Node, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{ConfigMap, Event, Node, Pod, PodSpec};
 use kube::api::ListParams;
 use kube::core::Selector;
 use kube::{Api, ResourceExt};
 
 use crate::config::Config;
 use crate::kube::{ApiError, CLOUDCORE, CloudcoreSettings, Cluster, call, has_ended, node_of};
-use crate::nodes::{EDGE_LABEL, Role};
+use crate::status::{COMPONENT, GATEWAY, SETTINGS_ANNOTATION, cloud_pods, other_nodes};
 use crate::telemetry::printable;
-use crate::watches::role_of;
 use crate::watches::takeover::{RECORD, Record};
 
-/// The chart's Deployment and account, and the gateway's container.
-pub(super) const GATEWAY: &str = "edgegate";
 const APPROVER: &str = "edgegate-csr-approver";
 const RELAY: &str = "edgegate-host-relay";
-/// The annotation in which the chart gives each gateway's pod its settings file.
-const SETTINGS_ANNOTATION: &str = "edgegate/settings";
-const COMPONENT: &str = "app.kubernetes.io/name=edgegate,app.kubernetes.io/component";
 
 /// The objects that make up an install. Pods that have ended or are being deleted are left out.
 #[derive(Clone, Debug, Default)]
@@ -48,7 +42,8 @@ pub(super) struct Workloads {
     /// Why Kubernetes refuses to create pods of the gateway, the relay, the approver and the takeover, by component.
     pub refusals: HashMap<&'static str, String>,
     pub iptables_manager_pods: Vec<Pod>,
-    pub konnectivity_pods: Vec<Pod>,
+    /// `None` if they may not be listed.
+    pub konnectivity_pods: Option<Vec<Pod>>,
     pub cilium_config: Option<ConfigMap>,
 }
 
@@ -91,11 +86,9 @@ impl Workloads {
             approver: call(cluster.own().get_opt(APPROVER)).await?,
             approver_pods: pods(own, &format!("{COMPONENT}=approver")).await?,
             iptables_manager_pods: pods(theirs, "kubeedge=iptables-manager").await?,
-            konnectivity_pods: [
-                pods("kube-system", "k8s-app=konnectivity-agent").await?,
-                pods("kube-system", "app=konnectivity-agent").await?,
-            ]
-            .concat(),
+            konnectivity_pods: (pods("kube-system", "k8s-app=konnectivity-agent").await.ok())
+                .zip(pods("kube-system", "app=konnectivity-agent").await.ok())
+                .map(|(one, another)| [one, another].concat()),
             cilium_config: call(system_maps.get_opt("cilium-config")).await?,
             cloudcore,
             chart,
@@ -155,37 +148,4 @@ async fn refusals(cluster: &Cluster) -> Result<HashMap<&'static str, String>, Ap
         refusals.extend(failure.and_then(|failure| Some(("relay", printable(&failure.message?)))));
     }
     Ok(refusals)
-}
-
-/// Returns the cloud's nodes, and the edges that lack their label.
-async fn other_nodes(cluster: &Cluster) -> Result<(Vec<Node>, Vec<Node>), ApiError> {
-    let others = call(cluster.all::<Node>().list(&ListParams::default().labels(&format!("!{EDGE_LABEL}")))).await?;
-    Ok(others.into_iter().partition(|node| role_of(node) == Role::Cloud))
-}
-
-/// An edge can create pods with any labels on itself, so those are left out.
-async fn cloud_pods(cluster: &Cluster, cloud: &[Node], namespace: &str, labels: &str) -> Result<Vec<Pod>, ApiError> {
-    let api = Api::<Pod>::namespaced(cluster.client.clone(), namespace);
-    let mut pods = call(api.list(&ListParams::default().labels(labels))).await?.items;
-    pods.retain(|pod| node_of(pod).is_none_or(|name| cloud.iter().any(|node| node.name_any() == name)));
-    Ok(pods)
-}
-
-/// Returns each gateway's pod with its admin port. Those that drain still have streams, so they are included.
-pub(crate) async fn running_gateways(cluster: &Cluster) -> Result<Vec<(Pod, u16)>, ApiError> {
-    let (cloud_nodes, _) = other_nodes(cluster).await?;
-    let pods = cloud_pods(cluster, &cloud_nodes, &cluster.namespace, &format!("{COMPONENT}=gateway")).await?;
-    let with_port = |pod: Pod| {
-        let settings = pod.annotations().get(SETTINGS_ANNOTATION).and_then(|text| Config::parse(text.as_bytes()).ok());
-        (pod, settings.unwrap_or_default().listen.admin.port())
-    };
-    Ok(pods.into_iter().filter(|pod| is_running(pod, GATEWAY)).map(with_port).collect())
-}
-
-pub(super) fn container_status<'a>(pod: &'a Pod, name: &str) -> Option<&'a ContainerStatus> {
-    pod.status.as_ref()?.container_statuses.as_ref()?.iter().find(|status| status.name == name)
-}
-
-pub(super) fn is_running(pod: &Pod, container: &str) -> bool {
-    container_status(pod, container).and_then(|status| status.state.as_ref()?.running.as_ref()).is_some()
 }

@@ -12,7 +12,7 @@ use hyper::upgrade::{OnUpgrade, Upgraded};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::credentials::{ClientCertificate, bearer_token};
+use super::credentials::{ClientCertificate, MAX_TOKEN, bearer_token};
 use super::{Body, Context, Denial, Form, Refusal, RequestAudit};
 use crate::auth::{Access, Identity, Permit, ReviewFailed, Revocation, Target};
 use crate::net::{PendingSlot, Slot};
@@ -113,12 +113,7 @@ impl Caller {
     pub(crate) async fn authenticate(&self, headers: &HeaderMap) -> Result<Arc<Identity>, Refusal> {
         let certificate = self.certificate.as_ref().and_then(|shown| shown.as_ref().ok());
         let identity = match (certificate.and_then(|it| it.identity(&self.context.trust)), bearer_token(headers)) {
-            (None, Some(token)) => match self.context.gatekeeper.identify_token(&token, self.source.ip()).await {
-                Err(ReviewFailed::Unanswered(_) | ReviewFailed::LacksRights(_)) => {
-                    return Err(Denial::TokenUnchecked.into());
-                }
-                reviewed => reviewed?,
-            },
+            (None, Some(token)) => self.identify(&token, None).await?,
             (identity, _) => identity,
         };
         let identity = identity.ok_or_else(|| {
@@ -134,6 +129,23 @@ impl Caller {
         })?;
         self.slot.protect_for(REVIEW_GRACE);
         Ok(identity)
+    }
+
+    /// Finds out who is calling, by a token that is meant for `audience`.
+    pub(crate) async fn authenticate_token(&self, token: &str, audience: &str) -> Result<Arc<Identity>, Refusal> {
+        let identity = self.identify(token, Some(audience)).await?.ok_or(Denial::Unauthenticated(None))?;
+        self.slot.protect_for(REVIEW_GRACE);
+        Ok(identity)
+    }
+
+    async fn identify(&self, token: &str, audience: Option<&str>) -> Result<Option<Arc<Identity>>, Refusal> {
+        if !(1..=MAX_TOKEN).contains(&token.len()) {
+            return Ok(None);
+        }
+        match self.context.gatekeeper.identify_token(token, audience, self.source.ip()).await {
+            Err(ReviewFailed::Unanswered(_) | ReviewFailed::LacksRights(_)) => Err(Denial::TokenUnchecked.into()),
+            reviewed => Ok(reviewed?),
+        }
     }
 
     /// Returns a permit for `target` on `node`, which also ends if a relay that carries this connection stops.

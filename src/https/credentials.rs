@@ -10,11 +10,12 @@ use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 
 use crate::auth::Identity;
-use crate::pki::{CallerTrust, Summary};
+use crate::pki::CallerTrust;
+use crate::tls::Summary;
 use crate::wire::Protocol;
 
 /// An OIDC token with hundreds of groups fits.
-const MAX_TOKEN: usize = 32 << 10;
+pub(super) const MAX_TOKEN: usize = 32 << 10;
 /// A browser cannot set a header on a WebSocket, so it passes its token as a subprotocol.
 const TOKEN_SUBPROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 
@@ -75,5 +76,5 @@ pub(super) fn bearer_token(headers: &HeaderMap) -> Option<String> {
         let is_websocket = headers.get(UPGRADE).and_then(Protocol::named) == Some(Protocol::WebSocket);
         String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(encoded.filter(|_| is_websocket)?).ok()?).ok()
     };
-    in_header().or_else(as_subprotocol).filter(|token| (1..=MAX_TOKEN).contains(&token.len()))
+    in_header().or_else(as_subprotocol)
 }

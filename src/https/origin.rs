@@ -7,7 +7,8 @@ use tokio::net::TcpStream;
 
 use super::Context;
 use crate::auth::Insiders;
-use crate::net::{is_local_address, original_destination, peek_proxy_header, read_proxy_header};
+use crate::local::is_local_address;
+use crate::net::{original_destination, peek_proxy_header, read_proxy_header};
 use crate::wire::NodeName;
 use crate::wire::proxy::{RelayId, canonical};
 

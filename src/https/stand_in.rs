@@ -11,7 +11,7 @@ use std::time::Duration;
 use rustls::sign::CertifiedKey;
 
 use crate::net::Recent;
-use crate::pki::{STAND_IN_NAMES, self_signed};
+use crate::tls::{STAND_IN_NAMES, self_signed};
 
 /// Only callers inside the cloud are shown the stand-in, which bounds the addresses that are remembered.
 const MEMORY: Duration = Duration::from_hours(1);

@@ -47,10 +47,12 @@ impl OpenStreams {
         streams.iter().map(|stream| serde_json::json!(stream.record.as_of_now())).collect()
     }
 
-    /// Ends the stream, and says whether `node` has one with that id.
-    pub(crate) fn end(&self, node: &NodeName, id: &str, reason: Option<&str>) -> bool {
+    /// Ends the stream, and says whether there is one with that id. A permit for one `node` reaches only its streams.
+    pub(crate) fn end(&self, node: Option<&NodeName>, id: &str, reason: Option<&str>) -> bool {
         let streams = self.0.lock();
-        let Some(stream) = streams.get(id).filter(|it| it.record.node.as_ref() == Some(node)) else { return false };
+        let Some(stream) = streams.get(id).filter(|it| node.is_none() || it.record.node.as_ref() == node) else {
+            return false;
+        };
         reason.map(|reason| stream.reason.set(printable(reason)));
         stream.ended.cancel();
         true

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::v1_identity::accept_version_1_identities;
 use super::{kubeconfig, transport};
-use crate::net::read_text;
+use crate::local::read_text;
 use crate::wire::Address;
 
 /// A client of the API server, and the namespace that KubeEdge is in.

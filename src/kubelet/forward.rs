@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::BytesMut;
 use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, UPGRADE};
 use http::{HeaderValue, StatusCode};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::copy::Copies;
 use super::follow::{Again, Follower, Leftovers};
@@ -21,12 +21,15 @@ use crate::exchange::{
 use crate::pods::Pods;
 use crate::telemetry::Metrics;
 use crate::tunnel::{OpenError, Router, Span, Stream};
+use crate::wire::diagnosis::Diagnosis;
 use crate::wire::http::BodyDecoder;
 
 /// A read is sent this often at most, on a new tunnel each time.
 const READ_TRIES: u32 = 3;
 /// How long the start of an answer is kept from the caller, so that the read can still be sent again.
 const HELD_BACK: Duration = Duration::from_secs(3);
+/// A health check that takes longer has the gateway ping the edge.
+const SUSPECT_AFTER: Duration = Duration::from_secs(2);
 
 /// The way to edged, the kubelet inside edgecore, on every node.
 pub(crate) struct Edged {
@@ -67,7 +70,14 @@ impl Edged {
         let stream = open_stream(&self.tunnels, permit, &outbound.request, &outbound.purpose)?;
         let opened = Instant::now();
         let patience = self.limits.first_byte;
-        let answer = timeout(patience, self.read(stream, permit, outbound)).await.map_err(|_| {
+        let answer = tokio::select! {
+            biased;
+            answer = timeout(patience, self.read(stream, permit, outbound)) => answer,
+            () = self.link_falls_silent(permit), if outbound.checks_the_link => {
+                return Err(NodeFault::Offline(permit.node().clone(), OpenError::Offline(Diagnosis::silent_link())));
+            }
+        };
+        let answer = answer.map_err(|_| {
             // The edge says nothing when it cannot reach edged.
             let port = outbound.request.address.port();
             let problem = format!(
@@ -85,6 +95,17 @@ impl Edged {
         Ok(answer)
     }
 
+    async fn link_falls_silent(&self, permit: &Permit) {
+        loop {
+            sleep(SUSPECT_AFTER).await;
+            if let Ok(session) = self.tunnels.registry.session(permit.node())
+                && !session.answers().await
+            {
+                return;
+            }
+        }
+    }
+
     async fn read(&self, mut stream: Stream, permit: &Permit, outbound: &Outbound) -> Result<Answer, ReadError> {
         let Outbound { ref request, upgrade, action, hides_its_client, inflates, .. } = *outbound;
         let (head, input) = read_head(&mut stream).await?;
@@ -95,13 +116,14 @@ impl Edged {
                 headers.insert(UPGRADE, HeaderValue::from_static(protocol.name()));
                 let cargo = if action == Some(PodAction::PortForward) { Cargo::ForwardedPorts } else { Cargo::Command };
                 let splice = Splice::new(protocol.dialect(&head.headers, cargo), input);
-                let resumes_itself = outbound.resumes_itself.clone();
+                let (resumes_itself, ports) = (outbound.resumes_itself.clone(), outbound.ports.clone());
                 let Limits { first_byte, caller_silence, .. } = self.limits;
                 Rest::Upgraded(Box::new(Upgraded {
                     stream,
                     splice,
                     hides_its_client,
                     resumes_itself,
+                    ports,
                     first_byte,
                     caller_silence,
                 }))

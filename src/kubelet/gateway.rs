@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::header::UPGRADE;
+use http::header::{SEC_WEBSOCKET_PROTOCOL, UPGRADE};
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
 use rustls::sign::CertifiedKey;
@@ -12,9 +12,9 @@ use super::Edged;
 use super::locate::Locator;
 use super::request::Outbound;
 use super::route::{NodePage, OptionalRoutes, PodAction, Route, RouteError};
-use super::rules::AccessRules;
+use super::rules::{AccessRules, Admitted, RuledOut};
 use crate::config;
-use crate::exchange::{Answer, flag, parameter, query_of};
+use crate::exchange::{Answer, PortGuard, flag, parameter, query_of};
 use crate::https::{
     Body, Caller, Cause, Form, Handler, Hello, NoCertificate, OpenStreams, Refusal, RequestAudit, ServingCertificate,
     StandIn, reply,
@@ -142,7 +142,12 @@ impl Gateway {
         audit.located(&node);
         let _hold = self.edged.tunnels.registry.session(&node).map(|session| session.hold()).ok();
         let permit = caller.authorize(identity, route.access(), node, route.target()).await?;
-        let mut permit = self.rules.admit(permit, route.kind())?;
+        let (mut permit, admitted) = match route.kind() {
+            Some(kind) => self.rules.admit(permit, kind).map(|(permit, admitted)| (permit, Some(admitted)))?,
+            None => (permit, None),
+        };
+        let forwarding = admitted.filter(|_| matches!(route, Route::Pod(PodAction::PortForward, _)));
+        forwarding.iter().try_for_each(|admitted| check_ports(admitted, head, audit))?;
         if let Route::Relayed(_) = route {
             return Box::pin(self.reach.connect(permit, caller, head, audit)).await.map(Outcome::Relayed);
         }
@@ -153,7 +158,7 @@ impl Gateway {
         }
         audit.permitted(&permit);
         if let Route::EndStream(id) = route {
-            let is_ended = self.streams.end(permit.node(), &id, parameter(query_of(head), "reason").as_deref());
+            let is_ended = self.streams.end(Some(permit.node()), &id, parameter(query_of(head), "reason").as_deref());
             return if is_ended {
                 Ok(Outcome::StreamEnded)
             } else {
@@ -168,9 +173,7 @@ impl Gateway {
         if let Route::Pod(PodAction::Exec, _) = route {
             outbound.resumes_itself = self.edged.copies.recognise(permit.node(), head);
         }
-        if let Route::Pod(PodAction::PortForward, _) = route {
-            ports_in(query_of(head)).into_iter().for_each(|port| audit.traffic().note_port(port));
-        }
+        outbound.ports = forwarding.map(|admitted| admitted as Arc<dyn PortGuard>);
         match route {
             Route::Node(NodePage::Metrics | NodePage::Stats | NodePage::Health, _) => audit.mark_routine(),
             Route::Node(NodePage::Pods | NodePage::Config, _) => {}
@@ -191,8 +194,16 @@ impl Gateway {
     }
 }
 
-/// A port-forward over WebSocket names its ports here. Over SPDY, each stream names its own.
-fn ports_in(query: &str) -> Vec<u16> {
-    let lists: Vec<_> = form_urlencoded::parse(query.as_bytes()).filter(|(key, _)| key == "port").collect();
-    lists.iter().flat_map(|(_, list)| list.split(',')).filter_map(|port| port.parse().ok()).collect()
+/// A port-forward over WebSocket names its ports in the query. Over SPDY, each stream names its own later. SPDY inside
+/// a WebSocket hides them.
+fn check_ports(admitted: &Admitted, head: &Parts, audit: &RequestAudit) -> Result<(), RuledOut> {
+    let lists: Vec<_> = form_urlencoded::parse(query_of(head).as_bytes()).filter(|(key, _)| key == "port").collect();
+    for port in lists.iter().flat_map(|(_, list)| list.split(',')).filter_map(|port| port.parse().ok()) {
+        audit.traffic().note_port(port);
+        admitted.check_port(port)?;
+    }
+    let mut protocols = head.headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter();
+    let hides_ports =
+        protocols.any(|list| String::from_utf8_lossy(list.as_bytes()).to_ascii_uppercase().contains("SPDY"));
+    if hides_ports { admitted.check_any_port() } else { Ok(()) }
 }

@@ -1,6 +1,7 @@
 //! The request that edged gets, built from the authorized route.
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use http::Method;
 use http::header::UPGRADE;
@@ -9,7 +10,7 @@ use http::request::Parts;
 use super::follow::Following;
 use super::inflate::accepts_gzip;
 use super::route::{NodePage, PodAction, Route, RouteError};
-use crate::exchange::{LogText, OnDrop, flag, headers_for_edge, query_for_edge, query_of};
+use crate::exchange::{LogText, OnDrop, PortGuard, flag, headers_for_edge, query_for_edge, query_of};
 use crate::tunnel::{Purpose, RequestKind, Share, Span};
 use crate::wire::Protocol;
 use crate::wire::tunnel::{EdgePath, EdgeRequest};
@@ -23,6 +24,9 @@ pub(super) struct Outbound {
     pub hides_its_client: bool,
     /// The caller tries again by itself, if a cut command ends with no error.
     pub resumes_itself: Option<OnDrop>,
+    pub ports: Option<Arc<dyn PortGuard>>,
+    /// Whoever asks for the health wants to hear of a silent link, and not to wait for the edge.
+    pub checks_the_link: bool,
     /// The gateway asks for gzip where the caller did not.
     pub inflates: bool,
     pub following: Option<Following>,
@@ -67,6 +71,8 @@ impl Outbound {
             purpose: purpose(route, user, query_of(head)),
             hides_its_client,
             resumes_itself: None,
+            ports: None,
+            checks_the_link: matches!(route, Route::Node(NodePage::Health, _)),
             inflates,
             following: None,
             log_text,

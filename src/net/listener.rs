@@ -1,7 +1,7 @@
 //! Binding and accepting.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -144,38 +144,6 @@ pub(crate) fn bound_kernel_buffers(stream: &TcpStream, size: usize) {
 /// Says whether this host has IPv6, which it is taken to have unless the kernel denies it.
 pub(crate) fn has_ipv6() -> bool {
     !UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_err_and(|error| lacks_ipv6(&error))
-}
-
-/// Says whether this host has the address, or false if the kernel cannot be asked.
-pub(crate) fn is_local_address(ip: IpAddr) -> bool {
-    ask_if_local(ip).unwrap_or(false)
-}
-
-/// Says whether this host has the address, or true if the kernel cannot be asked.
-pub(crate) fn may_be_local_address(ip: IpAddr) -> bool {
-    ask_if_local(ip).unwrap_or(true)
-}
-
-/// Sends nothing. Binding alone would pass with `ip_nonlocal_bind`, but a route from an address exists only if it
-/// is ours.
-fn ask_if_local(ip: IpAddr) -> io::Result<bool> {
-    let ask = || {
-        let socket = UdpSocket::bind((ip, 0))?;
-        socket.connect(socket.local_addr()?)?;
-        if ip.is_ipv4() {
-            return Ok(true);
-        }
-        // IPv6 routes from foreign addresses too, but picks a local destination as its own source.
-        let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
-        socket.connect((ip, 1))?;
-        Ok(socket.local_addr()?.ip() == ip)
-    };
-    ask().or_else(|error: io::Error| match Errno::from_io_error(&error) {
-        Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT | Errno::NETUNREACH | Errno::HOSTUNREACH | Errno::INVAL) => {
-            Ok(false)
-        }
-        _ => Err(error),
-    })
 }
 
 /// Raises the limit on open files as far as it goes, and returns it. Each tunnel and caller takes a descriptor, and the

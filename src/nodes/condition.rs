@@ -4,7 +4,10 @@ use std::time::SystemTime;
 
 use derive_more::{Display, FromStr};
 
-pub(crate) const CONDITION_TYPE: &str = "EdgeTunnel";
+/// As with Kubernetes' own `NetworkUnavailable`, `True` means a problem.
+pub(crate) const CONDITION_TYPE: &str = "EdgeTunnelUnavailable";
+/// Release 0.2.0 wrote this one, with the same reasons. It is read, and removed with the next write.
+pub(crate) const FORMER_CONDITION_TYPE: &str = "EdgeTunnel";
 
 /// The condition's reason, from which its status follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, FromStr)]
@@ -20,8 +23,8 @@ impl Reason {
     /// Returns the condition's status.
     pub fn status(self) -> &'static str {
         match self {
-            Self::Connected => "True",
-            Self::Lost | Self::Refused | Self::NeverConnected => "False",
+            Self::Connected => "False",
+            Self::Lost | Self::Refused | Self::NeverConnected => "True",
             Self::NoGateway => "Unknown",
         }
     }
@@ -42,7 +45,7 @@ impl TunnelCondition {
         Self { reason: Reason::Connected, since, message: Box::default() }
     }
 
-    /// Says whether the status is `False`.
+    /// Says whether the status is `True`.
     pub fn is_down(&self) -> bool {
         !matches!(self.reason, Reason::Connected | Reason::NoGateway)
     }

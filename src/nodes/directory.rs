@@ -31,8 +31,6 @@ pub struct Directory {
     cloud_pod_ranges: RwLock<HashMap<String, Vec<IpNet>>>,
     unlabelled_edges: RwLock<HashSet<String>>,
     service_ports: RwLock<ServicePorts>,
-    /// The labels that the nodes' entries keep.
-    label_keys: BTreeSet<String>,
     replicas: watch::Sender<Replicas>,
     complete: watch::Sender<bool>,
 }
@@ -43,16 +41,6 @@ impl Directory {
         let directory = Self::default();
         directory.index.write().policy = policy;
         directory
-    }
-
-    /// Has the nodes' entries keep these labels.
-    pub(crate) fn keeping_labels(self, keys: impl Iterator<Item = String>) -> Self {
-        Self { label_keys: keys.collect(), ..self }
-    }
-
-    /// Says whether a node's entry should keep this label.
-    pub(crate) fn keeps_label(&self, key: &str) -> bool {
-        self.label_keys.contains(key)
     }
 
     /// Adds a node, or replaces the one with its name.

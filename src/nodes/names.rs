@@ -71,10 +71,12 @@ impl PartialEq for Names {
 
 impl Eq for Names {}
 
+/// How many names [`some_names`] lists.
+pub(crate) const NAMES_SHOWN: usize = 10;
+
 /// Lists the first few names for a message, as in `a, b, …`.
 pub(crate) fn some_names<'a>(names: impl IntoIterator<Item = &'a NodeName>) -> String {
-    const SHOWN: usize = 10;
     let mut names = names.into_iter().map(NodeName::as_str);
-    let shown: Vec<_> = names.by_ref().take(SHOWN).collect();
+    let shown: Vec<_> = names.by_ref().take(NAMES_SHOWN).collect();
     shown.join(", ") + if names.next().is_some() { ", …" } else { "" }
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::{Holder, LeftOut, Reason, TunnelCondition};
+use super::{Holder, Labels, LeftOut, Reason, TunnelCondition};
 use crate::wire::{Address, NodeName};
 
 pub(crate) const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";
@@ -26,8 +26,9 @@ pub struct Node {
     /// `None` for a node that has no such condition.
     pub is_ready: Option<bool>,
     pub condition: Option<TunnelCondition>,
-    /// Only those that an access rule asks about.
-    pub labels: Box<[(String, String)]>,
+    /// Whether it has the condition under its former name.
+    pub has_former_condition: bool,
+    pub labels: Labels,
     pub(crate) addresses: Vec<Address>,
     pub(super) unusable: Vec<(String, LeftOut)>,
 }
@@ -62,7 +63,8 @@ impl Node {
             release: None,
             is_ready: None,
             condition: None,
-            labels: Box::default(),
+            has_former_condition: false,
+            labels: Labels::default(),
             addresses,
             unusable,
         }
@@ -75,7 +77,7 @@ impl Node {
 
     /// Says whether a gateway that has its tunnel should write the condition.
     pub(crate) fn lacks_connected_condition(&self) -> bool {
-        self.keeps_conditions() && !self.is_said_connected()
+        self.keeps_conditions() && (!self.is_said_connected() || self.has_former_condition)
     }
 
     /// Says whether its status updates leave other conditions alone. Older edges replace the whole status every 10 s.

@@ -7,9 +7,9 @@ use rustls::pki_types::pem::PemObject;
 use x509_parser::prelude::{FromDer, ParsedExtension, X509CertificationRequest};
 
 use super::spec::ORGANIZATION;
-use super::summary::common_names_and_organizations;
 use super::{Spec, Subject};
 use crate::nodes::{Directory, Owner};
+use crate::tls::common_names_and_organizations;
 use crate::wire::Address;
 
 /// Before Kubernetes 1.25, the signer fails a request without key encipherment, whatever the key.

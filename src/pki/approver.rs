@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::certificates::v1::{CertificateSigningRequest as Csr, CertificateSigningRequestCondition};
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Csr;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher::Config;
 use kube::{Api, ResourceExt};
@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use tracing::{debug, warn};
 
 use super::{ApprovalPolicy, SigningRequest, Verdict};
-use crate::kube::{ApiError, Cluster, Update, call, follow};
+use crate::kube::{ApiError, Cluster, Update, call, condition, follow};
 use crate::nodes::Directory;
 use crate::telemetry::{Throttle, warn_throttled};
 
@@ -97,11 +97,6 @@ async fn record_verdict(api: &Api<Csr>, request: &Csr, kind: &str, message: &str
         "status": { "conditions": [{ "type": kind, "status": "True", "reason": "EdgegatePolicy", "message": message }] },
     });
     call(api.patch_approval(&request.name_any(), &PatchParams::default(), &Patch::Merge(patch))).await.map(drop)
-}
-
-/// Returns a request's condition of this type.
-pub(crate) fn condition<'a>(request: &'a Csr, kind: &str) -> Option<&'a CertificateSigningRequestCondition> {
-    request.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
 }
 
 fn is_open(request: &Csr) -> bool {

@@ -10,8 +10,9 @@ use rcgen::{ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose, PublicKeyDa
 use rustls::pki_types::CertificateDer;
 use x509_parser::prelude::{X509Version, parse_x509_certificate};
 
-use super::{Epoch, Issued, Issuer, Live, Spec, Subject, Summary, Trust};
+use super::{Epoch, Issued, Issuer, Live, Spec, Subject, Trust};
 use crate::telemetry::timestamp;
+use crate::tls::Summary;
 
 /// Lets a caller whose clock is a little behind accept a fresh certificate.
 const BACKDATE: Duration = Duration::from_mins(5);
@@ -80,7 +81,7 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        let key = super::new_key()?;
+        let key = crate::tls::new_key()?;
         let mut chain = vec![params.signed_by(&key, &self.signer)?.into()];
         chain.extend_from_slice(&self.intermediates);
         Ok(Issued { chain, key: key.into(), epoch: Some(self.epoch.clone()) })

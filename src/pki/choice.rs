@@ -7,11 +7,6 @@ use super::Subject;
 use crate::nodes::{Candidates, Claim, Directory};
 use crate::wire::Address;
 
-/// All that an outsider's certificate names. Go quotes these when it rejects one, and `doctor` looks for them.
-pub(crate) const OUTSIDER_NAMES: [&str; 2] = ["outsider.edgegate.invalid", "0.0.0.0"];
-/// All that the stand-in for a certificate that is not signed yet names, for the same reason.
-pub(crate) const STAND_IN_NAMES: [&str; 2] = ["unsigned.edgegate.invalid", "0.0.0.1"];
-
 /// The certificate to show, and what the connection says of its node.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Choice {

@@ -15,16 +15,15 @@ use rcgen::KeyPair;
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use super::approver::{condition, decide};
-use super::{ApprovalPolicy, Epoch, Issued, Issuer, Live, Spec, USAGES, new_key};
+use super::approver::decide;
+use super::{ApprovalPolicy, Epoch, Issued, Issuer, Live, Spec, USAGES};
 use crate::config::{self, Approve};
-use crate::kube::{ApiError, Backoff, Cluster, call, call_retrying};
+use crate::kube::{ApiError, Backoff, Cluster, MANAGED_BY, call, call_retrying, condition};
 use crate::nodes::Directory;
 use crate::telemetry::{Throttle, printable};
+use crate::tls::new_key;
 use crate::wire::pem::certificates;
 use crate::wire::short_digest;
-
-pub(crate) const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "edgegate");
 
 /// A request stays this long, for a signer or an approver that is away, and is then made anew.
 const REQUEST_LIFETIME: Duration = Duration::from_mins(5);

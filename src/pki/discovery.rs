@@ -13,9 +13,10 @@ use rustls::sign::CertifiedKey;
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
-use super::{Epoch, Live, Trust, certified_key};
+use super::{Epoch, Live, Trust};
 use crate::kube::{Cluster, Update, follow, only};
 use crate::telemetry::Metrics;
+use crate::tls::certified_key;
 use crate::wire::pem::certificates;
 use crate::wire::sha256;
 

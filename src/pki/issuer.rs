@@ -8,7 +8,8 @@ use futures::future::BoxFuture;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
-use super::{Spec, Subject, Summary};
+use super::{Spec, Subject};
+use crate::tls::Summary;
 
 /// Something that makes signed serving certificates.
 pub trait Issuer: Send + Sync {
@@ -67,7 +68,7 @@ impl Serving {
         let bunch_millis = (lifetime.as_millis() / 1024).next_power_of_two();
         Ok(Self {
             key_der: issued.key.secret_der().into(),
-            key: Arc::new(super::certified_key(issued.chain, issued.key)?),
+            key: Arc::new(crate::tls::certified_key(issued.chain, issued.key)?),
             not_after: summary.not_after,
             spec: Arc::new(Spec { subject, addresses }),
             epoch: issued.epoch,

@@ -9,9 +9,9 @@ use webpki::{EndEntityCert, KeyUsage};
 use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
 use x509_parser::prelude::{X509Certificate, parse_x509_certificate};
 
-use super::tls::version_1;
-use super::{Live, Summary, provider};
+use super::Live;
 use crate::telemetry::timestamp;
+use crate::tls::{Summary, provider, version_1};
 use crate::wire::sha256;
 
 /// Why a certificate is not trusted. `Expired` and `NotValidYet` are said only of a certificate that a trusted CA

@@ -1,4 +1,4 @@
-//! Writes the condition `EdgeTunnel` on Nodes that have no tunnel. The publisher writes it for those that have one.
+//! Writes the condition `EdgeTunnelUnavailable` on Nodes that have no tunnel. The publisher writes it for those that have one.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
@@ -14,7 +14,7 @@ use super::outage::{Duties, Part, condition_for};
 use super::write::{NodeWrite, SECOND, WRITES_A_SECOND};
 use crate::config::{self, Port};
 use crate::kube::{Cluster, record_warning};
-use crate::net::is_local_address;
+use crate::local::is_local_address;
 use crate::nodes::{Directory, Node, Reason, TunnelCondition};
 use crate::telemetry::{Metrics, Throttle, timestamp, warn_throttled};
 use crate::tunnel::Registry;
@@ -114,7 +114,9 @@ impl Conditions {
         let absence = self.tunnels.session(name).err()?;
         let node = self.directory.node(name.as_str())?;
         let current = if node.keeps_conditions() { node.condition.as_ref() } else { sweep.unwritten.get(name) };
-        let new = condition_for(current, &absence, sweep.duties.part(&node), noticed)?;
+        let part = sweep.duties.part(&node);
+        let renamed = || current.filter(|_| node.has_former_condition && part != Part::Bystander).cloned();
+        let new = condition_for(current, &absence, part, noticed).or_else(renamed)?;
         Some(Change {
             is_new_outage: new.reason != Reason::NeverConnected
                 && current.is_none_or(|old| !old.is_down() || old.since != new.since),

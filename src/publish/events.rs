@@ -13,13 +13,11 @@ use crate::net::Recent;
 use crate::nodes::{Directory, LeftOut, SECOND_ADDRESS};
 use crate::telemetry::Throttle;
 use crate::tunnel::{TunnelChange, TunnelEvent};
-use crate::wire::diagnosis::Code;
+use crate::wire::diagnosis::{Code, TWO_MACHINES};
 use crate::wire::{NodeName, sha256};
 
 /// For each node and reason. A throttle across the fleet applies besides.
 const REPEAT: Duration = Duration::from_mins(5);
-/// The reason of the Event about a node that two machines claim.
-pub(crate) const TWO_MACHINES: &str = "TwoMachines";
 
 /// Records an Event on the Node for each tunnel that is refused or lost.
 pub(crate) async fn report_tunnel_events(cluster: Cluster, mut events: Receiver<TunnelEvent>) {

@@ -1,4 +1,4 @@
-//! Keeps the condition `EdgeTunnel` from staying true when no gateway runs.
+//! Keeps the condition `EdgeTunnelUnavailable` from staying true when no gateway runs.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};

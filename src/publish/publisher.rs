@@ -19,7 +19,7 @@ use super::neighbours::Neighbourhood;
 use super::write::NodeWrite;
 use crate::config;
 use crate::kube::{Backoff, Cluster};
-use crate::net::is_local_address;
+use crate::local::is_local_address;
 use crate::nodes::holding::{Change, Memory, Step};
 use crate::nodes::{Directory, Node, TunnelCondition};
 use crate::telemetry::{Metrics, Throttle, warn_throttled};
@@ -164,7 +164,8 @@ impl Publisher {
             Step::Write(change) => {
                 let holder = Some(change.applied_to(node.holder, endpoint.address, shared_port));
                 let is_claim = change == Change::Claim;
-                let condition = TunnelCondition::connected(SystemTime::now());
+                let kept = node.condition.clone().filter(|_| node.is_said_connected());
+                let condition = kept.unwrap_or_else(|| TunnelCondition::connected(SystemTime::now()));
                 NodeWrite {
                     holder,
                     port: is_claim.then(|| shared_port.unwrap_or(endpoint.port)),

@@ -7,7 +7,7 @@ use kube::api::{Patch, PatchParams};
 use serde_json::{Map, Value, json};
 
 use crate::kube::{ApiError, Cluster, call};
-use crate::nodes::{CONDITION_TYPE, HOLDER_ANNOTATION, Holder, Node, Reason, TunnelCondition};
+use crate::nodes::{CONDITION_TYPE, FORMER_CONDITION_TYPE, HOLDER_ANNOTATION, Holder, Node, Reason, TunnelCondition};
 use crate::telemetry::{Metrics, printable, timestamp};
 
 pub(super) const WRITES_A_SECOND: usize = 50;
@@ -30,7 +30,10 @@ impl NodeWrite {
         let annotations: Map<_, _> =
             self.holder.iter().map(|it| (HOLDER_ANNOTATION.into(), it.encode().into())).collect();
         let port = self.port.map(|port| ("daemonEndpoints".into(), json!({ "kubeletEndpoint": { "Port": port } })));
-        let condition = self.condition.as_ref().map(|condition| ("conditions".into(), json!([as_entry(condition)])));
+        let condition = self
+            .condition
+            .as_ref()
+            .map(|condition| ("conditions".into(), json!([as_entry(condition), deletion_of(FORMER_CONDITION_TYPE)])));
         let patch = Patch::Strategic(json!({
             "metadata": { "resourceVersion": node.version, "annotations": annotations },
             "status": port.into_iter().chain(condition).collect::<Map<_, _>>(),
@@ -43,6 +46,11 @@ impl NodeWrite {
         }
         written
     }
+}
+
+/// Returns the entry of a strategic merge patch that removes a condition, if it is there.
+pub(super) fn deletion_of(kind: &str) -> Value {
+    json!({ "type": kind, "$patch": "delete" })
 }
 
 /// Returns the condition as an entry of a strategic merge patch, which leaves the Node's other conditions alone.

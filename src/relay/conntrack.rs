@@ -7,8 +7,9 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use super::capture::steering::Steering;
-use super::firewall::run_program;
-use crate::net::{has_ipv6, is_local_address};
+use crate::local::is_local_address;
+use crate::local::run_program;
+use crate::net::has_ipv6;
 
 /// Returns the far end of each connection to cloudStream's tunnel port.
 pub(super) async fn tunnels(steering: &Steering) -> anyhow::Result<BTreeSet<SocketAddr>> {

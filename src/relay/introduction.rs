@@ -9,7 +9,7 @@ use anyhow::Context;
 use arc_swap::ArcSwapOption;
 use tracing::warn;
 
-use crate::net::is_local_address;
+use crate::local::is_local_address;
 use crate::wire::proxy::Notice;
 use crate::wire::proxy::{ProxyHeader, RelayId};
 

@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::StatusCode;
+use http::{Request, StatusCode};
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
@@ -46,7 +46,7 @@ impl RelayMetrics {
     pub(super) async fn serve(self: Arc<Self>, port: u16, routes: Arc<Routes>, fault: watch::Receiver<Option<String>>) {
         let listener =
             share_port((Ipv6Addr::UNSPECIFIED, port).into(), "--metrics-port", "Stop the program that holds it").await;
-        let server = PlainServer::new(DEADLINE, move |request| {
+        let render = move |request: Request<()>| {
             if request.uri().path() != "/metrics" {
                 return Refusal::from(Denial::NoSuchRoute).into_response(Form::Text);
             }
@@ -55,7 +55,8 @@ impl RelayMetrics {
             let mut text = String::new();
             encode(&mut text, &self.registry).ok();
             reply(StatusCode::OK, OPEN_METRICS, text)
-        });
+        };
+        let server = PlainServer::new(DEADLINE, move |request| std::future::ready(render(request)));
         loop {
             let (socket, peer) = listener.accept().await;
             server.spawn(socket, peer).await;

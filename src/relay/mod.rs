@@ -24,7 +24,7 @@ mod tunnel;
 use std::pin::pin;
 
 use anyhow::anyhow;
-pub(crate) use firewall::{remove_rules, run_program};
+pub(crate) use firewall::remove_rules;
 pub(crate) use settings::Relay;
 
 use self::running::Stop;

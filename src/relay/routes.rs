@@ -10,7 +10,7 @@ use futures::future::OptionFuture;
 use super::capture::steering::{Entrance, Stage, Steering};
 use super::capture::targets::{Facts, Policy};
 use super::steering_watch::SteeringWatch;
-use crate::net::{is_local_address, may_be_local_address};
+use crate::local::{is_local_address, may_be_local_address};
 use crate::nodes::Directory;
 use crate::reach::ReachAddresses;
 use crate::telemetry::Throttle;

@@ -19,7 +19,7 @@ use tokio_rustls::client::TlsStream;
 
 use super::Identity;
 use super::edge::connect_from;
-use crate::pki::{Summary, provider};
+use crate::tls::{Summary, provider};
 use crate::wire::pem::certificates;
 use crate::wire::proxy::ProxyHeader;
 
@@ -62,7 +62,7 @@ impl Caller {
     /// Has it accept any certificate, and show none of its own.
     #[cfg(feature = "internals")]
     pub fn verifying_nothing(self) -> anyhow::Result<Self> {
-        let mut config = crate::pki::inspecting_client()?.with_no_client_auth();
+        let mut config = crate::tls::inspecting_client()?.with_no_client_auth();
         config.resumption = rustls::client::Resumption::disabled();
         Ok(Self { tls: Arc::new(config), ..self })
     }
@@ -86,7 +86,7 @@ impl Caller {
     #[cfg(feature = "internals")]
     pub fn trusting_anyone(mut self) -> anyhow::Result<Self> {
         let identity = self.tls.client_auth_cert_resolver.clone();
-        self.tls = Arc::new(crate::pki::inspecting_client()?.with_client_cert_resolver(identity));
+        self.tls = Arc::new(crate::tls::inspecting_client()?.with_client_cert_resolver(identity));
         Ok(self)
     }
 

@@ -24,7 +24,7 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Identity, Request};
-use crate::pki::inspecting_client;
+use crate::tls::inspecting_client;
 use crate::wire::tunnel::{CONNECT_PATH, Kind, MAX_PREFIX, Message, NAME_HEADER};
 use crate::wire::websocket::{self, Decoder, Frame, Opcode, Side};
 

@@ -8,7 +8,7 @@ use rcgen::{
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::pki::new_key;
+use crate::tls::new_key;
 use crate::wire::pem::{certificates, private_key};
 
 const VALIDITY: Duration = Duration::from_hours(7 * 24);

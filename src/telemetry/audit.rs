@@ -1,14 +1,11 @@
 //! The audit log: a JSON line for each request or refusal, and one more when a stream starts.
 //! Routine reads share a line.
 
-use std::fs::OpenOptions;
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::Context;
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -33,16 +30,12 @@ pub(crate) struct AuditLog {
 }
 
 impl AuditLog {
-    /// Opens the file that the settings name, or else standard output.
-    pub(crate) fn open(settings: &config::Audit, metrics: Arc<Metrics>) -> anyhow::Result<Arc<Self>> {
-        let destination: Option<Box<dyn Write + Send>> = match (settings.enabled, &settings.file) {
-            (false, _) => None,
-            (true, None) => Some(Box::new(io::stdout())),
-            (true, Some(path)) => Some(Box::new(
-                (OpenOptions::new().append(true).create(true).mode(0o600).open(path))
-                    .with_context(|| format!("cannot open {}; change audit.file", path.display()))?,
-            )),
-        };
+    /// Makes a log that writes to `destination`, or that only counts if there is none.
+    pub(crate) fn new(
+        settings: &config::Audit,
+        destination: Option<Box<dyn Write + Send>>,
+        metrics: Arc<Metrics>,
+    ) -> anyhow::Result<Arc<Self>> {
         let warnings = Throttle::default();
         let complain = move |error| warn_throttled!(warnings, "cannot write the audit log: {error}");
         let output = destination.map(|to| Output::spawn(to, BACKLOG_BYTES, metrics.audit_dropped.clone(), complain));

@@ -83,6 +83,11 @@ pub(crate) fn rounded(duration: Duration) -> String {
     }
 }
 
+/// Prints a line. A reader that has gone, as `head` does, is no reason to panic.
+pub(crate) fn say(text: impl std::fmt::Display) {
+    writeln!(std::io::stdout(), "{text}").ok();
+}
+
 /// A rate limit for warnings. It lets a burst through, and then one a second.
 #[derive(Default)]
 pub(crate) struct Throttle {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use serde::{Serialize, Serializer};
@@ -43,6 +43,9 @@ pub(crate) struct AuditRecord {
     #[serde(flatten)]
     pub traffic: Arc<Traffic>,
     pub duration_ms: u64,
+    /// How long an open stream has carried nothing but pings.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_ms: Option<u64>,
     #[serde(flatten)]
     pub ending: Ending,
     /// Whether it may be counted in a summary, unless it is refused.
@@ -53,8 +56,10 @@ pub(crate) struct AuditRecord {
 impl AuditRecord {
     /// Returns the record of a request that is still open.
     pub(crate) fn as_of_now(&self) -> Self {
-        let duration_ms = self.start_time.elapsed().unwrap_or_default().as_millis().try_into().unwrap_or(u64::MAX);
-        Self { time: SystemTime::now(), duration_ms, ..self.clone() }
+        let millis = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
+        let duration_ms = millis(self.start_time.elapsed().unwrap_or_default());
+        let idle_ms = Some(self.traffic.last_active.lock().map_or(duration_ms, |last| millis(last.elapsed())));
+        Self { time: SystemTime::now(), duration_ms, idle_ms, ..self.clone() }
     }
 }
 
@@ -114,6 +119,8 @@ pub(crate) struct Traffic {
     pub(super) bytes_to_caller: AtomicU64,
     #[serde(skip_serializing_if = "has_none")]
     ports: Mutex<BTreeSet<u16>>,
+    #[serde(skip)]
+    last_active: Mutex<Option<Instant>>,
 }
 
 fn has_none(ports: &Mutex<BTreeSet<u16>>) -> bool {
@@ -123,12 +130,25 @@ fn has_none(ports: &Mutex<BTreeSet<u16>>) -> bool {
 impl Traffic {
     /// Counts bytes that go to the edge.
     pub(crate) fn count_to_edge(&self, bytes: usize) {
+        self.count_keepalive(bytes);
+        self.note_activity(bytes);
+    }
+
+    /// Counts bytes that go to the edge, and that leave the stream idle.
+    pub(crate) fn count_keepalive(&self, bytes: usize) {
         self.bytes_to_edge.fetch_add(bytes as u64, Relaxed);
+    }
+
+    fn note_activity(&self, bytes: usize) {
+        if bytes > 0 {
+            *self.last_active.lock() = Some(Instant::now());
+        }
     }
 
     /// Counts bytes that go to the caller.
     pub(crate) fn count_to_caller(&self, bytes: usize) {
         self.bytes_to_caller.fetch_add(bytes as u64, Relaxed);
+        self.note_activity(bytes);
     }
 
     /// Says whether the caller has been sent anything.

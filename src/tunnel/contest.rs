@@ -6,11 +6,7 @@
 //! This decides within one gateway. `nodes::holding` applies the same rule between gateways.
 
 use super::Session;
-use crate::wire::diagnosis::{Code, Diagnosis};
-
-/// What an operator does about two machines that claim one node.
-pub(crate) const CLONE_FIX: &str =
-    "Give one of them another hostnameOverride, delete its /etc/kubeedge/certs, and join it again";
+use crate::wire::diagnosis::{CLONE_FIX, Code, Diagnosis};
 
 /// Succeeds if `new` may replace `old`. `earlier_refusal` is the last one for this node, if that was lately.
 pub(super) async fn contest(

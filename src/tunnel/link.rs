@@ -134,6 +134,7 @@ impl Link {
         }
         state.ping_wanted |= self.liveness.take_due_ping(now);
         state.awaiting_since = self.liveness.awaiting_since;
+        state.last_heard = Some(self.liveness.last_heard);
         state.mux.expire(now);
         Ok(state.mux.next_deadline().into_iter().fold(self.liveness.next_deadline(), Instant::min))
     }
@@ -220,6 +221,7 @@ impl Link {
             let now = Instant::now();
             self.liveness.heard_answer(now);
             self.measure_at = self.measure_at.min(now + MEASURE_BUSY);
+            self.session.state.lock().awaiting_since = None;
             self.session.answered.notify_waiters();
         }
         Ok(())

@@ -18,7 +18,7 @@ const STEPS_PER_SILENCE: u32 = 100;
 pub(super) struct Liveness {
     /// How long the edge may be silent.
     pub silence: Duration,
-    last_heard: Instant,
+    pub last_heard: Instant,
     /// When the gateway sent the first thing that nothing has followed but the edge's own pings.
     pub awaiting_since: Option<Instant>,
     last_ping_due: Instant,

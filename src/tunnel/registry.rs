@@ -7,15 +7,16 @@ use std::time::{Duration, Instant, SystemTime};
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast;
 use tracing::{info, warn};
 
 use super::absence::REFUSAL_REPEAT;
+use super::breaks::BreakLog;
 use super::contest::{contest, held_by, two_machines};
 use super::meter::LinkMeter;
 use super::{Absence, Session, TunnelEnd};
 use crate::nodes::{Changes, Subscription};
+use crate::status::Totals;
 use crate::telemetry::Metrics;
 use crate::wire::NodeName;
 use crate::wire::diagnosis::Diagnosis;
@@ -42,21 +43,13 @@ struct Entry {
     meter: Arc<LinkMeter>,
 }
 
-/// What one gateway has counted for a node since it started.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Totals {
-    pub breaks: u64,
-    pub link_bytes_to_edge: u64,
-    pub link_bytes_from_edge: u64,
-}
-
 /// The tunnels that this gateway holds, by node.
 pub(crate) struct Registry {
     entries: DashMap<NodeName, Entry>,
     events: broadcast::Sender<TunnelEvent>,
     changes: Changes<NodeName>,
     intermediary: Mutex<Option<(Instant, Intermediary)>>,
+    pub breaks: BreakLog,
     metrics: Arc<Metrics>,
 }
 
@@ -69,6 +62,7 @@ impl Registry {
             events,
             changes: Changes::default(),
             intermediary: Mutex::default(),
+            breaks: BreakLog::default(),
             metrics,
         })
     }
@@ -142,6 +136,7 @@ impl Registry {
             Some(old) => self.report_loss(&old, old.end(TunnelEnd::Replaced)),
             None => drop(self.metrics.tunnels.inc()),
         }
+        self.breaks.opened(new);
         info!(node = %new.node, peer = %new.peer, "tunnel connected");
         self.announce(&new.node, TunnelChange::Connected);
         Ok(())
@@ -160,6 +155,7 @@ impl Registry {
     }
 
     fn report_loss(&self, session: &Session, reason: TunnelEnd) {
+        self.breaks.ended(session, &reason);
         info!(node = %session.node, peer = %session.peer, "tunnel lost: {reason}");
         self.announce(&session.node, TunnelChange::Lost(reason));
     }
@@ -200,7 +196,10 @@ impl Registry {
     pub(super) fn forget(&self, node: &NodeName, reason: TunnelEnd) {
         match self.session(node) {
             Ok(session) => drop(session.end(reason)),
-            Err(_) => drop(self.entries.remove_if(node, |_, entry| entry.session.is_none())),
+            Err(_) => {
+                self.entries.remove_if(node, |_, entry| entry.session.is_none());
+                self.breaks.forget(node);
+            }
         }
     }
 

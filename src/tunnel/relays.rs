@@ -12,6 +12,7 @@ use tracing::debug;
 
 use super::Router;
 use super::meter::{LinkMeter, RelayedMeters};
+use super::session::Peer;
 use crate::auth::{Gatekeeper, Insiders};
 use crate::net::{Slots, detect_dead_peer, peek_proxy_header, read_proxy_header};
 use crate::wire::heartbeat::{BEAT_EVERY, Line, MAX_LINE, PADDING};
@@ -23,14 +24,6 @@ const MAX_HEARTBEATS: usize = 16_384;
 const RELAY_SILENCE: Duration = Duration::from_mins(1);
 /// How long after a tunnel's end its relay may still report on it.
 const LAST_REPORT: Duration = Duration::from_secs(5);
-
-/// Who is at the other end of a connection to the tunnel port.
-#[derive(Clone, Copy)]
-pub(super) struct Peer {
-    /// The edge's own end, also behind a relay.
-    pub address: SocketAddr,
-    pub relay: Option<RelayId>,
-}
 
 pub(super) enum Visitor {
     Edge(Peer),

@@ -19,7 +19,8 @@ use tracing::warn;
 use super::admission::{Rejection, TunnelTls, admit};
 use super::greeting::{Greeting, read_greeting, starts_like_a_greeting};
 use super::link::Link;
-use super::relays::{Measured, Peer, Relays, Visitor};
+use super::relays::{Measured, Relays, Visitor};
+use super::session::Peer;
 use super::{Context, Registry, Session, TunnelEnd};
 use crate::config;
 use crate::net::{

@@ -15,7 +15,6 @@ use super::admission::Credential;
 use super::inbox::Inbox;
 use super::mux::Mux;
 use super::quota::{Share, StreamQuota, StreamSlot};
-use super::relays::Peer;
 use super::{Cut, Flow, SpoolSpace, TunnelEnd};
 use crate::config::{Limits, Size};
 use crate::nodes::Directory;
@@ -24,6 +23,14 @@ use crate::wire::NodeName;
 use crate::wire::diagnosis::Diagnosis;
 use crate::wire::proxy::RelayId;
 use crate::wire::tunnel::EdgeRequest;
+
+/// Who is at the other end of a connection to the tunnel port.
+#[derive(Clone, Copy)]
+pub(super) struct Peer {
+    /// The edge's own end, also behind a relay.
+    pub address: SocketAddr,
+    pub relay: Option<RelayId>,
+}
 
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// Several round trips on a satellite link.
@@ -106,6 +113,7 @@ pub(super) struct State {
     pub is_leaving: bool,
     /// When the gateway sent the first thing that the edge has not answered.
     pub awaiting_since: Option<Instant>,
+    pub last_heard: Option<Instant>,
     pub ping_wanted: bool,
     pub pushing_back: bool,
     pub round_trip: Option<Duration>,
@@ -288,6 +296,17 @@ impl Session {
         let stays = !state.is_leaving && state.ended.is_none();
         drop(state);
         stays.then_some(hold)
+    }
+
+    /// Says whether the edge has owed an answer for as long as a ping waits.
+    pub(crate) fn is_silent(&self) -> bool {
+        // A ping goes out a moment after its wait has begun.
+        self.state.lock().awaiting_since.is_some_and(|since| since.elapsed() >= PROBE_WAIT.mul_f32(0.8))
+    }
+
+    /// Returns how long ago the edge last sent anything.
+    pub(crate) fn unheard_for(&self) -> Duration {
+        self.state.lock().last_heard.map_or(Duration::ZERO, |heard| heard.elapsed())
     }
 
     /// Returns how long the edge last took to answer.

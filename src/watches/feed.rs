@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{self as core, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::Api;
 use kube::runtime::watcher::Config;
-use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
@@ -175,11 +175,7 @@ fn put_node(directory: &Directory, roles: &mut Roles, name: String, node: Option
     directory.set_cloud_pod_ranges(&name, pod_ranges.filter_map(|range| range.parse().ok()).collect());
     let held = addresses(held);
     directory.reserve(&Owner::CloudNode(name), &held);
-    if let Some((mut edge, node)) = edge.zip(node) {
-        let kept = node.labels().iter().filter(|(key, _)| directory.keeps_label(key));
-        edge.labels = kept.map(|(key, value)| (key.clone(), value.clone())).collect();
-        directory.upsert(edge);
-    }
+    edge.into_iter().for_each(|edge| directory.upsert(edge));
 }
 
 /// Only cluster IPs are reserved. Whoever may edit a Service chooses its external IPs, and a load

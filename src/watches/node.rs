@@ -9,7 +9,10 @@ use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use kube::ResourceExt;
 
 use crate::kube::{CLOUDCORE, addresses_of};
-use crate::nodes::{self, CONDITION_TYPE, EDGE_LABEL, HOLDER_ANNOTATION, Holder, Reason, Role, TunnelCondition};
+use crate::nodes::{
+    self, CONDITION_TYPE, EDGE_LABEL, FORMER_CONDITION_TYPE, HOLDER_ANNOTATION, Holder, Labels, Reason, Role,
+    TunnelCondition,
+};
 use crate::telemetry::printable;
 
 /// Not KubeEdge's proposed `EdgeTunnelIP`, which holds cloudcore's address.
@@ -30,13 +33,21 @@ pub(crate) fn edge_node(node: &Node) -> Option<nodes::Node> {
     edge.release = version.and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
     let condition = |kind| node.status.as_ref()?.conditions.as_ref()?.iter().find(|it| it.type_ == kind);
     edge.is_ready = condition("Ready").map(|ready| ready.status == "True");
-    edge.condition = condition(CONDITION_TYPE).and_then(tunnel_condition);
+    let former = condition(FORMER_CONDITION_TYPE);
+    edge.has_former_condition = former.is_some();
+    edge.condition = former.or(condition(CONDITION_TYPE)).and_then(tunnel_condition);
+    edge.labels = Labels::of(node.labels());
     Some(edge)
 }
 
 /// `None` for one that no gateway would have written, so that it is written again.
 fn tunnel_condition(condition: &NodeCondition) -> Option<TunnelCondition> {
-    let reason = condition.reason.as_ref()?.parse().ok().filter(|it: &Reason| it.status() == condition.status)?;
+    let reason = condition
+        .reason
+        .as_ref()?
+        .parse()
+        .ok()
+        .filter(|it: &Reason| it.status() == condition.status || condition.type_ == FORMER_CONDITION_TYPE)?;
     let message = condition.message.as_deref().filter(|_| reason != Reason::Connected).unwrap_or_default();
     let since = condition.last_transition_time.as_ref()?.0.into();
     Some(TunnelCondition { reason, since, message: printable(message).into() })

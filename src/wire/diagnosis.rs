@@ -6,6 +6,14 @@
 use derive_more::{Display, FromStr};
 
 const BEFORE_FIX: &str = ". Fix: ";
+/// The reason of the Event about a node that two machines claim.
+pub(crate) const TWO_MACHINES: &str = "TwoMachines";
+/// What an operator does about two machines that claim one node.
+pub(crate) const CLONE_FIX: &str =
+    "Give one of them another hostnameOverride, delete its /etc/kubeedge/certs, and join it again";
+
+/// What an operator does about a tunnel that is open and answers nothing.
+const SILENT_FIX: &str = "Check the site's power and link. The gateway gives the tunnel up after limits.tunnelSilence";
 
 /// The faults that `doctor` tells apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, FromStr)]
@@ -52,6 +60,11 @@ impl Diagnosis {
     /// Makes a diagnosis that has no fix.
     pub(crate) fn new(code: Code, detail: impl Into<String>) -> Self {
         Self { code, detail: detail.into(), fix: None }
+    }
+
+    /// Describes a tunnel whose link seems to have broken without a word.
+    pub(crate) fn silent_link() -> Self {
+        Self::new(Code::NoTunnel, "its tunnel is still open, but the edge answers no ping").with_fix(SILENT_FIX)
     }
 
     /// Adds what to do, as a sentence without its full stop.

@@ -1,15 +1,18 @@
-//! An operator's questions about many nodes: conditions, counters, open streams and access rules.
+//! An operator's questions about many nodes: conditions, breaks, counters and open streams.
 
 use edgegate::internals::Protocol;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::commands::run;
-use crate::fixture::{A, B, Fleet, LOGS, PROTOCOLS, assert_contains, cluster, edge_node};
+use crate::fixture::{A, B, Fleet, PROTOCOLS, assert_contains, cluster, edge_node};
 use crate::redials::{behind_a_cable, of_release};
+use crate::replicas::Pair;
 use crate::support::api_server::ApiServer;
 use crate::support::cable::Line;
-use crate::support::{eventually, plain_get};
+use crate::support::{Gateway, eventually, plain_get};
+
+const CONDITION: &str = "EdgeTunnelUnavailable";
 
 fn condition(api: &ApiServer, node: &str, kind: &str) -> Option<Value> {
     let node = api.list("nodes").into_iter().find(|it| it["metadata"]["name"] == node)?;
@@ -17,7 +20,7 @@ fn condition(api: &ApiServer, node: &str, kind: &str) -> Option<Value> {
 }
 
 async fn reason_becomes(api: &ApiServer, node: &str, reason: &str) -> Value {
-    let has_it = async || condition(api, node, "EdgeTunnel").filter(|it| it["reason"] == reason);
+    let has_it = async || condition(api, node, CONDITION).filter(|it| it["reason"] == reason);
     eventually(&format!("{node} to be {reason}"), has_it).await
 }
 
@@ -26,8 +29,9 @@ fn outages(api: &ApiServer) -> Vec<Value> {
     events.map(|event| event["involvedObject"]["name"].clone()).collect()
 }
 
-fn listed(fleet: &Fleet, command: &[&str]) -> String {
-    let (succeeded, printed) = run(&[command, &["--admin", &fleet.admin.to_string()]].concat());
+/// This blocks, so a test whose edge or API server must answer meanwhile needs more threads.
+pub(crate) fn listed(gateway: &Gateway, command: &[&str]) -> String {
+    let (succeeded, printed) = run(&[command, &["--admin", &gateway.admin.to_string()]].concat());
     assert!(succeeded, "{printed}");
     printed
 }
@@ -57,14 +61,14 @@ async fn every_break_counts_and_only_one_that_lasts_is_written_and_outlives_a_re
         assert_eq!(of_edge_a(&fleet, "tunnel_breaks_total").await, breaks);
     }
     assert_eq!(fleet.metric(r#"tunnel_events_total{event="lost"}"#).await, 2);
-    assert_eq!(condition(&api, "edge-a", "EdgeTunnel"), Some(connected));
+    assert_eq!(condition(&api, "edge-a", CONDITION), Some(connected));
 
     api.fail("POST events", &[500, 500, 500]);
     cable.set(Line::Down);
     drop(old_edge);
     let lost = reason_becomes(&api, "edge-a", "Lost").await;
-    assert_eq!(reason_becomes(&api, "edge-b", "NeverConnected").await["status"], "False");
-    assert!(condition(&api, "edge-b", "Ready").is_some() && condition(&api, "edge-old", "EdgeTunnel").is_none());
+    assert_eq!(reason_becomes(&api, "edge-b", "NeverConnected").await["status"], "True");
+    assert!(condition(&api, "edge-b", "Ready").is_some() && condition(&api, "edge-old", CONDITION).is_none());
     eventually("two Events", async || (outages(&api).len() == 2).then_some(())).await;
     assert!(outages(&api).contains(&json!("edge-a")) && outages(&api).contains(&json!("edge-old")));
     assert_eq!([fleet.metric("nodes_ready ").await, fleet.metric("nodes_unreachable ").await], [2, 2]);
@@ -78,13 +82,13 @@ async fn every_break_counts_and_only_one_that_lasts_is_written_and_outlives_a_re
 }
 
 #[tokio::test]
-async fn the_last_gateway_leaves_no_condition_true() {
+async fn the_last_gateway_leaves_no_node_called_connected() {
     let (api, mut fleet) = cluster(|_, _| {}).await;
     reason_becomes(&api, "edge-a", "Connected").await;
     fleet.assert_exec_works().await;
     fleet.signal(Signal::TERM);
     fleet.gateway.exited().await;
-    assert_eq!(condition(&api, "edge-a", "EdgeTunnel").unwrap()["status"], "Unknown");
+    assert_eq!(condition(&api, "edge-a", CONDITION).unwrap()["status"], "Unknown");
 }
 
 #[tokio::test]
@@ -125,30 +129,72 @@ async fn ending_a_stream_takes_its_own_right_tells_the_user_and_is_audited() {
 }
 
 #[tokio::test]
-async fn a_rule_limits_nodes_by_name_or_label_and_a_label_gains_nothing() {
-    let (api, fleet) = cluster(|_, settings| {
-        settings["access"] = json!([
-            { "name": "open", "labels": { "site": "plant" }, "allow": ["exec", "logs", "pods"] },
-            { "name": "no-lists", "nodes": ["Edge-*"], "allow": ["exec", "logs", "metrics"] },
-            { "name": "plant", "labels": { "site": "plant", "tier": "1" }, "allow": ["logs"] },
-        ]);
+async fn a_forgotten_shell_is_idle_and_a_busy_one_is_not() {
+    let fleet = Fleet::new().await;
+    let (_forgotten, mut busy) =
+        (fleet.exec(Protocol::Spdy, &["cat"]).await, fleet.exec(Protocol::Spdy, &["cat"]).await);
+    let idle_times = || {
+        let open: Value = serde_json::from_str(&listed(&fleet, &["streams", "-o", "json"])).unwrap();
+        [0, 1].map(|position| open["streams"][position]["idleMs"].as_u64().unwrap())
+    };
+    eventually("both to be idle", async || idle_times().iter().all(|idle| *idle > 2000).then_some(())).await;
+    busy.input.write(b"x").await.unwrap();
+    let is_told_apart = |[forgotten, busy]: [u64; 2]| forgotten > busy + 1000;
+    eventually("the input to count", async || is_told_apart(idle_times()).then_some(())).await;
+}
+
+#[tokio::test]
+async fn the_condition_of_0_2_0_is_read_and_then_removed() {
+    let former = json!({
+        "type": "EdgeTunnel", "status": "False", "reason": "Lost",
+        "message": "The tunnel was lost: long ago", "lastTransitionTime": "2026-01-02T03:04:05Z",
+    });
+    let (api, _fleet) = cluster(|api, _| {
+        let mut node = edge_node("edge-b", "192.168.2.100");
+        node["status"]["conditions"] = json!([former]);
+        api.put("nodes", node);
     })
     .await;
-    let label = |labels: Value| {
-        let mut node = api.list("nodes").remove(0);
-        node["metadata"]["labels"].as_object_mut().unwrap().extend(labels.as_object().unwrap().clone());
-        api.put("nodes", node);
-    };
-    let refusal = async |path| Some(fleet.get(path).await).filter(|page| page.status == 403).map(|page| page.text);
-    assert_contains(&refusal("/pods").await.unwrap(), &[r#"rule "no-lists" does not allow pods on node edge-a"#]);
-    fleet.assert_nothing_reached_the_edge().await;
-    label(json!({ "site": "plant" }));
-    assert_contains(&eventually("the label", async || refusal("/stats/summary").await).await, &[r#""open""#]);
-    assert!(refusal("/pods").await.is_some());
+    let new = reason_becomes(&api, "edge-b", "Lost").await;
+    assert_eq!([&new["status"], &new["lastTransitionTime"]], [&json!("True"), &former["lastTransitionTime"]]);
+    assert_eq!(condition(&api, "edge-b", "EdgeTunnel"), None);
+    assert_eq!(reason_becomes(&api, "edge-a", "Connected").await["status"], "False");
+}
 
-    let shell = fleet.exec(Protocol::WebSocket, &["cat"]).await;
-    label(json!({ "tier": "1" }));
-    let mut output = shell.output;
-    assert_contains(&output.finish().await.unwrap().exit.unwrap_err(), &["plant", "does not allow exec"]);
-    assert!(fleet.get(LOGS).await.status == 200 && fleet.get("/healthz").await.status == 200);
+#[tokio::test(flavor = "multi_thread")]
+async fn a_link_that_has_just_gone_silent_is_listed_as_offline() {
+    let (_api, fleet, cable) = behind_a_cable(Line::Up, json!({})).await;
+    assert!(!listed(&fleet, &["nodes", "--offline"]).contains("edge-a"));
+    cable.set(Line::Silent);
+    assert_contains(&listed(&fleet, &["nodes", "--offline"]), &["edge-a", "silent", "edge-b"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn breaks_outlive_a_move_and_the_gateway_that_saw_them() {
+    let pair = Pair::start(|api, _| {
+        (0..16)
+            .for_each(|map| api.put("configmaps", json!({ "metadata": { "name": format!("edgegate-breaks-{map}") } })));
+    })
+    .await;
+    for breaks in 1..=3 {
+        assert_contains(
+            &listed(&pair.gateways[0], &["nodes", "--flapping"]),
+            &["None of the 2 edge nodes is flapping"],
+        );
+        let machine = pair.machine(0).await;
+        pair.held_by(0).await;
+        drop(machine);
+        pair.gateways[0].metric_becomes(r#"tunnel_events_total{event="lost"}"#, |lost| lost == breaks).await;
+    }
+    pair.gateways[0].signal(Signal::TERM);
+    let _machine = pair.machine(1).await;
+    let ended_breaks = || {
+        let shown: Value =
+            serde_json::from_str(&listed(&pair.gateways[1], &["nodes", "edge-a", "-o", "json"])).unwrap();
+        let last = shown["nodes"][0]["lastBreaks"].as_array().cloned().unwrap_or_default();
+        (shown["nodes"][0]["breaks"].clone(), last.iter().filter(|it| it["seconds"].is_u64()).count())
+    };
+    eventually("the stored breaks", async || (ended_breaks() == (json!(3), 3)).then_some(())).await;
+    assert_contains(&listed(&pair.gateways[1], &["nodes", "--flapping"]), &["edge-a", "its link flaps"]);
+    assert_contains(&listed(&pair.gateways[1], &["nodes", "edge-a"]), &["Last breaks", "closed or reset"]);
 }

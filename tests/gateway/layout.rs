@@ -5,8 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// A module may import only those that follow it.
-const ORDER: &str = "cli app takeover doctor relay admin kubelet reach exchange sim https publish tunnel pki auth watches pods \
-                     nodes kube net telemetry config wire";
+const ORDER: &str = "cli daemon app takeover doctor relay admin kubelet reach exchange sim https publish tunnel pki auth status tls watches pods \
+                     nodes kube net local telemetry config wire";
 
 fn src() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("src")
@@ -97,6 +97,27 @@ fn imports_inside_a_folder_point_one_way() {
             assert_eq!(circles(imports_inside(&folder)), [""; 0], "in {}", folder.display());
             folders.extend(entries(&folder));
         }
+    }
+}
+
+#[test]
+fn only_the_list_of_modules_knows_of_platforms() {
+    let list = source_of("lib.rs");
+    let is_for_linux = |module: &&str| list.contains(&format!("#[cfg(target_os = \"linux\")]\nmod {module};"));
+    let (for_linux, shared): (Vec<_>, Vec<_>) = ORDER.split(' ').partition(is_for_linux);
+    assert!(for_linux.contains(&"net") && source_of("net").contains("rustix::"));
+    for module in &shared {
+        let imports = for_linux.iter().filter(|it| **it != "daemon").map(|it| format!("crate::{it}::"));
+        for word in imports.chain(["rustix::", "nix::", "socket2::", "std::os::"].map(String::from)) {
+            // Of rustix, only the names of errors exist everywhere.
+            assert!(!source_of(module).replace("rustix::io::Errno", "").contains(&word), "{module} uses {word}");
+        }
+    }
+    for module in ORDER.split(' ') {
+        assert!(
+            ["target_os", "cfg(unix", "cfg(windows"].iter().all(|word| !source_of(module).contains(word)),
+            "{module}"
+        );
     }
 }
 

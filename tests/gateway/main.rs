@@ -24,6 +24,7 @@ mod replay;
 mod replicas;
 mod resumes;
 mod rotation;
+mod rules;
 mod storage;
 mod streams;
 #[path = "../support/mod.rs"]

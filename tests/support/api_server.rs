@@ -255,6 +255,7 @@ impl State {
         if let Some(new) = patch.pointer_mut("/status/conditions").and_then(Value::as_array_mut) {
             let old = object["status"]["conditions"].as_array().cloned().unwrap_or_default();
             let kept: Vec<_> = old.into_iter().filter(|old| new.iter().all(|it| it["type"] != old["type"])).collect();
+            new.retain(|condition| condition["$patch"] != "delete");
             new.extend(kept);
         }
         merge(&mut object, &patch);

@@ -57,6 +57,18 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- uniq $ports | toJson -}}
 {{- end }}
 
+{{/* Takes (list $ COMPONENT PORTS). The spec of a policy that lets it dial the API server and those ports. */}}
+{{- define "edgegate.policyForEgress" -}}
+podSelector:
+  matchLabels: {{- include "edgegate.selector" (index . 1) | nindent 4 }}
+policyTypes: [Ingress, Egress]
+egress:
+  - ports: {{ include "edgegate.policyPorts" (concat (first .).Values.networkPolicy.apiServerPorts (last .)) }}
+  # Some clusters give pods the API server by its name.
+  - ports: [{protocol: UDP, port: 53}, {protocol: TCP, port: 53}]
+    to: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: kube-system}}}]
+{{- end }}
+
 {{- define "edgegate.onCloudNodes" -}}
 nodeAffinity:
   requiredDuringSchedulingIgnoredDuringExecution:

@@ -1,12 +1,10 @@
 {{/*
-An account with its roles. Takes a dict: root, name, component, rules as YAML, and optionally role
+Roles and their bindings. Takes a dict: root, component, subjects, rules as YAML, and optionally role
 and annotations. The rules have the key `cluster`, a key for each namespace, and `Cloudcore` for the
-namespace that cloudcore runs in.
+namespace that cloudcore runs in. With no subjects, nothing is bound.
 */}}
-{{- define "edgegate.account" -}}
-{{- $metadata := dict "labels" (include "edgegate.labels" (list .root .component) | fromYaml) -}}
-{{- with .annotations }}{{ $_ := set $metadata "annotations" . }}{{ end -}}
-{{- $namespace := .root.Release.Namespace -}}
+{{- define "edgegate.roles" -}}
+{{- $metadata := include "edgegate.rightsMetadata" . | fromYaml -}}
 {{- $role := .role | default (print "edgegate:" .component) -}}
 {{- $rules := fromYaml .rules -}}
 {{- with $rules.Error }}{{ fail . }}{{ end }}
@@ -14,10 +12,6 @@ namespace that cloudcore runs in.
 {{- $theirs := include "edgegate.cloudcoreNamespace" $.root }}
 {{- $_ := set (unset $rules "Cloudcore") $theirs (concat (get $rules $theirs | default list) . | uniq) }}
 {{- end }}
----
-apiVersion: v1
-kind: ServiceAccount
-metadata: {{- merge (dict "name" .name "namespace" $namespace) $metadata | toYaml | nindent 2 }}
 {{- range $where, $list := $rules }}
 {{- $kind := eq $where "cluster" | ternary "ClusterRole" "Role" }}
 {{- $own := merge (eq $where "cluster" | ternary (dict "name" $role) (dict "name" $role "namespace" $where)) $metadata }}
@@ -26,13 +20,31 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}
 metadata: {{- toYaml $own | nindent 2 }}
 rules: {{- toYaml $list | nindent 2 }}
+{{- with $.subjects }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
 metadata: {{- toYaml $own | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ quote $role }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ $.name }}, namespace: {{ quote $namespace }}}
+subjects: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* An account with its roles. Takes what edgegate.roles does, with a name in place of the subjects. */}}
+{{- define "edgegate.account" -}}
+{{- $account := dict "name" .name "namespace" .root.Release.Namespace }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- merge dict $account (include "edgegate.rightsMetadata" . | fromYaml) | toYaml | nindent 2 }}
+{{- include "edgegate.roles" (merge (dict "subjects" (list (merge (dict "kind" "ServiceAccount") $account))) .) }}
+{{- end }}
+
+{{- define "edgegate.rightsMetadata" -}}
+labels: {{- include "edgegate.labels" (list .root .component) | nindent 2 }}
+{{- with .annotations }}
+annotations: {{ toJson . }}
 {{- end }}
 {{- end }}
 
@@ -78,7 +90,8 @@ default:
 {{- end }}
 {{ quote .Release.Namespace }}:
   {{- include "edgegate.serviceRules" . | nindent 2 }}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-takeover, tunnelport, kube-root-ca.crt], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-access, edgegate-takeover, tunnelport, kube-root-ca.crt], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: {{ include "edgegate.breakMapNames" . }}, verbs: [get, patch]}
   {{- with include "edgegate.secretNames" . | fromJsonArray }}
   - {apiGroups: [""], resources: [secrets], resourceNames: {{ toJson . }}, verbs: [list, watch, patch]}
   {{- end }}
@@ -127,7 +140,7 @@ cluster:
   {{- include "edgegate.directoryRules" . | nindent 2 }}
   {{- include "edgegate.approvalRules" . | nindent 2 }}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list, watch]}
-  # For the condition EdgeTunnel, while no gateway runs.
+  # For the condition EdgeTunnelUnavailable, while no gateway runs.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 {{ quote .Release.Namespace }}:
   {{- include "edgegate.serviceRules" . | nindent 2 }}
@@ -157,9 +170,47 @@ default:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-takeover, tunnelport], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [""], resources: [pods/proxy, serviceaccounts], verbs: [get]}
+  {{- include "edgegate.askingRules" (list "get" "edgegate-reader") | nindent 2 }}
   - {apiGroups: [apps], resources: [deployments, daemonsets], verbs: [get]}
 Cloudcore:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [apps], resources: [deployments], resourceNames: [cloudcore], verbs: [get]}
+{{- end }}
+
+{{/* Takes (list VERB ACCOUNT). The way to the gateways' admin port, and the token that they ask for there. */}}
+{{- define "edgegate.askingRules" -}}
+- {apiGroups: [""], resources: [services/proxy], resourceNames: ["https:edgegate:admin"], verbs: [{{ first . }}]}
+- {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [{{ last . }}], verbs: [create]}
+{{- end }}
+
+{{/* Takes (list $ MAY_END_STREAMS). Neither role reads a Secret or a log, or dials any port but the admin port. */}}
+{{- define "edgegate.peopleRules" -}}
+{{- $root := first . -}}
+cluster:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
+{{ quote $root.Release.Namespace }}:
+  - {apiGroups: [""], resources: [pods, events], verbs: [list]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-takeover, tunnelport], verbs: [get]}
+  - {apiGroups: [apps], resources: [deployments, daemonsets], verbs: [get]}
+  {{- include "edgegate.askingRules" (list "get" "edgegate-reader") | nindent 2 }}
+  {{- if last . }}
+  {{- include "edgegate.askingRules" (list "delete" "edgegate-operator") | nindent 2 }}
+  {{- end }}
+Cloudcore:
+  - {apiGroups: [""], resources: [pods, events], verbs: [list]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudcore], verbs: [get]}
+  - {apiGroups: [apps], resources: [deployments], resourceNames: [cloudcore], verbs: [get]}
+{{- end }}
+
+{{- define "edgegate.cleanUpRules" -}}
+cluster:
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+{{ quote .Release.Namespace }}:
+  - {apiGroups: [""], resources: [pods], resourceNames: [edgegate-doctor], verbs: [delete]}
+  - {apiGroups: [apps], resources: [deployments], resourceNames: [edgegate], verbs: [get]}
 {{- end }}

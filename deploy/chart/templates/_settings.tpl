@@ -1,26 +1,36 @@
-{{/* The value `settings`, with the chart's own keys and defaults, as JSON. */}}
-{{- define "edgegate.settings" -}}
-{{- $settings := .Values.settings | default dict | deepCopy -}}
+{{/* The value `settings` as JSON, whether it was given as keys or as text. */}}
+{{- define "edgegate.givenSettings" -}}
+{{- $settings := .Values.settings | default dict -}}
 {{- if kindIs "string" $settings -}}
   {{- $settings = fromYaml $settings -}}
   {{- with $settings.Error }}{{ fail (print "settings is not valid YAML: " .) }}{{ end -}}
 {{- end -}}
+{{- toJson $settings -}}
+{{- end }}
+
+{{/* What a gateway's pod carries, as JSON: the settings without the access rules, with the chart's own keys and defaults. */}}
+{{- define "edgegate.settings" -}}
+{{- $settings := omit (include "edgegate.givenSettings" . | fromJson) "access" -}}
 {{- range $key := list "kubeconfig" "nodes" "stateDir" -}}
   {{- if hasKey $settings $key }}{{ fail (printf "settings.%s does not apply to the chart; remove it" $key) }}{{ end -}}
 {{- end -}}
-{{- range $key := list "namespace" "cloudcoreNamespace" "gatewayService" "steered" "advertiseAddress" "cloudcoreConfigFile" -}}
+{{- range $key := list "namespace" "cloudcoreNamespace" "gatewayService" "steered" "advertiseAddress" "cloudcoreConfigFile" "accessConfigMap" -}}
   {{- if hasKey ($settings.cluster | default dict) $key }}{{ fail (printf "settings.cluster.%s does not apply to the chart; remove it" $key) }}{{ end -}}
+{{- end -}}
+{{- /* The schema cannot look into text. A misspelt `access` would take every rule out of force. */ -}}
+{{- range keys (omit $settings "cluster" "issuer" "certificates" "clients" "tunnel" "edge" "reach" "spoolDir" "sharedAddressPorts" "listen" "log" "audit" "limits") -}}
+  {{- fail (printf "settings.%s is unknown; docs/settings.md lists every key" .) -}}
 {{- end -}}
 
 {{- if hasKey ($settings.certificates | default dict) "secrets" }}{{ fail "settings.certificates.secrets does not apply to the chart; set state.secrets instead" }}{{ end -}}
 
 {{/* docs/settings.md lists those that differ from the program's defaults. The rest repeats those that other templates need. */}}
 {{- $defaults := dict
-  "cluster" (dict "namespace" .Release.Namespace "gatewayService" "edgegate" "steered" true)
+  "cluster" (dict "namespace" .Release.Namespace "gatewayService" "edgegate" "steered" true "accessConfigMap" "edgegate-access")
   "certificates" (dict "addressRanges" list)
   "issuer" (dict "kind" "csr" "signerName" "kubernetes.io/kubelet-serving" "approve" (.Values.approver.enabled | ternary "external" "internal"))
   "tunnel" (dict "caFile" (include "edgegate.kubeedgeCa" .) "selfSigned" (empty ($settings.tunnel | default dict).certFile))
-  "listen" (dict "kubelet" 10003 "tunnel" 10004 "admin" (.Values.monitoring.serviceMonitor.enabled | ternary ":10005" "localhost:10005")) -}}
+  "listen" (dict "kubelet" 10003 "tunnel" 10004 "admin" ":10005") -}}
 {{- range $name, $keys := $defaults -}}
   {{- $section := get $settings $name | default dict -}}
   {{- range $key, $value := $keys -}}
@@ -41,6 +51,13 @@
 {{- range until (int (include "edgegate.settings" . | fromJson).certificates.secrets) -}}
   {{- $names = append $names (print "edgegate-certificates-" .) -}}
 {{- end -}}
+{{- toJson $names -}}
+{{- end }}
+
+{{/* The ConfigMaps that hold the nodes' breaks, as a JSON list. */}}
+{{- define "edgegate.breakMapNames" -}}
+{{- $names := list -}}
+{{- range until 16 }}{{ $names = append $names (print "edgegate-breaks-" .) }}{{ end -}}
 {{- toJson $names -}}
 {{- end }}
 

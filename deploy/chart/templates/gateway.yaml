@@ -1,7 +1,7 @@
 {{- $settings := include "edgegate.settings" . | fromJson }}
 {{- $labels := include "edgegate.labels" (list . "gateway") }}
 {{- /* New pods must spread over the hosts whatever the old ones do, so they need a label of their own. */}}
-{{- $revision := dict "edgegate/revision" (list .Chart.Version $settings (omit .Values "replicas" "relay" "approver" "takeover" "networkPolicy" "doctor" "monitoring" "service" "podDisruptionBudget" "settings") | toJson | sha256sum | trunc 16) }}
+{{- $revision := dict "edgegate/revision" (list .Chart.Version $settings (omit .Values "replicas" "relay" "approver" "takeover" "networkPolicy" "doctor" "roles" "monitoring" "service" "podDisruptionBudget" "settings") | toJson | sha256sum | trunc 16) }}
 {{- $mountsCa := eq $settings.tunnel.caFile (include "edgegate.kubeedgeCa" .) }}
 {{- include "edgegate.account" (dict "root" . "name" "edgegate" "component" "gateway" "rules" (include "edgegate.gatewayRules" .)) }}
 ---

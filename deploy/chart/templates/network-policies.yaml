@@ -20,18 +20,11 @@ metadata:
   namespace: {{ $.Release.Namespace }}
   labels: {{- include "edgegate.labels" (list $ $component) | nindent 4 }}
 spec:
-  podSelector:
-    matchLabels: {{- include "edgegate.selector" $component | nindent 6 }}
-  policyTypes: [Ingress, Egress]
-  egress:
-    - ports: {{ include "edgegate.policyPorts" (concat $values.apiServerPorts $ports) }}
-    # Some clusters give pods the API server by its name.
-    - ports: [{protocol: UDP, port: 53}, {protocol: TCP, port: 53}]
-      to: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: kube-system}}}]
+  {{- include "edgegate.policyForEgress" (list $ $component $ports) | nindent 2 }}
   {{- if eq $component "gateway" }}
   ingress:
-    # The relays dial the first two. The API server dials the health port for doctor.
-    - ports: {{ include "edgegate.policyPorts" (list $kubelet $tunnel (include "edgegate.port" (list $ "health") | default 10006)) }}
+    # The relays dial the first two. The API server dials the others for people's commands.
+    - ports: {{ include "edgegate.policyPorts" (list $kubelet $tunnel (include "edgegate.port" (list $ "admin")) (include "edgegate.port" (list $ "health") | default 10006)) }}
       {{- with $values.hostRanges }}
       from:
         - podSelector:

@@ -1,7 +1,5 @@
-{{- $hook := dict "helm.sh/hook" "test" "helm.sh/hook-weight" "-1" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded,hook-failed" }}
-{{- /* With --logs, Helm 3 asks for the log of a pod named after each of a test's objects. */}}
-{{- include "edgegate.account" (dict "root" . "name" "edgegate-doctor" "role" "edgegate-doctor" "component" "doctor"
-  "rules" (include "edgegate.doctorRules" .) "annotations" $hook) }}
+{{- /* These are no hooks, because `helm test` would report each as a test of its own. */}}
+{{- include "edgegate.account" (dict "root" . "name" "edgegate-test" "component" "doctor" "rules" (include "edgegate.doctorRules" .)) }}
 ---
 apiVersion: v1
 kind: Pod
@@ -12,9 +10,8 @@ metadata:
   annotations:
     helm.sh/hook: test
     helm.sh/hook-delete-policy: before-hook-creation
-    helm.sh/hook-output-log-policy: hook-succeeded,hook-failed
 spec:
-  serviceAccountName: edgegate-doctor
+  serviceAccountName: edgegate-test
   restartPolicy: Never
   {{- include "edgegate.cloudPod" . | nindent 2 }}
   affinity: {{- include "edgegate.onCloudNodes" . | nindent 4 }}

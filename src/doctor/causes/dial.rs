@@ -17,8 +17,9 @@ pub(super) fn no_pod_to_try(_: &ClusterFacts, facts: &NodeFacts) -> Option<Findi
 }
 
 pub(super) fn not_tried(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
-    let detail = format!("the API server would not try the node: {}", facts.answer_if(Symptom::NotTried)?);
-    Some(Finding::broken("doctor-lacks-rights", detail, "Run doctor with a kubeconfig that may get nodes/proxy."))
+    let why = format!("the API server does not try the node, because {}", facts.answer_if(Symptom::NotTried)?);
+    let fix = Some("To check its way there too, run `helm test`.".into());
+    Some(Finding { cause: Some("doctor-lacks-rights"), fix, ..Finding::not_checked(why) })
 }
 
 pub(super) fn node_not_ready(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {

@@ -6,9 +6,8 @@ use crate::doctor::finding::{Finding, OFFLINE};
 use crate::doctor::node_facts::NodeFacts;
 use crate::doctor::probe::Probe;
 use crate::doctor::symptom::Symptom;
-use crate::telemetry::timestamp;
-use crate::tunnel::CLONE_FIX;
-use crate::wire::diagnosis::{Code, Diagnosis};
+use crate::telemetry::{rounded, timestamp};
+use crate::wire::diagnosis::{CLONE_FIX, Code, Diagnosis};
 
 pub(super) fn cloud_stream_on(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
     let detail = match &facts.gateway {
@@ -44,7 +43,8 @@ pub(super) fn missing_rights(cluster: &ClusterFacts, facts: &NodeFacts) -> Optio
         _ if cluster.workloads.cloudcore.is_some() && !cluster.has_chart() => {
             Finding::unseen("no gateway is installed beside cloudcore")
         }
-        None => Finding::unseen(format!("{user} does not exist or cannot be checked; give --gateway-user")),
+        None if cluster.has_chart() => Finding::not_checked("it takes valid settings, and the right to review access"),
+        None => Finding::not_checked(format!("{user} does not exist or may not be reviewed; give --gateway-user")),
         Some([]) => Finding::ok(format!("{user} has what the gateway needs")),
         Some(rights) => missing(&format!("{user} may not {}", rights.join(", "))).broken_only_if(may_explain),
     })
@@ -107,8 +107,31 @@ pub(super) fn two_machines(_: &ClusterFacts, facts: &NodeFacts) -> Option<Findin
     Some(Finding::broken("two-machines", seen, fix))
 }
 
-pub(super) fn holds_tunnel(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
-    passed(facts, Symptom::NoTunnel, "the gateway holds the node's tunnel")
+pub(super) fn holds_tunnel(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    match cluster.report_on(&facts.node.name).filter(|report| !report.is_offline()) {
+        Some(_) => Some(Finding::ok("a gateway holds the node's tunnel, and the edge answers on it")),
+        None => passed(facts, Symptom::NoTunnel, "the gateway holds the node's tunnel"),
+    }
+}
+
+pub(super) fn flapping(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
+    let name = &facts.node.name;
+    let report = match &cluster.reports {
+        Ok(reports) => reports.nodes.get(name)?,
+        Err(_) => return Some(Finding::not_checked("only the gateways know of its breaks, and they cannot be asked")),
+    };
+    let Some((first, last)) = report.last_breaks.first().zip(report.last_breaks.last()) else {
+        return Some(Finding::ok("no break is on record"));
+    };
+    let (count, span, ago) = (report.last_breaks.len(), rounded(first.age()), rounded(last.age()));
+    Some(match report.is_flapping() {
+        true => Finding::warning(
+            "flapping",
+            format!("its last {count} breaks came within {span}, and in the latest {}", last.cause),
+            format!("Check the site's link. `edgegate nodes {name}` lists the breaks."),
+        ),
+        false => Finding::ok(format!("its last break was {ago} ago")),
+    })
 }
 
 pub(super) fn edged_failed(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {

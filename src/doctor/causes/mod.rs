@@ -16,6 +16,7 @@
 
 #![expect(clippy::unnecessary_wraps, reason = "all causes share one signature")]
 
+mod access;
 mod certificate;
 mod dial;
 mod gateway;
@@ -50,6 +51,7 @@ const WORKLOADS: &[(&str, &[ClusterCause])] = &[
     ("cloudcore", &[workloads::no_cloudcore, workloads::cloudcore_elsewhere, workloads::cloudcore_pods]),
     ("cloudstream", &[workloads::cloud_stream_open, workloads::cloud_stream_on]),
     ("settings", &[workloads::bad_settings]),
+    ("access", &[access::bad_rules, access::unused_rules]),
     ("gateway-pods", &[workloads::gateway_not_ready, workloads::gateway_pods]),
     ("approver", &[workloads::approver_pods]),
     ("signing", &[certificate::store_fault, certificate::still_signing]),
@@ -62,7 +64,8 @@ const WORKLOADS: &[(&str, &[ClusterCause])] = &[
 
 /// The path of a request. The API server's own attempt says how far it gets, and the other facts say why it stops.
 const PATH: &[(&str, &[NodeCause])] = &[
-    ("node", &[dial::no_pod_to_try, dial::not_tried, dial::node_not_ready]),
+    ("node", &[dial::no_pod_to_try, dial::node_not_ready]),
+    ("request", &[dial::not_tried]),
     ("clocks", &[dial::signer_ahead, dial::clock_skew]),
     ("address", &[dial::https_proxy, dial::address_taken, dial::unresolved, dial::egress_proxy, dial::no_address]),
     ("port", &[dial::port_not_captured, dial::port_not_recorded]),
@@ -87,13 +90,14 @@ const PATH: &[(&str, &[NodeCause])] = &[
         "tunnel",
         &[gateway::limit_reached, gateway::offline, gateway::no_tunnel, gateway::two_machines, gateway::holds_tunnel],
     ),
+    ("link", &[gateway::flapping]),
     ("edged", &[gateway::edged_failed, gateway::edged_answers]),
 ];
 
 /// Returns the findings about the cluster and its workloads.
 pub(super) fn of_workloads(cluster: &ClusterFacts) -> Vec<Hop> {
     match &cluster.unreadable {
-        Some(why) => vec![Hop { hop: "workloads", finding: Finding::unseen(format!("they cannot be read: {why}")) }],
+        Some(why) => vec![Hop { hop: "workloads", finding: Finding::not_checked(why) }],
         None => first_of_each(WORKLOADS, |cause| cause(cluster)),
     }
 }
@@ -110,6 +114,7 @@ fn first_of_each<C>(hops: &[(&'static str, &[C])], look: impl Fn(&C) -> Option<F
 /// Describes a hop with no fault of its own, which a request has passed if it got beyond `last_fault`.
 fn passed(facts: &NodeFacts, last_fault: Symptom, detail: impl Into<String>) -> Option<Finding> {
     Some(match facts.symptom > last_fault {
+        _ if !facts.is_tried => Finding::not_checked("it takes a request through the API server"),
         true => Finding::ok(detail),
         false => Finding::unseen("the request does not get this far"),
     })

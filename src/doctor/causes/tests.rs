@@ -7,12 +7,12 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{of_path, of_workloads};
-use crate::admin::Signing;
 use crate::config::{Config, EDGED_PORT};
 use crate::doctor::api_server::ApiServerProcess;
 use crate::doctor::cloud_stream::OpenCloudStream;
 use crate::doctor::facts::{ClusterFacts, PendingRequest};
 use crate::doctor::finding::Status;
+use crate::doctor::gateways::GatewayReports;
 use crate::doctor::local::Rules;
 use crate::doctor::node_facts::NodeFacts;
 use crate::doctor::pod_health::{Health, PodHealth};
@@ -20,7 +20,8 @@ use crate::doctor::probe::Probe;
 use crate::doctor::symptom::Symptom;
 use crate::doctor::workloads::Workloads;
 use crate::nodes::Node;
-use crate::pki::Summary;
+use crate::status::Signing;
+use crate::tls::Summary;
 use crate::watches::takeover::Record;
 use crate::wire::diagnosis::{Code, Diagnosis};
 
@@ -64,6 +65,8 @@ const ROWS: &[Row] = &[
     }),
     ("cloudstream: cloudstream-on", |c, _| { cloud_stream(c, "true"); c.workloads.chart = None; }),
     ("settings: bad-settings!", |c, _| c.workloads.chart = Some(chart("lisen: {}"))),
+    ("access: bad-rules!", |c, _| reports(c, &json!({ "rules": { "fault": "log is no kind", "coveringNoNode": [] } }))),
+    ("access: rule-covers-no-node", |c, _| reports(c, &json!({ "rules": { "coveringNoNode": ["shops"] } }))),
     ("gateway-pods: gateway-not-ready!", |c, _| c.unready = Some(("pod".into(), Diagnosis::new(Code::NotReady, "no CA")))),
     ("gateway-pods: missing-rights!, rights: missing-rights", |c, _| {
         c.unready = Some(("pod".into(), Diagnosis::new(Code::NotReady, "no directory")));
@@ -97,7 +100,7 @@ const ROWS: &[Row] = &[
     ("rules: dnat-missing!", |c, _| { c.workloads.relay_pods.clear(); c.cannot_connect = true; }),
 
     ("node: no-pod-to-try", |_, n| n.symptom = Symptom::NoPodToTry),
-    ("node: doctor-lacks-rights!", |_, n| n.symptom = Symptom::NotTried),
+    ("request: doctor-lacks-rights", |_, n| n.symptom = Symptom::NotTried),
     ("node: node-not-ready", |_, n| n.is_ready = false),
     ("clocks: clock-skew!", |_, n| n.symptom = Symptom::NotValidYet),
     ("clocks: clock-skew", |c, _| c.clock_ahead = Some(-61)),
@@ -153,6 +156,8 @@ const ROWS: &[Row] = &[
     ("tunnel: clock-skew!", |_, n| no_tunnel(n, Code::ClockSkew)),
     ("tunnel: tunnel-refused!", |_, n| no_tunnel(n, Code::TunnelRefused)),
     ("tunnel: two-machines!", |_, n| n.second_machine = Some("a tunnel from 192.0.2.1 was refused".into())),
+    ("", |c, _| breaks(c, &[2000, 20, 10])),
+    ("link: flapping", |c, _| breaks(c, &[55, 30, 10])),
     ("edged: edged-failed!", |_, n| n.symptom = Symptom::EdgedFailed),
 ];
 
@@ -196,6 +201,7 @@ fn healthy_cluster() -> ClusterFacts {
             chart: Some(chart("log: {}")),
             approver: Some(object(json!({}))),
             relay_pods: vec![object(json!({ "spec": { "nodeName": "hub" } }))],
+            konnectivity_pods: Some(Vec::new()),
             ..Workloads::default()
         },
         settings: Config::default(),
@@ -222,6 +228,7 @@ fn healthy_node() -> NodeFacts {
     NodeFacts {
         node,
         is_ready: true,
+        is_tried: true,
         clock_ahead: None,
         address: EDGE.parse().ok(),
         https_proxy: None,
@@ -297,6 +304,19 @@ fn hub_authorization(cluster: &mut ClusterFacts, authorization: &str) {
 fn on_a_host(cluster: &mut ClusterFacts) {
     cluster.workloads = Workloads::default();
     cluster.relays.clear();
+}
+
+fn reports(cluster: &mut ClusterFacts, report: &Value) {
+    cluster.reports = Ok(GatewayReports { rules: object(report["rules"].clone()), ..GatewayReports::default() });
+}
+
+fn breaks(cluster: &mut ClusterFacts, seconds_ago: &[u64]) {
+    let at = |ago: &u64| humantime::format_rfc3339_micros(SystemTime::now() - Duration::from_secs(*ago)).to_string();
+    let last: Value = seconds_ago.iter().map(|ago| json!({ "at": at(ago), "cause": "closed" })).collect();
+    let tunnel = json!({ "state": "connected", "streams": 0, "sharedIdentity": false });
+    let node = json!({ "name": "edge-a", "tunnel": tunnel, "lastBreaks": last, "addresses": [], "leftOut": [] });
+    let nodes = [("edge-a".parse().unwrap(), object(node))].into();
+    cluster.reports = Ok(GatewayReports { nodes, ..GatewayReports::default() });
 }
 
 fn no_tunnel(node: &mut NodeFacts, code: Code) {

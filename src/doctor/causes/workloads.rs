@@ -173,9 +173,12 @@ pub(super) fn steering_missing(facts: &ClusterFacts) -> Option<Finding> {
 /// Each node that dials kubelets needs a relay, or KubeEdge's DNAT.
 pub(super) fn dialler_without_rules(facts: &ClusterFacts) -> Option<Finding> {
     let workloads = &facts.workloads;
-    let (dialler, hosts): (_, Vec<_>) = match &workloads.konnectivity_pods[..] {
-        [] => ("the API server", cloud_nodes_at(facts, &facts.api_addresses).collect()),
-        agents => ("a Konnectivity agent", agents.iter().filter_map(node_of).map(String::from).collect()),
+    let (dialler, hosts): (_, Vec<_>) = match workloads.konnectivity_pods.as_deref() {
+        None => {
+            return Some(Finding::not_checked("the pods in kube-system, which may dial kubelets, cannot be listed"));
+        }
+        Some([]) => ("the API server", cloud_nodes_at(facts, &facts.api_addresses).collect()),
+        Some(agents) => ("a Konnectivity agent", agents.iter().filter_map(node_of).map(String::from).collect()),
     };
     if hosts.is_empty() || (workloads.cloudcore.is_none() && !facts.has_chart()) {
         return None;

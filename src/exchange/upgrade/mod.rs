@@ -14,7 +14,7 @@ use bytes::BytesMut;
 use http::{HeaderMap, StatusCode};
 pub(crate) use outlet::Outlet;
 pub(super) use pump::carry;
-pub(crate) use pump::{KEEPALIVE_AFTER, OnDrop, Upgraded};
+pub(crate) use pump::{KEEPALIVE_AFTER, OnDrop, PortGuard, Upgraded};
 pub use splice::Splice;
 
 use crate::https::failure_status;

@@ -10,6 +10,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 use super::inlet::{CallerGone, Inlet};
 use super::outlet::Outlet;
 use super::{BadFrame, Splice};
+use crate::auth::Revocation;
 use crate::https::RequestAudit;
 use crate::telemetry::{Ending, Traffic};
 use crate::tunnel::{Cut, Stream};
@@ -19,6 +20,12 @@ const TICK: Duration = Duration::from_secs(5);
 /// end on the link can cost the last of its output.
 /// With a `stream_idle_timeout` under 50 s in containerd, a quiet command fails.
 pub(crate) const KEEPALIVE_AFTER: Duration = Duration::from_secs(40);
+
+/// Decides on each port that a port-forward asks for, before the edge hears of it.
+pub(crate) trait PortGuard: Send + Sync {
+    /// An error ends the whole port-forward.
+    fn admit(&self, port: u16) -> Result<(), Revocation>;
+}
 
 /// Is called when a stream's tunnel drops.
 pub(crate) type OnDrop = Arc<dyn Fn() + Send + Sync>;
@@ -31,6 +38,8 @@ pub(crate) struct Upgraded {
     pub hides_its_client: bool,
     /// Set if the caller goes on by itself after a dropped tunnel, provided that it is told of no failure.
     pub resumes_itself: Option<OnDrop>,
+    /// Set for a port-forward.
+    pub ports: Option<Arc<dyn PortGuard>>,
     /// `limits.firstByte`.
     pub first_byte: Duration,
     /// `limits.callerSilence`.
@@ -39,10 +48,10 @@ pub(crate) struct Upgraded {
 
 /// Carries an upgraded stream until it ends, and records how it ended.
 pub(crate) async fn carry(caller: impl AsyncRead + AsyncWrite, upgraded: Upgraded, mut audit: RequestAudit) {
-    let Upgraded { stream, splice, hides_its_client, resumes_itself, first_byte, caller_silence } = upgraded;
+    let Upgraded { stream, splice, hides_its_client, resumes_itself, ports, first_byte, caller_silence } = upgraded;
     let (reader, writer) = tokio::io::split(caller);
     let inlet = Inlet::new(reader, stream.new_backlog());
-    let mut pump = Pump { inlet, outlet: Outlet::new(writer), splice, hides_its_client, said_goodbye: false };
+    let mut pump = Pump { inlet, outlet: Outlet::new(writer), splice, ports, hides_its_client, said_goodbye: false };
     let cut = match pump.exchange(stream, first_byte, caller_silence, audit.traffic()).await {
         Ok(cut) => cut,
         Err(_) if pump.splice.has_outcome() => return audit.end(Ending::Complete),
@@ -81,6 +90,7 @@ struct Pump<Io> {
     inlet: Inlet<Io>,
     outlet: Outlet<Io>,
     splice: Splice,
+    ports: Option<Arc<dyn PortGuard>>,
     hides_its_client: bool,
     /// Whether the caller has been sent an ending, which makes it close.
     said_goodbye: bool,
@@ -99,6 +109,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
         let mut ticks = interval_at(Instant::now() + TICK, TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut message = None;
+        let mut count: fn(&Traffic, usize) = Traffic::count_to_edge;
         let mut last_sent = Instant::now();
         let mut arrived = Some(Bytes::new());
         let mut opening_since = None;
@@ -114,8 +125,13 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                 }
             }
             if message.is_none() {
-                message = self.splice.next_for_edge()?;
-                self.splice.take_ports().into_iter().for_each(|port| traffic.note_port(port));
+                (message, count) = (self.splice.next_for_edge()?, Traffic::count_to_edge);
+                for port in self.splice.take_ports() {
+                    traffic.note_port(port);
+                    if let Some(Err(revocation)) = self.ports.as_ref().map(|guard| guard.admit(port)) {
+                        return Ok(Some(Break::Cut(Cut::Revoked(revocation))));
+                    }
+                }
             }
             if self.outlet.pending.is_empty() {
                 self.splice.take_answers(&mut self.outlet.pending);
@@ -124,7 +140,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
             stream.note_input(self.splice.input_flow());
             tokio::select! {
                 () = sender.send(message.clone().unwrap_or_default()), if message.is_some() => {
-                    traffic.count_to_edge(message.take().map_or(0, |sent| sent.len()));
+                    count(traffic, message.take().map_or(0, |sent| sent.len()));
                     last_sent = Instant::now();
                 }
                 read = self.inlet.advance((!held_up).then_some(&mut self.splice.from_caller)) => {
@@ -153,7 +169,7 @@ impl<Io: AsyncRead + AsyncWrite> Pump<Io> {
                         // We are not reading from the caller, so we would not see it close. A write finds out.
                         self.splice.probe_caller();
                     } else if stream.quiet_for().min(last_sent.elapsed()) >= KEEPALIVE_AFTER {
-                        message = self.splice.keepalive();
+                        (message, count) = (self.splice.keepalive(), Traffic::count_keepalive);
                     }
                 }
             }

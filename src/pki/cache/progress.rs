@@ -1,26 +1,7 @@
 //! How far the signing has come.
 
-use std::fmt;
-
-use serde::{Deserialize, Serialize};
-
 use super::CertificateCache;
-
-/// How many certificates a gateway has, and how many it still needs.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct Progress {
-    pub signed: usize,
-    pub waiting: usize,
-    /// Why certificates are not being stored, and what to do about it.
-    pub store_fault: Option<String>,
-}
-
-impl fmt::Display for Progress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} of {} certificates are signed", self.signed, self.signed + self.waiting)
-    }
-}
+use crate::status::Progress;
 
 impl CertificateCache {
     /// Counts the certificates. A node is counted once its tunnel has arrived or a caller has asked for it.

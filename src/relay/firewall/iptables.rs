@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use super::choice::HostRules;
-use super::program::run;
+use crate::local::run_program as run;
 use crate::net::has_ipv6;
 use crate::relay::capture::chains::{Action, Chain, Match, Rule, rules_of, stamp_of};
 use crate::relay::capture::rules::{Difference, Family, Ruleset};

@@ -4,13 +4,11 @@ mod choice;
 mod iptables;
 mod nft_events;
 mod nftables;
-mod program;
 
 use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-pub(crate) use program::run as run_program;
 use rustix::thread::{CapabilitySet, capabilities};
 use tokio::time::{Instant, sleep_until};
 use tracing::debug;

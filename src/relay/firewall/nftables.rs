@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use serde_json::Value;
 
 use super::choice::HostRules;
-use super::program::run;
+use crate::local::run_program as run;
 use crate::relay::capture::chains::{Action, Chain, Hook, Match, Rule, rules_of, stamp_of};
 use crate::relay::capture::rules::{Difference, Family, Ruleset};
 

@@ -135,7 +135,7 @@ doctor() { on cp edgegate doctor "$@"; }
 rules() { for name in cp cloud; do on "$name" sh -ec 'nft list tables; iptables-save; iptables-legacy-save; ipset list -name' || return; done; }
 
 objects() {
-  k get -A -o name pods,services,serviceaccounts,secrets,configmaps,deployments,daemonsets,poddisruptionbudgets,networkpolicies,roles,rolebindings,clusterroles,clusterrolebindings,csr
+  k get -A -o name pods,services,serviceaccounts,secrets,configmaps,deployments,daemonsets,jobs,poddisruptionbudgets,networkpolicies,roles,rolebindings,clusterroles,clusterrolebindings,csr
 }
 files_on_hosts() { find "$LAB"/{cp,cloud}/root/var/lib/edgegate -mindepth 1; }
 stored() { cloud get secrets -l app.kubernetes.io/component=certificates -o json | jq -r '.items[].data // {} | keys[]'; }

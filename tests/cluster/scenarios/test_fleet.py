@@ -8,18 +8,18 @@ import pytest
 
 from harness import LAB, REAL, command_in, fails_with, lacks, logged, prints, real, sh
 
-CONDITION = """k get node edge-a -o json | jq -c '.status.conditions[] | select(.type == "EdgeTunnel")'"""
+CONDITION = """k get node edge-a -o json | jq -c '.status.conditions[] | select(.type == "EdgeTunnelUnavailable")'"""
 OPEN = "on cloud edgegate streams -o json | jq -r '.streams[].id' | grep ."
 
 
 def test_the_condition_follows_a_lasting_outage_and_doctor_groups_the_fleet():
-    sh("k wait --for=condition=EdgeTunnel node/edge-a; k delete events --all; EDGE_STREAM=false start_edge edge-a")
+    sh("k wait --for=condition=EdgeTunnelUnavailable=false node/edge-a; k delete events --all; EDGE_STREAM=false start_edge edge-a")
     sh("for n in $(seq 30); do { bare_edge off-$n 192.168.8.$n; not_ready off-$n; } & done; wait")
     if not REAL:
         ready = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
         sh(f"k patch node edge-a --subresource status -p '{json.dumps(ready)}'")
-    prints('"reason":"Lost","status":"False"', CONDITION, wait=40)
-    prints("EdgeTunnel +False.*TunnelDown", "k describe node edge-a", wait=10)
+    prints('"reason":"Lost","status":"True"', CONDITION, wait=40)
+    prints("EdgeTunnelUnavailable +True.*TunnelDown", "k describe node edge-a", wait=10)
     prints("NeverConnected", "k get node off-30 -o yaml", wait=20)
     prints("^NAME[^\n]*\nedge-a +True +lost[^\n]*$", "on cloud edgegate nodes --unreachable | grep -v ^off-")
 
@@ -27,7 +27,7 @@ def test_the_condition_follows_a_lasting_outage_and_doctor_groups_the_fleet():
     assert re.search(r"(?s)BROKEN +no-tunnel \(1\): edge-a.*warning +offline \(30\).*1 of 31 edge nodes have", report)
     assert len(report.splitlines()) < 30 and "ConfigUpdateJob" not in report
     prints("0 of 30 edge nodes have a fault", "k label node edge-a lab=; on cp edgegate doctor -l '!lab'")
-    sh("k label node edge-a lab-; start_edge edge-a; PATIENCE=40 k wait --for=condition=EdgeTunnel node/edge-a")
+    sh("k label node edge-a lab-; start_edge edge-a; PATIENCE=40 k wait --for=condition=EdgeTunnelUnavailable=false node/edge-a")
 
 
 @real
@@ -41,7 +41,7 @@ def test_doctor_offers_to_restart_only_an_edge_that_never_dialled_while_another_
 
 @real
 def test_edgecores_status_updates_keep_the_condition():
-    sh("k wait --for=condition=EdgeTunnel node/edge-a")
+    sh("k wait --for=condition=EdgeTunnelUnavailable=false node/edge-a")
     writes = "metric 'node_writes_total{result=\"ok\"}'"
     before = sh(f"{CONDITION}; {writes}")
     heartbeat = """k get node edge-a -o 'jsonpath={.status.conditions[?(@.type=="Ready")].lastHeartbeatTime}'"""

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from harness import LAB, REAL, answers_everywhere, command_in, fails_with, lacks, logged, prints, sh, unchanged, works
+from harness import REAL, answers_everywhere, fails_with, lacks, logged, prints, sh, unchanged, works
 
 ON_WORKER = os.environ.get("HUB", "cloud") == "cloud"
 AUDIT = "cloud logs deployment/edgegate -c edgegate"
@@ -37,10 +37,13 @@ def test_one_command_ends_the_x509_error_and_one_removes_everything(not_installe
         prints("tunnel connected node=edge-a peer=10.77.0.11:", AUDIT)
         answers_everywhere("gateway")
         prints("ok +steering.*ok +edged.*0 of 1 edge nodes have a fault", "h test edgegate --logs", wait=60)
+        report = sh("h test edgegate --logs")
+        assert (report.count("TEST SUITE"), report.count("edge nodes have a fault")) == (1, 1), report
         # That warning is about cloudcore's own default.
         lacks("warning +(?!secrets| )|BROKEN", "doctor", wait=60)
 
         prints("edgegate.*v1", "rules; stored")
+        prints("pod/edgegate-doctor.*edgegate/holder.*EdgeTunnelUnavailable", "objects; k get nodes -o yaml")
         lacks(".", "files_on_hosts")
         tunnels = sh("tunnels_at_cloud_stream")
         sh("h uninstall edgegate")
@@ -49,10 +52,6 @@ def test_one_command_ends_the_x509_error_and_one_removes_everything(not_installe
     if REAL:
         prints("hello", ANONYMOUS_LOG, wait=10)
     lacks("edgegate|EDGEGATE", "rules")
-    prints("pod/edgegate-doctor.*edgegate/holder", "objects; k get nodes -o yaml")
-    prints("EdgeTunnel", "k get nodes -o yaml")
-    (LAB / "tidy.sh").write_text(command_in("install.md", "holder-"))
-    sh("on cp bash -e $LAB/tidy.sh")
     lacks("edgegate", "objects", wait=30)
     lacks("edgegate/|EdgeTunnel", "k get nodes -o yaml")
 

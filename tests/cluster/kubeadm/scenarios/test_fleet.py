@@ -7,7 +7,7 @@ import pytest
 from harness import command_in, fails_with, lacks, logged, prints, sh
 
 PLUGIN = "on cp env PATH=$LAB/plugin:$PATH kubectl edgegate"
-REASON = """k get node edge-a -o 'jsonpath={.status.conditions[?(@.type=="EdgeTunnel")].reason}'"""
+REASON = """k get node edge-a -o 'jsonpath={.status.conditions[?(@.type=="EdgeTunnelUnavailable")].reason}'"""
 
 
 def test_the_plugin_sees_every_replica_and_an_offline_site_fails_no_test():

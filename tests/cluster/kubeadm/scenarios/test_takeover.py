@@ -108,7 +108,7 @@ def test_a_trial_that_fails_costs_one_edge_some_seconds_ever_more_rarely(undo):
         time.sleep(2)
     assert 5 < longest["edge-a"] <= 15 and longest["edge-b"] < 5
     prints("^2$", TRIALS)
-    lacks("EdgeTunnel +False", "k describe nodes edge-a edge-b")
+    lacks("EdgeTunnelUnavailable +True", "k describe nodes edge-a edge-b")
     sh(f"on {rule.replace('@', '-D')}")
     takes_over()
     works("exec_works web-b", 20)

@@ -14,7 +14,7 @@ use crate::watches::takeover::Record;
 
 /// For the chart: tell the relays to take the edges over, once a trial has shown that they can be served
 #[derive(clap::Args)]
-pub(super) struct Arguments {
+pub(crate) struct Arguments {
     #[command(flatten)]
     account: AccountFlags,
     /// Where cloudcore's pods are [default: --namespace]

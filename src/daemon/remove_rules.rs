@@ -5,12 +5,12 @@ use crate::relay::remove_rules;
 /// Remove the packet rules that a relay has left on this host; a relay that runs writes them again
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  sudo edgegate remove-rules")]
-pub(super) struct Arguments {}
+pub(crate) struct Arguments {}
 
 impl Arguments {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         remove_rules().await?;
-        super::say("This host has no rules of edgegate's.");
+        crate::telemetry::say("This host has no rules of edgegate's.");
         Ok(())
     }
 }

@@ -2,11 +2,13 @@
 
 use std::path::PathBuf;
 
+use super::Cluster;
 use crate::config::KUBEEDGE_NAMESPACE;
-use crate::kube::Cluster;
 
+/// Where the cluster is, and edgegate in it.
 #[derive(clap::Args)]
-pub(super) struct ClusterFlags {
+#[command(about = None, long_about = None)]
+pub(crate) struct ClusterFlags {
     /// Default: as kubectl finds it
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -19,11 +21,13 @@ pub(super) struct ClusterFlags {
 }
 
 impl ClusterFlags {
-    pub(super) fn are_given(&self) -> bool {
+    /// Says whether any was given.
+    pub(crate) fn are_given(&self) -> bool {
         self.kubeconfig.is_some() || self.context.is_some() || self.namespace.is_some()
     }
 
-    pub(super) fn connect(&self) -> anyhow::Result<Cluster> {
+    /// Makes the client.
+    pub(crate) fn connect(&self) -> anyhow::Result<Cluster> {
         let namespace = self.namespace.as_deref().unwrap_or(KUBEEDGE_NAMESPACE);
         Cluster::connect_as_kubectl(self.kubeconfig.as_deref(), self.context.as_deref(), namespace)
     }

@@ -2,15 +2,15 @@
 
 use std::path::PathBuf;
 
-use super::say;
 use crate::app::{Files, connect, static_nodes};
 use crate::config::Config;
 use crate::nodes::{Directory, NamePolicy};
+use crate::telemetry::say;
 
 /// Validate the settings and the certificates they name, without serving
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  edgegate check --config edgegate.yaml")]
-pub(super) struct Arguments {
+pub(crate) struct Arguments {
     /// The settings file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,

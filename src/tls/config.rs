@@ -23,7 +23,7 @@ pub fn provider() -> &'static Arc<CryptoProvider> {
 }
 
 /// Parses an X.509 version 1 certificate, which webpki refuses. `None` for any other.
-pub(super) fn version_1(der: &[u8]) -> Option<X509Certificate<'_>> {
+pub(crate) fn version_1(der: &[u8]) -> Option<X509Certificate<'_>> {
     let (rest, certificate) = parse_x509_certificate(der).ok()?;
     let plain = rest.is_empty() && certificate.version() == X509Version::V1 && certificate.extensions().is_empty();
     plain.then_some(certificate)

@@ -11,7 +11,7 @@ use crate::telemetry::init_logging;
 #[command(
     after_help = "Examples:\n  edgegate serve   in a pod, with every default\n  edgegate serve --config edgegate.yaml"
 )]
-pub(super) struct Arguments {
+pub(crate) struct Arguments {
     /// The settings file [default: every setting's default, with the pod's service account]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -25,6 +25,6 @@ impl Arguments {
         let termination = super::termination()?;
         let config = Config::load(self.config.as_deref())?;
         init_logging(config.log);
-        App::start(config, self.probe_socket.as_deref())?.run_until(termination).await
+        App::start(config, self.config, self.probe_socket.as_deref())?.run_until(termination).await
     }
 }

@@ -66,7 +66,8 @@ impl fmt::Display for Summary {
     }
 }
 
-pub(super) fn common_names_and_organizations(name: &X509Name<'_>) -> (Vec<String>, Vec<String>) {
+/// Returns the CN and the O attributes of a name.
+pub(crate) fn common_names_and_organizations(name: &X509Name<'_>) -> (Vec<String>, Vec<String>) {
     let text = |attribute: &AttributeTypeAndValue<'_>| attribute.as_str().unwrap_or_default().to_owned();
     (name.iter_common_name().map(text).collect(), name.iter_organization().map(text).collect())
 }

@@ -6,11 +6,11 @@ use anyhow::{bail, ensure};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
-use super::say;
 use crate::app::App;
 use crate::config::Config;
-use crate::pki::{HTTP_1, certified_key, server_config};
 use crate::sim::{Caller, Dial, Setup, demo_kubelet};
+use crate::telemetry::say;
+use crate::tls::{HTTP_1, certified_key, server_config};
 use crate::wire::Protocol;
 
 const CLOUDCORE: &str = "10.77.0.3";
@@ -21,7 +21,7 @@ const LOGS: &str = "/containerLogs/default/web/main";
 /// Show the fault and the fix, with two simulated edges on loopback; needs no root and no cluster
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  edgegate demo\n  edgegate demo --keep")]
-pub(super) struct Arguments {
+pub(crate) struct Arguments {
     /// Stay up afterwards, and print curl commands to try
     #[arg(long)]
     keep: bool,
@@ -36,7 +36,7 @@ impl Arguments {
         ));
         say(format_args!("   {}\n", fixed_certificate_failure(&setup).await?));
 
-        let app = App::start(Config::load(Some(&setup.write_settings()?))?, None)?;
+        let app = App::start(Config::load(Some(&setup.write_settings()?))?, None, None)?;
         let addresses = app.addresses;
         let mut edges = Vec::new();
         for name in ["edge-a", "edge-b"] {

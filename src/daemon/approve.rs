@@ -18,7 +18,7 @@ use crate::watches::feed_directory;
 /// Approve or deny the gateway's certificate requests, under a separate account
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  edgegate approve --kubeconfig approver.kubeconfig --address-range 192.168.0.0/16")]
-pub(super) struct Arguments {
+pub(crate) struct Arguments {
     #[command(flatten)]
     account: AccountFlags,
     /// The gateway's user name; nobody else's requests are touched [default: the service account NAMESPACE/cloudcore]
@@ -39,7 +39,7 @@ pub(super) struct Arguments {
     /// A ConfigMap in which the cloud's nodes are remembered across restarts [default: only while this runs]
     #[arg(long, value_name = "NAME")]
     cloud_nodes: Option<String>,
-    /// Set the Nodes' condition EdgeTunnel to Unknown while no gateway runs
+    /// Set the Nodes' condition EdgeTunnelUnavailable to Unknown while no gateway runs
     #[arg(long, requires = "gateway_service")]
     tunnel_conditions: bool,
     #[command(flatten)]

@@ -10,7 +10,7 @@ use crate::telemetry::init_logging;
 #[command(
     after_help = "Examples:\n  edgegate relay --kubeconfig relay.kubeconfig\n  edgegate relay --capture-10250   for prometheus-operator\n  edgegate relay --reach-port 9100 --reach-pods --reach-range 192.168.0.0/16   for node-exporter and labelled pods"
 )]
-pub(super) struct Arguments {
+pub(crate) struct Arguments {
     #[command(flatten)]
     account: AccountFlags,
     /// Where cloudcore's pods, Services and ConfigMap are [default: --namespace]

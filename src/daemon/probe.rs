@@ -8,7 +8,7 @@ use crate::net::ask_readiness;
 
 /// The chart's probe: succeeds if the process behind the socket is ready
 #[derive(clap::Args)]
-pub(super) struct Arguments {
+pub(crate) struct Arguments {
     socket: PathBuf,
     /// Succeed as long as it answers
     #[arg(long)]

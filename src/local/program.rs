@@ -1,4 +1,4 @@
-//! Running a rule program.
+//! Running another program.
 
 use std::io::ErrorKind;
 use std::process::Stdio;
