@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::is_kubectl_plugin;
 use crate::config::ADMIN_PORT;
-use crate::kube::{ClusterFlags, list_each};
+use crate::kube::{ApiError, ClusterFlags, list_each};
 use crate::nodes::EDGE_LABEL;
 use crate::status::{Answers, ask_local, ask_pods};
 use crate::telemetry::printable;
@@ -67,7 +67,8 @@ impl Gateways {
         let selection = ListParams::default().labels(&format!("{EDGE_LABEL},{selector}"));
         let mut names = HashSet::new();
         let nodes = self.cluster.connect()?.all::<Node>();
-        list_each(&nodes, selection, |node| names.extend(node.metadata.name)).await.context("cannot list the nodes")?;
+        let listed = list_each(&nodes, selection, |node| names.extend(node.metadata.name)).await;
+        listed.map_err(ApiError::for_a_person).context("cannot list the nodes")?;
         Ok(Some(names))
     }
 }

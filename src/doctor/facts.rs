@@ -20,7 +20,7 @@ use super::local::Rules;
 use super::pod_health::{Health, PodHealth, signing, unready_reason};
 use super::workloads::Workloads;
 use super::{Doctor, THOROUGH_NODES, rights};
-use crate::config::{Config, EDGED_PORT};
+use crate::config::Config;
 use crate::kube::{CLOUDCORE, Cluster, MANAGED_BY, StreamPorts, addresses_of, call, condition, list_each, pod_ips};
 use crate::local::is_local_address;
 use crate::status::{GATEWAY, NodeStatus, Signing, is_running, may};
@@ -62,7 +62,7 @@ pub(super) struct ClusterFacts {
     pub signing: Vec<Signing>,
     /// A gateway's pod, and what its `/readyz` says.
     pub unready: Option<(String, Diagnosis)>,
-    /// KubeEdge's `tunnelport` record. With the chart, its gateways take the record's place.
+    /// KubeEdge's `tunnelport` record, if it can be known whether the chart has taken its place.
     pub record: Option<TunnelPorts>,
     pub api_addresses: BTreeSet<IpAddr>,
     /// How far this host's clock is ahead of the API server's, in seconds.
@@ -92,7 +92,7 @@ impl ClusterFacts {
         let cluster = &doctor.cluster;
         let mut facts = match Box::pin(Workloads::read(cluster)).await {
             Ok(workloads) => Self { workloads, edges, ..Self::default() },
-            Err(error) => Self { unreadable: Some(error.to_string()), edges, ..Self::default() },
+            Err(error) => Self { unreadable: Some(error.for_a_person().to_string()), edges, ..Self::default() },
         };
         facts.is_about_one_node = only.is_some();
         let settings = facts.workloads.settings().and_then(Result::ok);
@@ -155,6 +155,7 @@ impl ClusterFacts {
 
     async fn look_at_cloudcores(&mut self, cluster: &Cluster) {
         let record = call(cluster.own::<ConfigMap>().get_opt(RECORD_NAME)).await.ok();
+        let record = record.filter(|_| self.unreadable.is_none());
         self.record = record.map(|map| map.and_then(|map| parse_record(&map).ok()).unwrap_or_default());
         let addresses = |pods: &[Pod]| pods.iter().filter_map(|pod| pod_ips(pod).next()).collect::<BTreeSet<_>>();
         self.cloudcore_addresses = addresses(&self.workloads.cloudcore_pods);
@@ -162,7 +163,6 @@ impl ClusterFacts {
         if !self.has_chart() {
             return;
         }
-        self.record = Some(addresses(&self.workloads.gateway_pods).into_iter().map(|ip| (ip, EDGED_PORT)).collect());
         let listen = &self.settings.listen;
         let ports = match self.workloads.cloudcore_settings() {
             Some(Ok(cloudcore)) => cloudcore.stream_ports,

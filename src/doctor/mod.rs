@@ -33,7 +33,7 @@ use self::facts::ClusterFacts;
 use self::finding::{Hop, NodeReport};
 use self::fleet::EdgeStreamJob;
 use self::node_facts::{Depth, NodeFacts};
-use crate::kube::{Cluster, call, list_each};
+use crate::kube::{ApiError, Cluster, call, list_each};
 use crate::nodes::EDGE_LABEL;
 use crate::wire::NodeName;
 
@@ -136,12 +136,12 @@ impl Doctor {
                 Err(error) if error.code() == Some(404) => {
                     bail!("there is no node {name}; `kubectl get nodes` lists them")
                 }
-                found => return Ok(vec![found.context("cannot get the node")?]),
+                found => return Ok(vec![found.map_err(ApiError::for_a_person).context("cannot get the node")?]),
             },
         };
         let mut nodes = Vec::new();
         let listing = list_each(&api, ListParams::default().labels(&labels), |node| nodes.push(trimmed(node)));
-        listing.await.context("cannot list the nodes")?;
+        listing.await.map_err(ApiError::for_a_person).context("cannot list the nodes")?;
         nodes.sort_by_cached_key(|node| crate::watches::edge_node(node).is_none_or(|edge| edge.is_ready != Some(true)));
         Ok(nodes)
     }

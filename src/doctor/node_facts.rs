@@ -1,6 +1,6 @@
 //! What `doctor` finds out about one edge node.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, SystemTime};
 
 use k8s_openapi::api::coordination::v1::Lease;
@@ -12,7 +12,7 @@ use super::attempt::Attempt;
 use super::facts::ClusterFacts;
 use super::probe::Probe;
 use super::symptom::Symptom;
-use crate::kube::call;
+use crate::kube::{call, pod_ips};
 use crate::nodes::Node;
 use crate::tls::Summary;
 use crate::watches::edge_node;
@@ -178,19 +178,17 @@ fn dialled_address(node: &core::Node, cluster: &ClusterFacts) -> Option<Address>
     preference.split(',').find_map(|kind| addresses.iter().find(|address| address.type_ == kind))?.address.parse().ok()
 }
 
-/// Only addresses from this host's rules or the `tunnelport` record are dialled, because an edge can write the
-/// annotation.
+/// Only addresses of the chart's pods, from this host's rules or from the `tunnelport` record are dialled, because an
+/// edge can write the annotation.
 fn gateway_of(node: &Node, cluster: &ClusterFacts, gateway_port: u16) -> Option<SocketAddr> {
-    let by_rule = cluster
-        .rules
-        .as_ref()
-        .filter(|rules| !rules.has_relay && !cluster.has_chart())
-        .and_then(|rules| rules.dnat_target(node.kubelet_port?));
-    let holder = node.holder.as_ref().and_then(|holder| holder.address);
-    let likeliest = cluster
-        .record
-        .iter()
-        .flatten()
-        .max_by_key(|(ip, port)| (Some(**port) == node.kubelet_port, Some(**ip) == holder, **port));
+    let is_holder = |ip: &IpAddr| node.holder.is_some_and(|holder| holder.address == Some(*ip));
+    if cluster.has_chart() {
+        let pods = cluster.workloads.gateway_pods.iter().filter_map(|pod| pod_ips(pod).next());
+        return Some(SocketAddr::new(pods.max_by_key(is_holder)?, gateway_port));
+    }
+    let rules = cluster.rules.as_ref().filter(|rules| !rules.has_relay);
+    let by_rule = rules.and_then(|rules| rules.dnat_target(node.kubelet_port?));
+    let recorded = cluster.record.iter().flatten();
+    let likeliest = recorded.max_by_key(|(ip, port)| (Some(**port) == node.kubelet_port, is_holder(ip), **port));
     by_rule.or(likeliest.map(|(ip, _)| SocketAddr::new(*ip, gateway_port)))
 }

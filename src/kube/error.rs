@@ -50,6 +50,16 @@ impl ApiError {
         self.code() == Some(409)
     }
 
+    /// Words it for someone who runs a command, and whose rights are not those of edgegate's own accounts.
+    pub(crate) fn for_a_person(self) -> anyhow::Error {
+        match self {
+            Self::Refused(status) if status.code == 403 => {
+                anyhow::anyhow!("{}; docs/fleet.md shows how to give the role edgegate:reader", status.message)
+            }
+            other => other.into(),
+        }
+    }
+
     /// Returns the HTTP status, if the API server answered.
     pub(crate) fn code(&self) -> Option<u16> {
         match self {

@@ -192,6 +192,8 @@ cluster:
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
+kube-system:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [get]}
 {{ quote $root.Release.Namespace }}:
   - {apiGroups: [""], resources: [pods, events], verbs: [list]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-takeover, tunnelport], verbs: [get]}

@@ -106,7 +106,7 @@ pub(super) fn port_not_captured(cluster: &ClusterFacts, facts: &NodeFacts) -> Op
 pub(super) fn port_not_recorded(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
     let port = facts.node.kubelet_port.unwrap_or_default();
     let Some(record) = &cluster.record else {
-        return Some(Finding::unseen(format!("{port}, but the tunnelport record cannot be read")));
+        return Some(Finding::not_checked(format!("it is {port}, but which port is redirected cannot be read")));
     };
     if let Some((ip, _)) = record.iter().find(|(_, recorded)| **recorded == port) {
         return Some(Finding::ok(format!("{port}, which the tunnelport record gives to {ip}")));

@@ -57,8 +57,16 @@ def test_the_roles_reach_edgegates_answers_and_nothing_else():
     as_token = f"{kubectl} --token $({kubectl} create token edgegate-operator)"
     fails_with("(?i)forbidden", f"{as_token} get --raw /api/v1/nodes/edge-a/proxy/pods")
 
-    prints("not checked.*0 of 1 edge nodes have a fault", f"{READER} doctor")
-    prints("ok +tunnel", f"{READER} doctor edge-a")
+    prints("ok +steering.*0 of 1 edge nodes have a fault. Not checked", f"{READER} doctor")
+    prints("unseen +request +not checked.*ok +tunnel", f"{READER} doctor edge-a")
+
+
+def test_doctor_with_hardly_any_rights_blames_nothing(undo):
+    undo("k delete clusterrole,clusterrolebinding lab-nobody")
+    doctor = f"{run_as('nobody')} edgegate doctor edge-a"
+    fails_with("how to give the role edgegate:reader", doctor)
+    prints("unseen +workloads +not checked", f"bind nobody get,list nodes; await 5 {doctor}; {doctor}")
+    lacks("BROKEN|warning", doctor)
 
 
 def test_a_silent_link_is_named_at_once_by_either_role_and_by_an_administrator(undo):
@@ -84,7 +92,7 @@ def test_breaks_outlive_an_upgrade_and_doctor_names_a_link_that_flaps(undo):
     assert breaks() == before + 3
     prints("edge-a .*its link flaps", f"{READER} nodes --flapping")
     prints(r"Last breaks:.*\ds +the connection was closed or reset", f"{READER} nodes edge-a")
-    prints("warning +link .*broke", f"{READER} doctor edge-a")
+    prints("warning +link +its last . breaks came within", f"{READER} doctor edge-a")
 
 
 @pytest.mark.extra
