@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 /// With many connections, the C library's allocator takes an eighth of the CPU.
+#[cfg(target_os = "linux")]
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

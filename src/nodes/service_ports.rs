@@ -35,7 +35,7 @@ impl Offer {
         let ports = service.spec.iter().flat_map(|spec| spec.ports.iter().flatten());
         Self {
             addresses: external_addresses(service),
-            ports: ports.filter_map(|port| port.port.try_into().ok()).collect(),
+            ports: ports.filter_map(|port| u16::try_from(port.port).ok()).collect(),
         }
     }
 }

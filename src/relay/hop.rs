@@ -22,6 +22,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const PASSING: Duration = Duration::from_millis(8500);
 /// The pause after every gateway has passed a connection on.
 const NEXT_ROUND: Duration = Duration::from_millis(400);
+/// How far the list of gateways may be behind, when one has just stopped and the next has just become ready.
+const LIST_LAG: Duration = Duration::from_secs(2);
 /// Room for a PROXY header and a ClientHello.
 const MAX_HELLO: usize = 32 << 10;
 /// Whoever closes first keeps the connection's ports for a minute, in TIME_WAIT. Once half of this host's ports are
@@ -49,6 +51,16 @@ pub(super) async fn connect(gateways: &[SocketAddr], header: &[u8]) -> anyhow::R
     Err(failure)
 }
 
+async fn connect_to_any(gateways: impl Fn() -> Vec<SocketAddr>, header: &[u8]) -> anyhow::Result<TcpStream> {
+    let began = Instant::now();
+    loop {
+        match connect(&gateways(), header).await {
+            Err(_) if began.elapsed() < LIST_LAG => sleep(NEXT_ROUND).await,
+            connected => return connected,
+        }
+    }
+}
+
 /// Offers the caller to each gateway in turn, round after round, until one takes it. So a node that has moved is found
 /// before its Node is written. The caller's first bytes are kept until then, to be sent again.
 pub(super) async fn find_taker(
@@ -59,7 +71,7 @@ pub(super) async fn find_taker(
     let deadline = Instant::now() + PASSING;
     let mut sent = header.encode()?;
     let header_size = sent.len();
-    let mut gateway = connect(&gateways(), &sent).await?;
+    let mut gateway = connect_to_any(&gateways, &sent).await?;
     let mut asked = Vec::new();
     let mut may_vanish = true;
     loop {
@@ -156,6 +168,22 @@ mod tests {
     async fn pair() -> (TcpStream, TcpStream) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         (TcpStream::connect(listener.local_addr().unwrap()).await.unwrap(), listener.accept().await.unwrap().0)
+    }
+
+    #[tokio::test]
+    async fn a_caller_outlives_a_list_that_names_only_a_gateway_that_has_stopped() {
+        let stopped = TcpListener::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap();
+        let next = TcpListener::bind("127.0.0.2:0").await.unwrap();
+        let list = std::cell::Cell::new(stopped);
+        let gateways = || vec![list.replace(next.local_addr().unwrap())];
+        let (_caller, mut near) = pair().await;
+        let answering = async {
+            let mut socket = next.accept().await?.0;
+            socket.write_all(b"hello").await?;
+            anyhow::Ok(socket)
+        };
+        let (taker, _) = tokio::try_join!(find_taker(&mut near, gateways, ProxyHeader::default()), answering).unwrap();
+        assert_eq!(taker.peer_addr().unwrap(), next.local_addr().unwrap());
     }
 
     #[tokio::test(start_paused = true)]
