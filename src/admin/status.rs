@@ -96,19 +96,19 @@ impl Admin {
         };
         // The condition is the same for every replica, and outlives a restart.
         let down = condition.filter(|condition| condition.is_down());
-        let (state, since, reason) = match (absence.refusal_at(SystemTime::now()), down, &absence.lost) {
+        let (state, since, reason) = match (absence.refusal_at(SystemTime::now()), down, absence.last_seen()) {
             (Some((when, why)), ..) => {
                 return in_state(TunnelState::Refused, Some(down.map_or(*when, |it| it.since)), Some(why));
             }
-            (None, Some(down), _) => {
+            (None, Some(down), seen) => {
                 let state = match down.reason {
                     Reason::Refused => TunnelState::Refused,
                     Reason::NeverConnected => TunnelState::Absent,
                     _ => TunnelState::Lost,
                 };
-                (state, Some(down.since), Some(down.message.to_string()))
+                (state, Some(seen.map_or(down.since, |(when, _)| when)), Some(down.message.to_string()))
             }
-            (None, None, Some((when, why))) => (TunnelState::Lost, Some(*when), Some(why.to_string())),
+            (None, None, Some((when, why))) => (TunnelState::Lost, Some(when), Some(why.to_string())),
             (None, None, None) => (TunnelState::Absent, None, None),
         };
         TunnelStatus { reason, ..in_state(state, since, Some(&absence.diagnosis())) }

@@ -8,11 +8,18 @@ use super::streams;
 use super::table::{Column, Format, age, size, table};
 use crate::status::{Break, NodeStatus};
 use crate::telemetry::{printable, rounded, timestamp};
+use crate::wire::diagnosis::Diagnosis;
 
 const BREAKS: &[Column<Break>] = &[
     ("BEGAN", Format::Text, |it| Some(timestamp(it.at.0.into()))),
     ("AGO", Format::Text, |it| Some(rounded(it.age()))),
-    ("LASTED", Format::Text, |it| Some(it.seconds.map_or("still".into(), |it| rounded(Duration::from_secs(it))))),
+    ("LASTED", Format::Text, |it| {
+        Some(match it.seconds {
+            None => "still".into(),
+            Some(0) => "<1s".into(),
+            Some(seconds) => rounded(Duration::from_secs(seconds)),
+        })
+    }),
     ("CAUSE", Format::Text, |it| Some(it.cause.to_string())),
 ];
 
@@ -26,7 +33,7 @@ pub(super) fn describe(node: &NodeStatus, open: &[Value], format: Format) -> Str
         ("Name", Some(node.name.to_string())),
         ("Ready", ready(node)),
         ("Tunnel", Some(format!("{}{}", state(node), since.unwrap_or_default()))),
-        ("Notes", Some(notes(node)).filter(|notes| !notes.is_empty())),
+        ("Notes", Some(notes(node, tunnel.reason.clone())).filter(|notes| !notes.is_empty())),
         ("Peer", tunnel.peer.map(|peer| peer.ip().to_string())),
         ("Gateway", tunnel.gateway.map(|ip| ip.to_string())),
         ("Round trip", round_trip(node)),
@@ -71,8 +78,14 @@ pub(super) fn expiry(node: &NodeStatus) -> Option<String> {
     Some(left.map_or_else(|_| "expired".into(), |left| format!("in {}", rounded(left))))
 }
 
-pub(super) fn notes(node: &NodeStatus) -> String {
-    let notes: Vec<_> = (node.tunnel.reason.iter().chain(&node.certificate_error).cloned())
+/// Leaves out the fix, which a list would repeat in every row.
+pub(super) fn short_notes(node: &NodeStatus) -> String {
+    let fault = node.tunnel.reason.as_ref().map(|it| Diagnosis::read(it).map_or_else(|| it.clone(), |it| it.detail));
+    notes(node, fault)
+}
+
+fn notes(node: &NodeStatus, fault: Option<String>) -> String {
+    let notes: Vec<_> = (fault.into_iter().chain(node.certificate_error.clone()))
         .chain(node.is_flapping().then(|| "its link flaps".into()))
         .chain(node.tunnel.shared_identity.then(|| "shared identity".into()))
         .chain(node.left_out.iter().map(|left| format!("{} is left out: {}", left.name, left.reason)))

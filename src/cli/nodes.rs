@@ -54,7 +54,7 @@ const COLUMNS: &[Column<NodeStatus>] = &[
     ("FROM EDGE", Format::Wide, |it| size(it.totals.link_bytes_from_edge)),
     ("PEER", Format::Wide, |it| it.tunnel.peer.map(|peer| peer.ip().to_string())),
     ("GATEWAY", Format::Wide, |it| it.tunnel.gateway.map(|ip| ip.to_string())),
-    ("NOTES", Format::Text, |it| Some(node::notes(it))),
+    ("NOTES", Format::Text, |it| Some(node::short_notes(it))),
 ];
 
 impl Arguments {
@@ -108,7 +108,12 @@ impl Arguments {
             Format::Json => say(serde_json::to_string_pretty(&status)?),
             _ if all == 0 => eprintln!("No edge nodes found."),
             _ if status.nodes.is_empty() => eprintln!("None of the {all} edge nodes is {}.", self.conditions()),
-            format => say(table(COLUMNS, &status.nodes, format)),
+            format => {
+                say(table(COLUMNS, &status.nodes, format));
+                if status.nodes.len() < all {
+                    eprintln!("{} of {all} edge nodes. `edgegate nodes NAME` says more of each.", status.nodes.len());
+                }
+            }
         }
         if self.unreachable && not_ready > 0 && self.output != Format::Json {
             eprintln!("Not listed, because they are not Ready either: {not_ready}. --offline lists them too.");
@@ -128,5 +133,8 @@ fn remark_on(Status { certificates, rules, .. }: &Status) {
     }
     for fault in certificates.store_fault.iter().chain(&rules.fault) {
         eprintln!("Warning: {}", printable(fault));
+    }
+    for rule in &rules.covering_no_node {
+        eprintln!("Warning: the access rule \"{}\" covers no node", printable(rule));
     }
 }

@@ -9,6 +9,7 @@ use crate::wire::diagnosis::Diagnosis;
 
 /// The cause for a node that is away, which is no fault of the install.
 pub(super) const OFFLINE: &str = "offline";
+pub(super) const FLAPPING: &str = "flapping";
 
 /// How a hop fares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

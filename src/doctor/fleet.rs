@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde_json::{Value, json};
 
-use super::finding::{Finding, NodeReport, OFFLINE, Status};
+use super::finding::{FLAPPING, Finding, NodeReport, OFFLINE, Status};
 use crate::nodes::{NAMES_SHOWN, some_names};
 use crate::wire::NodeName;
 
@@ -46,7 +46,7 @@ pub(super) fn write_groups(f: &mut fmt::Formatter<'_>, nodes: &[NodeReport]) -> 
         let (all, with_tunnel) = (untried.len(), untried.iter().filter(|report| has_tunnel(report)).count());
         writeln!(
             f,
-            "  {:8} not checked: the API server's way to {all}, of which {with_tunnel} have a tunnel that answers",
+            "  {:8} not checked through the API server: {all}. The gateways have a working tunnel to {with_tunnel} of them",
             Status::Unseen
         )?;
     }
@@ -55,7 +55,7 @@ pub(super) fn write_groups(f: &mut fmt::Formatter<'_>, nodes: &[NodeReport]) -> 
         match cause {
             _ if nodes.len() <= NAMES_SHOWN => {}
             OFFLINE | "no-tunnel" => writeln!(f, "  {:8} `edgegate nodes --offline` lists them all.", "")?,
-            "flapping" => writeln!(f, "  {:8} `edgegate nodes --flapping` lists them all.", "")?,
+            FLAPPING => writeln!(f, "  {:8} `edgegate nodes --flapping` lists them all.", "")?,
             _ => writeln!(f, "  {:8} `edgegate doctor -o wide` shows them all.", "")?,
         }
         writeln!(f, "  {:8} {}: {}", "", some_names(nodes.into_iter().take(1)), example.detail)?;

@@ -38,6 +38,8 @@ pub(super) struct NodeFacts {
     pub is_tried: bool,
     /// How far the node's clock is ahead of this host's, going by its Lease.
     pub clock_ahead: Option<Duration>,
+    /// How long ago the node renewed its Lease.
+    pub heartbeat_age: Option<Duration>,
     /// The address that the API server is expected to dial.
     pub address: Option<Address>,
     /// The host of the proxy that the API server's environment gives it for that address.
@@ -65,7 +67,7 @@ impl NodeFacts {
         let address = dialled_address(object, cluster);
         let report = cluster.report_on(&node.name);
         let fault = report.and_then(|report| report.tunnel.diagnosis.clone());
-        let rival = fault.clone().filter(|it| Diagnosis::read(it).is_some_and(|it| it.code == Code::TwoMachines));
+        let rival = fault.filter(|it| Diagnosis::read(it).is_some_and(|it| it.code == Code::TwoMachines));
         let is_silent = report.is_some_and(|report| report.tunnel.silent);
         let facts = Self {
             is_ready: node.is_ready == Some(true),
@@ -75,6 +77,7 @@ impl NodeFacts {
             node,
             address,
             clock_ahead: None,
+            heartbeat_age: None,
             symptom: Symptom::NotTried,
             answer: String::new(),
             gateway: None,
@@ -94,22 +97,26 @@ impl NodeFacts {
             (_, Depth::Quick) => Attempt::plain(&doctor.cluster, facts.node.name.as_str(), ATTEMPT).await,
             (_, Depth::Thorough) => Attempt { symptom: None, answer: String::new() },
         };
-        let facts = match symptom.filter(|symptom| !symptom.is_on_the_way()) {
+        let settled = symptom.filter(|symptom| !symptom.is_on_the_way());
+        let facts = match settled {
             Some(symptom) => Self { symptom, answer, ..facts },
             None => Box::pin(facts.probed(doctor, cluster)).await,
         };
-        if facts.symptom > Symptom::NotTried {
-            return Some(facts);
-        }
-        // The gateways, or else the condition, still tell of a node that could not be tried.
-        let down = match report {
-            Some(report) => fault.filter(|_| report.is_offline()),
-            None => facts.node.condition.as_ref().filter(|it| it.is_down()).map(|it| it.message.to_string()),
+        let facts = if facts.symptom > Symptom::NotTried { facts } else { facts.untried(cluster) };
+        let needs_lease = settled.is_none() || (facts.is_ready && facts.symptom == Symptom::NoTunnel);
+        Some(if needs_lease { facts.with_lease(doctor).await } else { facts })
+    }
+
+    /// The gateways, or else the condition, still tell of a node that could not be tried.
+    fn untried(self, cluster: &ClusterFacts) -> Self {
+        let down = match cluster.report_on(&self.node.name) {
+            Some(report) => report.tunnel.diagnosis.clone().filter(|_| report.is_offline()),
+            None => self.node.condition.as_ref().filter(|it| it.is_down()).map(|it| it.message.to_string()),
         };
-        Some(match down {
-            Some(answer) => Self { symptom: Symptom::NoTunnel, answer, is_tried: false, ..facts },
-            None => Self { is_tried: false, ..facts },
-        })
+        match down {
+            Some(answer) => Self { symptom: Symptom::NoTunnel, answer, is_tried: false, ..self },
+            None => Self { is_tried: false, ..self },
+        }
     }
 
     async fn probed(self, doctor: &Doctor, cluster: &ClusterFacts) -> Self {
@@ -138,11 +145,15 @@ impl NodeFacts {
             Some(Probe::Answered { .. }) if cluster.is_on_api_host => Symptom::Unknown,
             _ => Symptom::NoConnection,
         });
-        let lease =
-            call(Api::<Lease>::namespaced(doctor.cluster.client.clone(), "kube-node-lease").get(name)).await.ok();
+        Self { symptom, answer, gateway, as_dialled, ..self }
+    }
+
+    async fn with_lease(self, doctor: &Doctor) -> Self {
+        let leases = Api::<Lease>::namespaced(doctor.cluster.client.clone(), "kube-node-lease");
+        let lease = call(leases.get(self.node.name.as_str())).await.ok();
         let renewed = lease.and_then(|lease| lease.spec?.renew_time).map(|time| SystemTime::from(time.0));
         let clock_ahead = renewed.and_then(|renewed| renewed.duration_since(SystemTime::now()).ok());
-        Self { clock_ahead, symptom, answer, gateway, as_dialled, ..self }
+        Self { clock_ahead, heartbeat_age: renewed.and_then(|renewed| renewed.elapsed().ok()), ..self }
     }
 
     /// Returns what the API server answered, if its attempt ended with `symptom`.

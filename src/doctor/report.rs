@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::finding::{Finding, Hop, NodeReport, OFFLINE, Status, culprit, first_broken};
+use super::finding::{FLAPPING, Finding, Hop, NodeReport, OFFLINE, Status, culprit, first_broken};
 use super::fleet::{EdgeStreamJob, write_groups};
 
 /// All that `doctor` has found.
@@ -41,15 +41,19 @@ impl fmt::Display for Report {
         self.config_update_job.iter().try_for_each(|job| write!(f, "{job}"))?;
         if first_broken(&self.workloads).is_some() {
             f.write_str("A workload has a fault. ")?;
+        } else if self.workloads.iter().any(|it| it.finding.status == Status::Ok) {
+            f.write_str("No fault was found in the workloads. ")?;
         }
         let broken = self.nodes.iter().filter(|node| node.cause.is_some()).count();
         match self.nodes.len() {
             0 => f.write_str("There is no edge node to try.")?,
             all => write!(f, "{broken} of {all} edge nodes have a fault.")?,
         }
-        match self.nodes.iter().filter(|node| node.hops.iter().any(|it| it.finding.cause == Some(OFFLINE))).count() {
-            0 => {}
-            offline => write!(f, " Offline, which is no fault of the install: {offline}.")?,
+        for (cause, words) in [(OFFLINE, "Offline and not Ready"), (FLAPPING, "With a link that flaps")] {
+            match self.nodes.iter().filter(|node| node.hops.iter().any(|it| it.finding.cause == Some(cause))).count() {
+                0 => {}
+                count => write!(f, " {words}: {count}.")?,
+            }
         }
         match self.nodes.iter().filter(|node| !node.tried).count() {
             0 => {}

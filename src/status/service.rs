@@ -61,7 +61,8 @@ impl<'a> Proxy<'a> {
         let issued = call(accounts.create_token_request(account, &PostParams::default(), &request)).await;
         let issued = issued.map_err(|error| match error.code() {
             Some(403) => {
-                anyhow!("you lack the role {}; docs/fleet.md shows how it is given", account.replace('-', ":"))
+                anyhow!("you lack the role {}. Ask someone who has it to run this, or an administrator to give it to you as \
+                     docs/fleet.md shows", account.replace('-', ":"))
             }
             _ => anyhow!("cannot get a token for the account {account}: {error}"),
         })?;

@@ -15,8 +15,8 @@ pub(super) const REFUSAL_REPEAT: Duration = Duration::from_mins(1);
 pub(crate) const NEVER_DIALLED: &str = "Check that the node is up, that modules.edgeStream.enable is true in its \
     edgecore.yaml, that no firewall keeps it from edgeStream.server, and that the gateway's log does not show its \
     address as an untrusted peer";
-const NOT_BACK: &str = "It has not dialled again. Check that the node is up, and that the firewall of cloudcore's host \
-    accepts it on the tunnel port, normally 10004";
+const NOT_BACK: &str = "It has not dialled again. Check that the node is up, and that neither its site's firewall nor \
+    that of cloudcore's host keeps it from the tunnel port, normally 10004";
 
 /// When a node's tunnel was last lost and last refused, and why.
 #[derive(Clone, Debug, Default)]
@@ -40,13 +40,19 @@ impl Absence {
         self.refused.as_ref().filter(|(when, _)| self.is_refused() && *when + REFUSAL_REPEAT * 2 > time)
     }
 
+    /// Returns when the edge was last heard, which for a silent link is well before its tunnel was given up.
+    pub(crate) fn last_seen(&self) -> Option<(SystemTime, &TunnelEnd)> {
+        let (time, reason) = self.lost.as_ref()?;
+        Some((if let TunnelEnd::Silent(silence) = reason { *time - *silence } else { *time }, reason))
+    }
+
     /// Explains the absence to a caller.
     pub(crate) fn diagnosis(&self) -> Diagnosis {
         let when =
             |time: &SystemTime| format!("{} ago, at {}", rounded(time.elapsed().unwrap_or_default()), timestamp(*time));
-        let past = match (self.earlier_holder, &self.lost) {
+        let past = match (self.earlier_holder, self.last_seen()) {
             (Some(holder), _) => format!("the gateway at {holder} had it last, and has lost it or stopped"),
-            (None, Some((time, reason))) => format!("it was last seen {} ({reason})", when(time)),
+            (None, Some((time, reason))) => format!("it was last seen {} ({reason})", when(&time)),
             (None, None) => "none was seen since the gateway started".into(),
         };
         match (&self.refused, self.intermediary) {

@@ -196,7 +196,7 @@ kube-system:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [get]}
 {{ quote $root.Release.Namespace }}:
   - {apiGroups: [""], resources: [pods, events], verbs: [list]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-takeover, tunnelport], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [edgegate-access, edgegate-takeover, tunnelport], verbs: [get]}
   - {apiGroups: [apps], resources: [deployments, daemonsets], verbs: [get]}
   {{- include "edgegate.askingRules" (list "get" "edgegate-reader") | nindent 2 }}
   {{- if last . }}

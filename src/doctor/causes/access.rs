@@ -17,7 +17,8 @@ pub(super) fn unused_rules(facts: &ClusterFacts) -> Option<Finding> {
         Ok(names) => Finding::warning(
             "rule-covers-no-node",
             printable(&format!("these rules cover no node, and so limit nothing: {}", names.join(", "))),
-            "Compare their `nodes` and `labels` with `kubectl get nodes --show-labels`.",
+            "Compare their `nodes` and `labels` with `kubectl get nodes --show-labels`. With the chart, the rules are in \
+             the ConfigMap edgegate-access.",
         ),
     })
 }

@@ -1,13 +1,18 @@
 //! Causes at the gateway and behind it: who answers, its rights, the caller's rights, the tunnel and edged.
 
+use std::time::Duration;
+
 use super::{passed, replace_cloud_stream, restore_rights};
 use crate::doctor::facts::ClusterFacts;
-use crate::doctor::finding::{Finding, OFFLINE};
+use crate::doctor::finding::{FLAPPING, Finding, OFFLINE};
 use crate::doctor::node_facts::NodeFacts;
 use crate::doctor::probe::Probe;
 use crate::doctor::symptom::Symptom;
 use crate::telemetry::{rounded, timestamp};
 use crate::wire::diagnosis::{CLONE_FIX, Code, Diagnosis};
+
+/// An edge renews its Lease every 10 s over another link than the tunnel, so a fresh one shows that the site is up.
+const FRESH_HEARTBEAT: Duration = Duration::from_secs(40);
 
 pub(super) fn cloud_stream_on(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
     let detail = match &facts.gateway {
@@ -43,7 +48,9 @@ pub(super) fn missing_rights(cluster: &ClusterFacts, facts: &NodeFacts) -> Optio
         _ if cluster.workloads.cloudcore.is_some() && !cluster.has_chart() => {
             Finding::unseen("no gateway is installed beside cloudcore")
         }
-        None if cluster.has_chart() => Finding::not_checked("it takes valid settings, and the right to review access"),
+        None if cluster.has_chart() => {
+            Finding::not_checked("either the settings are not valid, or you may not review access")
+        }
         None => Finding::not_checked(format!("{user} does not exist or may not be reviewed; give --gateway-user")),
         Some([]) => Finding::ok(format!("{user} has what the gateway needs")),
         Some(rights) => missing(&format!("{user} may not {}", rights.join(", "))).broken_only_if(may_explain),
@@ -97,7 +104,11 @@ pub(super) fn no_tunnel(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> 
         Code::TunnelRefused | Code::TwoMachines => "tunnel-refused",
         _ => "no-tunnel",
     };
-    Some(Finding::diagnosed(cause, fault))
+    let mut finding = Finding::diagnosed(cause, fault);
+    if let Some(age) = facts.heartbeat_age.filter(|age| *age < FRESH_HEARTBEAT) {
+        finding.detail = format!("{}. The node's last heartbeat came {} ago", finding.detail, rounded(age));
+    }
+    Some(finding)
 }
 
 pub(super) fn two_machines(_: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
@@ -117,7 +128,7 @@ pub(super) fn holds_tunnel(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<
 pub(super) fn flapping(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
     let name = &facts.node.name;
     let report = match &cluster.reports {
-        Ok(reports) => reports.nodes.get(name)?,
+        Ok(reports) => reports.nodes.get(name).filter(|report| report.is_flapping() || !report.is_offline())?,
         Err(_) => return Some(Finding::not_checked("only the gateways know of its breaks, and they cannot be asked")),
     };
     let Some((first, last)) = report.last_breaks.first().zip(report.last_breaks.last()) else {
@@ -126,7 +137,7 @@ pub(super) fn flapping(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Find
     let (count, span, ago) = (report.last_breaks.len(), rounded(first.age()), rounded(last.age()));
     Some(match report.is_flapping() {
         true => Finding::warning(
-            "flapping",
+            FLAPPING,
             format!("its last {count} breaks came within {span}, and in the latest {}", last.cause),
             format!("Check the site's link. `edgegate nodes {name}` lists the breaks."),
         ),

@@ -230,6 +230,7 @@ fn healthy_node() -> NodeFacts {
         is_ready: true,
         is_tried: true,
         clock_ahead: None,
+        heartbeat_age: None,
         address: EDGE.parse().ok(),
         https_proxy: None,
         second_machine: None,

@@ -62,7 +62,7 @@ pub(super) fn cloud_stream_on(facts: &ClusterFacts) -> Option<Finding> {
     Some(match facts.workloads.cloudcore_settings()? {
         Err(error) => Finding::warning("cloudstream-on", format!("{error:#}"), "Correct cloudcore's ConfigMap."),
         Ok(settings) if !settings.cloud_stream => Finding::ok("off in cloudcore's ConfigMap"),
-        Ok(_) if facts.has_chart() => Finding::ok("on, and it cannot be reached from here"),
+        Ok(_) if facts.has_chart() => Finding::ok("on, and shut off from here as it should be"),
         Ok(_) => Finding::warning("cloudstream-on", "on in cloudcore's ConfigMap", INSTALL),
     })
 }
@@ -175,7 +175,7 @@ pub(super) fn dialler_without_rules(facts: &ClusterFacts) -> Option<Finding> {
     let workloads = &facts.workloads;
     let (dialler, hosts): (_, Vec<_>) = match workloads.konnectivity_pods.as_deref() {
         None => {
-            return Some(Finding::not_checked("the pods in kube-system, which may dial kubelets, cannot be listed"));
+            return Some(Finding::not_checked("the pods in kube-system cannot be listed, and may need packet rules"));
         }
         Some([]) => ("the API server", cloud_nodes_at(facts, &facts.api_addresses).collect()),
         Some(agents) => ("a Konnectivity agent", agents.iter().filter_map(node_of).map(String::from).collect()),

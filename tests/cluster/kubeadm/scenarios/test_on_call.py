@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from harness import LAB, command_in, fails_with, lacks, logged, needs, prints, sh, works
+from harness import LAB, REAL, command_in, fails_with, lacks, logged, needs, prints, sh, works
 
 SHELL = """start cp shell sh -c 'sleep 600 | { kubectl exec -i web -- cat; echo "exit $?"; }'"""
 SILENCE = "OUTPUT -p tcp --dport 10004 -j DROP"
@@ -76,6 +76,7 @@ def test_a_silent_link_is_named_at_once_by_either_role_and_by_an_administrator(u
         sh(f"on edge-a iptables -A {SILENCE}")
         report = sh(f"{program} doctor edge-a", 1)
         assert "answers no ping" in report and "edge.port" not in report, report
+        assert "last heartbeat" in report or not REAL, report
         prints("edge-a", f"{program} nodes --offline")
         sh(f"on edge-a iptables -D {SILENCE}")
 
