@@ -62,7 +62,7 @@ state:
   # A PersistentVolumeClaim to use in place of the Secrets.
   existingClaim: ""
 
-# The gateway's. 10,000 scraped nodes take about 500 MiB, and 650 at first; docs/operations.md has more on sizing.
+# The gateway's. 10,000 scraped nodes take up to 650 MiB; docs/operations.md has more on sizing.
 resources:
   requests: {cpu: 50m, memory: 64Mi}
   limits: {memory: 2Gi}

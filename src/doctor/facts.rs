@@ -157,8 +157,7 @@ impl ClusterFacts {
         let record = call(cluster.own::<ConfigMap>().get_opt(RECORD_NAME)).await.ok();
         let record = record.filter(|_| self.unreadable.is_none());
         self.record = record.map(|map| map.and_then(|map| parse_record(&map).ok()).unwrap_or_default());
-        let addresses = |pods: &[Pod]| pods.iter().filter_map(|pod| pod_ips(pod).next()).collect::<BTreeSet<_>>();
-        self.cloudcore_addresses = addresses(&self.workloads.cloudcore_pods);
+        self.cloudcore_addresses = self.workloads.cloudcore_pods.iter().filter_map(|pod| pod_ips(pod).next()).collect();
         self.cloudcore_addresses.extend(self.record.iter().flat_map(TunnelPorts::keys));
         if !self.has_chart() {
             return;

@@ -13,7 +13,9 @@ OPEN = "on cloud edgegate streams -o json | jq -r '.streams[].id' | grep ."
 
 
 def test_the_condition_follows_a_lasting_outage_and_doctor_groups_the_fleet():
-    sh("k wait --for=condition=EdgeTunnelUnavailable=false node/edge-a; k delete events --all; EDGE_STREAM=false start_edge edge-a")
+    sh(
+        "k wait --for=condition=EdgeTunnelUnavailable=false node/edge-a; k delete events --all; EDGE_STREAM=false start_edge edge-a"
+    )
     sh("for n in $(seq 30); do { bare_edge off-$n 192.168.8.$n; not_ready off-$n; } & done; wait")
     if not REAL:
         ready = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
@@ -27,7 +29,9 @@ def test_the_condition_follows_a_lasting_outage_and_doctor_groups_the_fleet():
     assert re.search(r"(?s)BROKEN +no-tunnel \(1\): edge-a.*warning +offline \(30\).*1 of 31 edge nodes have", report)
     assert len(report.splitlines()) < 30 and "ConfigUpdateJob" not in report
     prints("0 of 30 edge nodes have a fault", "k label node edge-a lab=; on cp edgegate doctor -l '!lab'")
-    sh("k label node edge-a lab-; start_edge edge-a; PATIENCE=40 k wait --for=condition=EdgeTunnelUnavailable=false node/edge-a")
+    sh(
+        "k label node edge-a lab-; start_edge edge-a; PATIENCE=40 k wait --for=condition=EdgeTunnelUnavailable=false node/edge-a"
+    )
 
 
 @real

@@ -95,7 +95,7 @@ def test_a_log_whose_place_is_gone_ends_as_cut(change, undo):
 @pytest.mark.parametrize("when", ["connected", "away"])
 def test_deleting_the_pod_ends_its_log(when, undo):
     undo(MEND)
-    follow("trap \\\"echo bye; exit\\\" TERM; while date; do sleep 1; done")
+    follow('trap \\"echo bye; exit\\" TERM; while date; do sleep 1; done')
     outage("reset", 0.5)
     time.sleep(5)
     if when == "away":
@@ -128,7 +128,9 @@ def test_kubectl_cp_retries_and_a_plain_exec_fails(websockets, undo):
         ("cp --retries 5 web:/tmp/f $LAB/f", 2, "retry 2/5.*exit 0"),
         ("exec web -- sh -c 'tar cf - /tmp/f | tail -c+1' >$LAB/f", 1, "the stream was cut.*exit 1"),
     ]:
-        sh(f''': >$LAB/f; start cp copy env KUBECTL_REMOTE_COMMAND_WEBSOCKETS={websockets} sh -c "kubectl {command}; echo exit \\$?" ''')
+        sh(
+            f""": >$LAB/f; start cp copy env KUBECTL_REMOTE_COMMAND_WEBSOCKETS={websockets} sh -c "kubectl {command}; echo exit \\$?" """
+        )
         for drop in range(drops):
             works(f"(($(stat -c %s $LAB/f) > {drop * 4 + 2}000000))", 20)
             outage("reset", 0.2)

@@ -39,7 +39,9 @@ def test_the_roles_reach_edgegates_answers_and_nothing_else():
     prints("ended", f"{OPERATOR} streams end {shell['id']} --reason 'time is up'")
     logged("cp/shell", "an operator ended it: time is up\nexit 1")
 
-    relay, gateway = (sh(f"cloud get pods -l app.kubernetes.io/component={it} -o name | head -1") for it in ("relay", "gateway"))
+    relay, gateway = (
+        sh(f"cloud get pods -l app.kubernetes.io/component={it} -o name | head -1") for it in ("relay", "gateway")
+    )
     kubectl = f"{run_as('operating')} timeout 10 kubectl -n kubeedge"
     for command in (
         f"port-forward {relay} 2381",
@@ -102,7 +104,9 @@ def test_the_manual_gives_the_roles_to_a_group():
     may = "k auth can-i --as someone --as-group on-call -n kubeedge create serviceaccounts/edgegate-reader --subresource token"
     fails_with(r"\bno$", may)
     prints(r"\byes$", f"h upgrade edgegate $CHART --reuse-values -f $LAB/roles.yaml; {may}")
-    lacks("edgegate:(reader|operator)$", "chart upgrade --reset-values; k get clusterrolebindings,rolebindings -A -o name")
+    lacks(
+        "edgegate:(reader|operator)$", "chart upgrade --reset-values; k get clusterrolebindings,rolebindings -A -o name"
+    )
 
 
 @needs("WINDOWS_PROGRAM")

@@ -81,7 +81,9 @@ def test_no_read_fails_when_the_gateway_that_holds_the_tunnel_is_killed():
     sh("chart upgrade --reset-values --set replicas=2; await 60 reachable")
     for _ in range(2):
         holder = sh(r"k get node edge-a -o 'jsonpath={.metadata.annotations.edgegate/holder}' | jq -r .address")
-        where = r"""jq -r '.items[0] | "\(.spec.nodeName) \(.status.containerStatuses[0].containerID | sub(".*//"; ""))"'"""
+        where = (
+            r"""jq -r '.items[0] | "\(.spec.nodeName) \(.status.containerStatuses[0].containerID | sub(".*//"; ""))"'"""
+        )
         host, container = sh(f"cloud get pods --field-selector status.podIP={holder} -o json | {where}").split()
         prints("hello", f"on {host} ctr -n k8s.io task kill --signal KILL {container}; k logs web; k exec web -- true")
         sh("sleep 10; settled")
