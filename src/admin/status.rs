@@ -22,13 +22,16 @@ impl Admin {
         let pinged = names.iter().filter(|_| flag(query, "ping")).filter_map(|name| self.tunnels.session(name).ok());
         let pinging = join_all(pinged.map(async |session| session.answers().await));
         let reading = OptionFuture::from(self.breaks.as_ref().map(|store| store.read(only.as_ref())));
-        let mut stored: HashMap<_, _> = tokio::join!(reading, pinging).0.flatten().unwrap_or_default();
+        let (read, _) = tokio::join!(reading, pinging);
+        let lacks_stored_breaks = matches!(read, Some(None));
+        let mut stored: HashMap<_, _> = read.flatten().unwrap_or_default();
         let listings =
             names.iter().filter_map(|name| Some((self.directory.listing(name.as_str())?, stored.remove(name))));
         Status {
             nodes: listings.map(|(listing, stored)| self.node_status(listing, stored.unwrap_or_default())).collect(),
             certificates: self.certificates.progress(),
             rules: self.rules.status(),
+            lacks_stored_breaks,
         }
     }
 

@@ -127,7 +127,10 @@ impl Arguments {
     }
 }
 
-fn remark_on(Status { certificates, rules, .. }: &Status) {
+fn remark_on(Status { certificates, rules, lacks_stored_breaks, .. }: &Status) {
+    if *lacks_stored_breaks {
+        eprintln!("Warning: the gateways cannot read the stored breaks, so earlier ones are left out");
+    }
     if certificates.waiting > 0 {
         eprintln!("{certificates}. One that a request waits for goes first.");
     }

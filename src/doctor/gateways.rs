@@ -18,6 +18,7 @@ pub(super) struct GatewayReports {
     pub nodes: HashMap<NodeName, NodeStatus>,
     pub rules: RulesStatus,
     pub certificates: Progress,
+    pub lacks_stored_breaks: bool,
 }
 
 /// Where the gateways are.
@@ -45,7 +46,9 @@ impl GatewayReports {
                 }
             }
         };
-        let Status { nodes, rules, certificates } = asking.await.map_err(|error| printable(&format!("{error:#}")))?;
-        Ok(Self { nodes: nodes.into_iter().map(|node| (node.name.clone(), node)).collect(), rules, certificates })
+        let Status { nodes, rules, certificates, lacks_stored_breaks } =
+            asking.await.map_err(|error| printable(&format!("{error:#}")))?;
+        let nodes = nodes.into_iter().map(|node| (node.name.clone(), node)).collect();
+        Ok(Self { nodes, rules, certificates, lacks_stored_breaks })
     }
 }

@@ -182,7 +182,8 @@ mod tests {
             socket.write_all(b"hello").await?;
             anyhow::Ok(socket)
         };
-        let (taker, _) = tokio::try_join!(find_taker(&mut near, gateways, ProxyHeader::default()), answering).unwrap();
+        let (taker, _open) =
+            tokio::try_join!(find_taker(&mut near, gateways, ProxyHeader::default()), answering).unwrap();
         assert_eq!(taker.peer_addr().unwrap(), next.local_addr().unwrap());
     }
 

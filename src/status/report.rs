@@ -11,11 +11,15 @@ use crate::wire::{Address, NodeName};
 
 /// The gateway's report on its nodes.
 #[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct Status {
     pub nodes: Vec<NodeStatus>,
     pub certificates: Progress,
     #[serde(default)]
     pub rules: RulesStatus,
+    /// Whether the stored breaks could not be read, so that only the latest are counted.
+    #[serde(default)]
+    pub lacks_stored_breaks: bool,
 }
 
 /// What is wrong with the access rules.
@@ -175,6 +179,6 @@ impl Status {
             store_fault: self.certificates.store_fault.or(other.certificates.store_fault),
         };
         let rules = RulesStatus { fault: self.rules.fault.or(other.rules.fault), ..self.rules };
-        Self { nodes, certificates, rules }
+        Self { nodes, certificates, rules, lacks_stored_breaks: self.lacks_stored_breaks && other.lacks_stored_breaks }
     }
 }

@@ -197,4 +197,6 @@ async fn breaks_outlive_a_move_and_the_gateway_that_saw_them() {
     eventually("the stored breaks", async || (ended_breaks() == (json!(3), 3)).then_some(())).await;
     assert_contains(&listed(&pair.gateways[1], &["nodes", "--flapping"]), &["edge-a", "its link flaps"]);
     assert_contains(&listed(&pair.gateways[1], &["nodes", "edge-a"]), &["Last breaks", "closed or reset"]);
+    pair.api.fail("GET configmaps", &[500; 100]);
+    assert_contains(&listed(&pair.gateways[1], &["nodes"]), &["cannot read the stored breaks"]);
 }

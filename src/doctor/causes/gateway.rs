@@ -128,6 +128,9 @@ pub(super) fn holds_tunnel(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<
 pub(super) fn flapping(cluster: &ClusterFacts, facts: &NodeFacts) -> Option<Finding> {
     let name = &facts.node.name;
     let report = match &cluster.reports {
+        Ok(reports) if reports.lacks_stored_breaks => {
+            return Some(Finding::not_checked("the gateways cannot read the stored breaks"));
+        }
         Ok(reports) => reports.nodes.get(name).filter(|report| report.is_flapping() || !report.is_offline())?,
         Err(_) => return Some(Finding::not_checked("only the gateways know of its breaks, and they cannot be asked")),
     };
