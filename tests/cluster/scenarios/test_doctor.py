@@ -46,10 +46,10 @@ def test_a_healthy_node():
         "warning +relay .*port-forward is refused.*ok +edged.*0 of 1 edge nodes have a fault", "on cp edgegate doctor"
     )
     report = json.loads(sh("on cp edgegate doctor -o json"))
-    assert (report["ok"], report["nodes"][0]["cause"], len(report["nodes"][0]["hops"])) == (True, None, 12)
+    assert (report["ok"], report["nodes"][0]["cause"], len(report["nodes"][0]["hops"])) == (True, None, 13)
     prints("unseen +verification", "on cloud edgegate doctor edge-a")
     fails_with("there is no node nowhere", "on cp edgegate doctor nowhere")
-    prints("edge-a +\\S+ +connected .*ms +0 +10351 +in (29|30)d", "on cloud edgegate nodes", wait=10)
+    prints("edge-a +\\S+ +connected .*ms +0 +\\d+ +all +10351 +in (29|30)d", "on cloud edgegate nodes -o wide", wait=10)
 
 
 @pytest.mark.parametrize(

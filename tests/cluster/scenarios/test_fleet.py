@@ -23,7 +23,7 @@ def test_the_condition_follows_a_lasting_outage_and_doctor_groups_the_fleet():
     prints('"reason":"Lost","status":"True"', CONDITION, wait=40)
     prints("EdgeTunnelUnavailable +True.*TunnelDown", "k describe node edge-a", wait=10)
     prints("NeverConnected", "k get node off-30 -o yaml", wait=20)
-    prints("^NAME[^\n]*\nedge-a +True +lost[^\n]*$", "on cloud edgegate nodes --unreachable | grep -v ^off-")
+    prints("^NAME[^\n]*\nedge-a +True +lost[^\n]*$", "on cloud edgegate nodes --unreachable 2>/dev/null")
 
     report = sh("on cp edgegate doctor", 1)
     assert re.search(r"(?s)BROKEN +no-tunnel \(1\): edge-a.*warning +offline \(30\).*1 of 31 edge nodes have", report)

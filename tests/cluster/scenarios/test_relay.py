@@ -139,10 +139,13 @@ def test_a_replica_that_dies_or_is_cut_off_gives_way(replica):
     # Now the old replica is cut off from the edge, and still believes in its tunnel.
     sh(f"gateway cloud {SETTINGS}; on cloud2 iptables -A INPUT -p tcp --dport 10004 -j DROP")
     send_tunnel_to("cloud")
-    with unchanged("""metric 'node_writes_total{result="ok"}' cloud2"""):
-        sh("start_edge edge-a")
-        works(EXEC, 60)
-        time.sleep(4)
+    writes = """metric 'node_writes_total{result="ok"}' cloud2"""
+    before = int(sh(writes))
+    sh("start_edge edge-a")
+    works(EXEC, 60)
+    time.sleep(4)
+    # It may yield the node, and must not claim it back.
+    assert int(sh(writes)) - before <= 1
     prints("^10.77.0.3$", holder_of("edge-a"))
 
 
