@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use k8s_openapi::api::core::v1::ConfigMap;
 use tokio::time::sleep;
 
@@ -43,7 +43,7 @@ pub(super) async fn follow_file(path: PathBuf, mut offered: Vec<AccessRule>, rul
         {
             continue;
         }
-        let loaded = read.map_err(anyhow::Error::msg).and_then(|bytes| Ok(Config::parse(&bytes)?.access));
+        let loaded = read.map_err(anyhow::Error::msg).and_then(|bytes| rules_in_file(&bytes));
         if !loaded
             .as_ref()
             .is_ok_and(|new| std::mem::replace(&mut offered, new.clone()) == *new && rules.fault().is_none())
@@ -51,4 +51,10 @@ pub(super) async fn follow_file(path: PathBuf, mut offered: Vec<AccessRule>, rul
             rules.offer(loaded, &path.display().to_string());
         }
     }
+}
+
+fn rules_in_file(bytes: &[u8]) -> anyhow::Result<Vec<AccessRule>> {
+    let config = Config::parse(bytes)?;
+    ensure!(config.cluster.access_config_map.is_none(), "restart the gateway, so that it uses cluster.accessConfigMap");
+    Ok(config.access)
 }

@@ -108,6 +108,16 @@ async fn on_a_host_the_rules_follow_the_settings_file() {
 }
 
 #[tokio::test]
+async fn rules_that_move_from_the_file_to_a_config_map_stay_in_force_until_the_restart() {
+    let (_api, mut fleet) = cluster(|_, settings| settings["access"] = shop(&["logs"])).await;
+    fleet.gateway.setup.settings["access"] = json!([]);
+    fleet.gateway.setup.settings["cluster"]["accessConfigMap"] = "edgegate-access".into();
+    fleet.setup.write_settings().unwrap();
+    fleet.logs(&["restart the gateway", "The earlier ones stay in force"]).await;
+    assert_eq!(fleet.get("/pods").await.status, 403);
+}
+
+#[tokio::test]
 async fn where_exec_is_forbidden_no_port_forward_reaches_edgeds_ports() {
     let fleet = Fleet::with(json!({ "access": shop(&["portForward"]) })).await;
     let headers = [("Connection", "Upgrade"), ("Upgrade", "SPDY/3.1")];

@@ -2,6 +2,7 @@
 {{- define "edgegate.givenSettings" -}}
 {{- $settings := .Values.settings | default dict -}}
 {{- if kindIs "string" $settings -}}
+  {{- if gt (len (regexFindAll "(?m)^access *:" $settings 2)) 1 }}{{ fail "settings has `access` twice; put all rules in one list" }}{{ end -}}
   {{- $settings = fromYaml $settings -}}
   {{- with $settings.Error }}{{ fail (print "settings is not valid YAML: " .) }}{{ end -}}
 {{- end -}}
@@ -17,7 +18,12 @@
 {{- range $key := list "namespace" "cloudcoreNamespace" "gatewayService" "steered" "advertiseAddress" "cloudcoreConfigFile" "accessConfigMap" -}}
   {{- if hasKey ($settings.cluster | default dict) $key }}{{ fail (printf "settings.cluster.%s does not apply to the chart; remove it" $key) }}{{ end -}}
 {{- end -}}
-{{- /* The schema cannot look into text. A misspelt `access` would take every rule out of force. */ -}}
+{{- /* The schema cannot look into text. A misspelt or misplaced `access` would take every rule out of force. */ -}}
+{{- range $name, $section := $settings -}}
+  {{- if regexMatch "\"(access|allow)\":" (toJson $section) -}}
+    {{- fail (printf "settings.%s holds access rules; put them under `access`, and do not indent that" $name) -}}
+  {{- end -}}
+{{- end -}}
 {{- range keys (omit $settings "cluster" "issuer" "certificates" "clients" "tunnel" "edge" "reach" "spoolDir" "sharedAddressPorts" "listen" "log" "audit" "limits") -}}
   {{- fail (printf "settings.%s is unknown; docs/settings.md lists every key" .) -}}
 {{- end -}}

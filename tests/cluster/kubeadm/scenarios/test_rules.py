@@ -43,7 +43,16 @@ def test_the_chart_refuses_every_rule_that_a_gateway_would(installed):
         ({"labels": {"open": False}}, "in quotes"),
     ):
         fails_with(cause, f"{UPGRADE} {rule(**mistake)}")
-    fails_with("settings.acess is unknown", f"echo 'acess: []' >$LAB/text; {UPGRADE} --set-file settings=$LAB/text")
+    for text, cause in (
+        ("acess: []", "settings.acess is unknown"),
+        (
+            "log:\n  level: info\n  access: [{name: shop, nodes: [edge-a], allow: []}]",
+            "settings.log holds access rules",
+        ),
+        ("access: [{name: shop, nodes: [edge-a], allow: []}]\naccess: []", "`access` twice"),
+    ):
+        (LAB / "text").write_text(text)
+        fails_with(cause, f"{UPGRADE} --set-file settings=$LAB/text")
 
 
 def test_a_gateway_keeps_its_last_good_rules_and_doctor_says_so(installed, undo):
@@ -79,15 +88,22 @@ def test_a_port_forward_to_the_hosts_network_does_not_reach_edged(installed, und
 def test_the_admission_policy_closes_kubectl_debug(installed, undo):
     (LAB / "policy.yaml").write_text(command_in("fleet.md", "ValidatingAdmissionPolicy"))
     undo("k delete -f $LAB/policy.yaml --ignore-not-found; k delete replicaset owned --ignore-not-found")
-    undo("k delete pod debugged --ignore-not-found")
+    undo("k delete pod debugged selecting pinned --ignore-not-found")
+    # A copy loses its node's name, and keeps what placed it there. A DaemonSet's pods are pinned by an affinity.
+    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["edge-a"]}]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
+    for name, placing in (("selecting", {"nodeSelector": {"site": "plant"}}), ("pinned", {"affinity": affinity})):
+        sh(f"pod_manifest {name} edge-a | jq 'del(.spec.nodeName) | .spec += {json.dumps(placing)}' | k create -f -")
     debug = "k debug --profile general --image lab.invalid/busybox:1 --image-pull-policy Never"
     sh(f"pod debugged edge-a; {UPGRADE} {rule()}; {debug} debugged -c before -- echo past the rule")
     if REAL:
         prints("past the rule", "k logs debugged -c before", wait=60)
     sh("k apply -f $LAB/policy.yaml")
-    for target in ("debugged", "node/edge-a", "debugged --copy-to copy --same-node"):
+    copies = (f"{source} --copy-to copy" for source in ("debugged --same-node", "selecting", "pinned"))
+    for target in ("debugged", "node/edge-a", *copies):
         fails_with("no debugging on this site", f"{debug} {target} -- true", wait=10)
-    # Workloads still start there.
+    # Workloads still start there, and the chart's own test pod elsewhere.
+    sh("h test edgegate")
     sh("""pod_manifest owned edge-a | jq '{apiVersion: "apps/v1", kind: "ReplicaSet", metadata,
       spec: {selector: {matchLabels: {app: "owned"}}, template: {metadata: {labels: {app: "owned"}}, spec}}}' | k create -f -""")
     prints("pod/owned-", "k get pods -l app=owned -o name", wait=20)
