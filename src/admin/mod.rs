@@ -7,7 +7,10 @@ mod status;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use futures::stream;
 use http::{Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
 pub(crate) use plain::PlainServer;
 use rustls::sign::CertifiedKey;
 use serde_json::json;
@@ -131,19 +134,16 @@ impl Admin {
     pub(crate) async fn serve_admin(self: Arc<Self>, listener: Listener) {
         let admin = self.clone();
         let local = PlainServer::new(self.deadline, move |request| {
-            let admin = admin.clone();
-            async move {
-                match Page::of(&request) {
-                    Ok(page) => admin.render(page, request.uri().query().unwrap_or_default()).await,
-                    Err(unknown) => Refusal::from(unknown).into_response(Form::Text),
-                }
-            }
+            std::future::ready(match Page::of(&request) {
+                Ok(page) => admin.render(page, request.uri().query().unwrap_or_default()),
+                Err(unknown) => Refusal::from(unknown).into_response(Form::Text),
+            })
         });
         loop {
             let (socket, peer) = listener.accept().await;
             match peer.ip().is_loopback() {
                 true => local.spawn(socket, peer).await,
-                false => self.server.spawn(socket, peer, self.clone()).await,
+                false => self.server.spawn(socket, peer, Arc::new(self.clone())).await,
             }
         }
     }
@@ -176,13 +176,15 @@ impl Admin {
         })
     }
 
-    async fn render(&self, page: Page, query: &str) -> Response<Body> {
+    fn render(self: &Arc<Self>, page: Page, query: &str) -> Response<Body> {
         match page {
-            Page::Nodes => reply(
-                StatusCode::OK,
-                "application/json",
-                serde_json::to_string(&self.status(query).await).unwrap_or_default(),
-            ),
+            // Pings take seconds. The head goes first, so that a caller knows that it has found the right gateway.
+            Page::Nodes => {
+                let (admin, query) = (self.clone(), query.to_owned());
+                let report = async move { Ok(Frame::data(serde_json::to_vec(&admin.status(&query).await)?.into())) };
+                let body = StreamBody::new(stream::once(report)).boxed_unsync();
+                reply(StatusCode::OK, "application/json", String::new()).map(|_| body)
+            }
             Page::Streams => {
                 reply(StatusCode::OK, "application/json", json!({ "streams": self.streams.list() }).to_string())
             }
@@ -220,7 +222,7 @@ impl Admin {
 impl Admin {
     /// Answers a caller from another host. Only such a one, which has shown who it is, can end a stream.
     async fn answer(
-        &self,
+        self: &Arc<Self>,
         request: &Request<()>,
         caller: &Caller,
         audit: &mut RequestAudit,
@@ -247,7 +249,7 @@ impl Admin {
         if let Page::Metrics | Page::NodeMetrics = page {
             audit.mark_routine();
         }
-        Ok(self.render(page, query).await)
+        Ok(self.render(page, query))
     }
 }
 
@@ -255,7 +257,7 @@ fn stream_to_end(request: &Request<()>) -> Option<&str> {
     request.uri().path().strip_prefix("/streams/").filter(|id| request.method() == Method::DELETE && id.len() <= MAX_ID)
 }
 
-impl Handler for Admin {
+impl Handler for Arc<Admin> {
     async fn certificate(&self, _: Hello<'_>) -> Result<ServingCertificate, NoCertificate> {
         Ok(ServingCertificate {
             key: (self.own_certificate)(),

@@ -2,6 +2,7 @@
 
 mod cache;
 mod insiders;
+mod lent;
 mod permit;
 mod review;
 mod turns;

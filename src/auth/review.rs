@@ -16,6 +16,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::cache::{ExpiringCache, Key};
+use super::lent::outlives_its_role;
 use super::turns::Turns;
 use super::{Access, Identity, ReviewFailed};
 use crate::config::Clients;
@@ -112,8 +113,9 @@ impl Reviewer {
                 let status = review.status.filter(|status| status.authenticated == Some(true))?;
                 let is_meant = audience.is_none_or(|wanted| status.audiences.iter().flatten().any(|it| it == wanted));
                 let user = status.user.filter(|_| is_meant)?;
+                let name = user.username.filter(|name| !outlives_its_role(name, token))?;
                 let groups = user.groups.unwrap_or_default();
-                Some(Arc::new(Identity { name: user.username?, uid: user.uid, groups, extra: user.extra }))
+                Some(Arc::new(Identity { name, uid: user.uid, groups, extra: user.extra }))
             });
             if !matches!(identity, Ok(None)) {
                 turn.refund();

@@ -12,4 +12,6 @@ pub(crate) use pods::{COMPONENT, GATEWAY, SETTINGS_ANNOTATION, cloud_pods, conta
 pub(crate) use report::{
     LeftOutName, NodeStatus, Progress, RulesStatus, Signing, Status, Totals, TunnelState, TunnelStatus,
 };
-pub(crate) use service::{POD_HEADER, TOKEN_AUDIENCE, TOKEN_HEADER, end_stream_through_service};
+pub(crate) use service::{
+    OPERATOR, POD_HEADER, READER, TOKEN_AUDIENCE, TOKEN_HEADER, TOKEN_SECONDS, end_stream_through_service,
+};

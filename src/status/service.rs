@@ -3,7 +3,7 @@
 //! A right to forward ports cannot be limited to the gateways' pods, whose names change, but this one can be limited to
 //! one port of one Service. The API server picks a pod at random, so a request names its pod and is repeated until it
 //! gets there. The API server also drops the caller's credentials. So the caller shows a short-lived token of one of
-//! the chart's accounts, which only gateways accept.
+//! the chart's accounts, which have rights at gateways alone.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::api::PostParams;
 use kube::client::Body;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::pods::{GATEWAY, GatewayPods};
 use crate::kube::{Cluster, call};
@@ -26,14 +26,15 @@ pub(crate) const TOKEN_HEADER: &str = "edgegate-token";
 pub(crate) const TOKEN_AUDIENCE: &str = "edgegate-admin";
 pub(crate) const POD_HEADER: &str = "edgegate-pod";
 
-pub(super) const READER: &str = "edgegate-reader";
-const OPERATOR: &str = "edgegate-operator";
-/// The shortest that Kubernetes gives.
-const TOKEN_SECONDS: i64 = 600;
+pub(crate) const READER: &str = "edgegate-reader";
+pub(crate) const OPERATOR: &str = "edgegate-operator";
+/// The shortest that Kubernetes gives, and the longest that a gateway accepts.
+pub(crate) const TOKEN_SECONDS: i64 = 600;
 /// For each pod behind the Service. One is then missed less than once in a million times.
 const TRIES: usize = 14;
-const NEXT_TRY: Duration = Duration::from_millis(100);
-/// How long the last try may take to begin its answer.
+/// A gateway begins its answer at once, so a try that takes this long has probably gone to a dead host.
+const OVERLAP_AFTER: Duration = Duration::from_secs(1);
+/// How long a try may take to begin its answer.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The way through the Service, as one account.
@@ -77,24 +78,33 @@ impl<'a> Proxy<'a> {
     pub(super) async fn ask(&self, pod: &str, method: &Method, path: &str) -> anyhow::Result<String> {
         let namespace = &self.cluster.namespace;
         let uri = format!("/api/v1/namespaces/{namespace}/services/https:{GATEWAY}:admin/proxy{path}");
-        let try_after = async |turn| {
-            sleep(NEXT_TRY * turn).await;
+        let try_once = async || {
             let request = Request::builder().method(method).uri(&uri).header(TOKEN_HEADER, &self.token);
             let request = request.header(POD_HEADER, pod).body(Body::empty())?;
             anyhow::Ok(timeout(PATIENCE, self.cluster.client.send(request)).await.context("no answer in time")??)
         };
-        let mut tries: FuturesUnordered<_> = (0..).take(TRIES * self.pods).map(try_after).collect();
+        let mut tries_left = TRIES * self.pods;
+        let mut open = FuturesUnordered::new();
         let mut failure = anyhow!("the API server's requests do not get to it");
-        while let Some(tried) = tries.next().await {
+        while tries_left > 0 || !open.is_empty() {
+            if tries_left > 0 {
+                tries_left -= 1;
+                open.push(try_once());
+            }
+            let Ok(Some(tried)) = timeout(OVERLAP_AFTER, open.next()).await else { continue };
             match tried {
                 Ok(response) if response.status() == StatusCode::MISDIRECTED_REQUEST => {}
-                Ok(response) if response.status() == StatusCode::OK => return Ok(read_text(response).await?.1),
+                Ok(response) if response.status() == StatusCode::OK => {
+                    drop(open);
+                    return Ok(read_text(response).await?.1);
+                }
                 Ok(response) => {
                     let (status, body) = read_text(response).await?;
                     let words = serde_json::from_str::<kube::core::Status>(&body).map_or(body, |it| it.message);
                     failure = anyhow!("{}", printable(words.trim().trim_start_matches("edgegate: ")));
+                    // An earlier try may still succeed, and be the reason why this one found its stream gone.
                     if status.is_client_error() {
-                        break;
+                        tries_left = 0;
                     }
                 }
                 Err(error) => failure = error,

@@ -155,11 +155,12 @@ cluster:
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
   {{- if (include "edgegate.reach" . | fromJson).pods }}
   - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
   {{- end }}
+kube-node-lease:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
 kube-system:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [get]}
 {{- if ne .Release.Namespace "default" }}
@@ -190,8 +191,9 @@ Cloudcore:
 cluster:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
+kube-node-lease:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
 kube-system:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [get]}
 {{ quote $root.Release.Namespace }}:

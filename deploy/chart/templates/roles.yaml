@@ -1,4 +1,4 @@
-{{- /* The roles for people. Each lets its holder get a token of the account of the same name, which only gateways accept. */}}
+{{- /* The roles for people. Each lets its holder get a token of the account of the same name, which has rights at gateways alone. */}}
 {{- $bound := .Values.roles | default dict }}
 {{- range $role, $right := dict "reader" (list "get" "nodes/tunnels") "operator" (list "delete" "nodes/streams") }}
 {{- include "edgegate.roles" (dict "root" $ "component" $role "subjects" (get $bound (print $role "s"))

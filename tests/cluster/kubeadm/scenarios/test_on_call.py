@@ -9,6 +9,7 @@ from harness import LAB, REAL, command_in, fails_with, lacks, logged, needs, pri
 
 SHELL = """start cp shell sh -c 'sleep 600 | { kubectl exec -i web -- cat; echo "exit $?"; }'"""
 SILENCE = "OUTPUT -p tcp --dport 10004 -j DROP"
+ADMIN_REQUESTS = """cloud logs -l app.kubernetes.io/component=gateway --tail -1 | grep -c '"route":"admin"' || true"""
 
 
 def run_as(user):
@@ -59,6 +60,12 @@ def test_the_roles_reach_edgegates_answers_and_nothing_else():
     as_token = f"{kubectl} --token $({kubectl} create token edgegate-operator)"
     fails_with("(?i)forbidden", f"{as_token} get --raw /api/v1/nodes/edge-a/proxy/pods")
 
+    # Nor can it be kept for after the role is gone.
+    asking = "on cp curl -sSk https://$(cloud get pods -l app.kubernetes.io/component=gateway -o jsonpath={.items[0].status.podIP}):10005/nodes"
+    for lifetime, answer in (("10m", "edge-a"), ("1h", "give a valid")):
+        token = f"$({kubectl} create token edgegate-reader --audience edgegate-admin --duration {lifetime})"
+        prints(answer, f'{asking} -H "edgegate-token: {token}"')
+
     prints("ok +steering.*0 of 1 edge nodes have a fault. Not checked", f"{READER} doctor")
     prints("unseen +request +not checked.*ok +tunnel", f"{READER} doctor edge-a")
 
@@ -79,7 +86,10 @@ def test_a_silent_link_is_named_at_once_by_either_role_and_by_an_administrator(u
         report = sh(f"{program} doctor edge-a", 1)
         assert "answers no ping" in report and "edge.port" not in report, report
         assert "last heartbeat" in report or not REAL, report
+        before = int(sh(ADMIN_REQUESTS))
         prints("edge-a", f"{program} nodes --offline")
+        # The wait for the ping must not make the reader ask again. Requests from loopback are not audited.
+        assert program != READER or 2 <= int(sh(ADMIN_REQUESTS)) - before <= 4
         sh(f"on edge-a iptables -D {SILENCE}")
 
 
