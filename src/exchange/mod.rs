@@ -14,4 +14,4 @@ pub(crate) use headers::{flag, headers_for_edge, parameter, passed_headers, quer
 pub(crate) use log_text::{LONGEST_STAMP, LogText};
 pub(crate) use open::{NodeFault, open_stream};
 pub use upgrade::{Cargo, Splice};
-pub(crate) use upgrade::{KEEPALIVE_AFTER, OnDrop, Outlet, PortGuard, Upgraded};
+pub(crate) use upgrade::{KEEPALIVE_AFTER, Outlet, PortGuard, Retrying, Upgraded};

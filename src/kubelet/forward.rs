@@ -115,14 +115,14 @@ impl Edged {
                 headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
                 headers.insert(UPGRADE, HeaderValue::from_static(protocol.name()));
                 let cargo = if action == Some(PodAction::PortForward) { Cargo::ForwardedPorts } else { Cargo::Command };
-                let splice = Splice::new(protocol.dialect(&head.headers, cargo), input);
-                let (resumes_itself, ports) = (outbound.resumes_itself.clone(), outbound.ports.clone());
+                let mut splice = Splice::new(protocol.dialect(&head.headers, cargo), input);
+                splice.retrying.clone_from(&outbound.resumes_itself);
+                let ports = outbound.ports.clone();
                 let Limits { first_byte, caller_silence, .. } = self.limits;
                 Rest::Upgraded(Box::new(Upgraded {
                     stream,
                     splice,
                     hides_its_client,
-                    resumes_itself,
                     ports,
                     first_byte,
                     caller_silence,

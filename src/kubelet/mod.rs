@@ -10,6 +10,7 @@ mod locate;
 mod request;
 pub(crate) mod route;
 mod rules;
+mod tar;
 
 pub(crate) use forward::Edged;
 pub(crate) use gateway::Gateway;

@@ -10,7 +10,7 @@ use http::request::Parts;
 use super::follow::Following;
 use super::inflate::accepts_gzip;
 use super::route::{NodePage, PodAction, Route, RouteError};
-use crate::exchange::{LogText, OnDrop, PortGuard, flag, headers_for_edge, query_for_edge, query_of};
+use crate::exchange::{LogText, PortGuard, Retrying, flag, headers_for_edge, query_for_edge, query_of};
 use crate::tunnel::{Purpose, RequestKind, Share, Span};
 use crate::wire::Protocol;
 use crate::wire::tunnel::{EdgePath, EdgeRequest};
@@ -23,7 +23,7 @@ pub(super) struct Outbound {
     /// The API server translates kubectl's WebSocket to SPDY, and passes no probe on to kubectl.
     pub hides_its_client: bool,
     /// The caller tries again by itself, if a cut command ends with no error.
-    pub resumes_itself: Option<OnDrop>,
+    pub resumes_itself: Option<Arc<dyn Retrying>>,
     pub ports: Option<Arc<dyn PortGuard>>,
     /// Whoever asks for the health wants to hear of a silent link, and not to wait for the edge.
     pub checks_the_link: bool,

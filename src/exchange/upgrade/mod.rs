@@ -14,7 +14,8 @@ use bytes::BytesMut;
 use http::{HeaderMap, StatusCode};
 pub(crate) use outlet::Outlet;
 pub(super) use pump::carry;
-pub(crate) use pump::{KEEPALIVE_AFTER, OnDrop, PortGuard, Upgraded};
+pub(crate) use pump::{KEEPALIVE_AFTER, PortGuard, Upgraded};
+pub(crate) use splice::Retrying;
 pub use splice::Splice;
 
 use crate::https::failure_status;
@@ -84,6 +85,8 @@ pub enum Step {
     NeedMore,
     /// A frame, or a piece of one, moved to the output.
     Moved,
+    /// A frame of the command's stdout moved to the output. Only SPDY tells these apart, which the API server speaks.
+    Stdout(BytesMut),
     /// A ping or a pong, which goes no further. It holds the frame that answers it, if one is due.
     Ping(Option<BytesMut>),
     /// The edge's answer to the ping with this number.

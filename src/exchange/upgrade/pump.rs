@@ -27,17 +27,12 @@ pub(crate) trait PortGuard: Send + Sync {
     fn admit(&self, port: u16) -> Result<(), Revocation>;
 }
 
-/// Is called when a stream's tunnel drops.
-pub(crate) type OnDrop = Arc<dyn Fn() + Send + Sync>;
-
 /// The edge's side of a stream that has switched protocols.
 pub(crate) struct Upgraded {
     pub stream: Stream,
     pub splice: Splice,
     /// Whether kubectl can disconnect unnoticed, as it can when the API server translates WebSocket to SPDY.
     pub hides_its_client: bool,
-    /// Set if the caller goes on by itself after a dropped tunnel, provided that it is told of no failure.
-    pub resumes_itself: Option<OnDrop>,
     /// Set for a port-forward.
     pub ports: Option<Arc<dyn PortGuard>>,
     /// `limits.firstByte`.
@@ -48,7 +43,7 @@ pub(crate) struct Upgraded {
 
 /// Carries an upgraded stream until it ends, and records how it ended.
 pub(crate) async fn carry(caller: impl AsyncRead + AsyncWrite, upgraded: Upgraded, mut audit: RequestAudit) {
-    let Upgraded { stream, splice, hides_its_client, resumes_itself, ports, first_byte, caller_silence } = upgraded;
+    let Upgraded { stream, splice, hides_its_client, ports, first_byte, caller_silence } = upgraded;
     let (reader, writer) = tokio::io::split(caller);
     let inlet = Inlet::new(reader, stream.new_backlog());
     let mut pump = Pump { inlet, outlet: Outlet::new(writer), splice, ports, hides_its_client, said_goodbye: false };
@@ -59,11 +54,7 @@ pub(crate) async fn carry(caller: impl AsyncRead + AsyncWrite, upgraded: Upgrade
     };
     let before = pump.outlet.pending.len();
     let failure = match cut {
-        Some(Break::Cut(cut @ Cut::TunnelEnded(_)))
-            if let Some(on_drop) = resumes_itself.as_ref().filter(|_| !pump.splice.has_outcome()) =>
-        {
-            on_drop();
-            pump.splice.finish_without_outcome(&mut pump.outlet.pending);
+        Some(Break::Cut(cut @ Cut::TunnelEnded(_))) if pump.splice.leave_to_caller(&mut pump.outlet.pending) => {
             Some(cut.to_string())
         }
         cut => pump.splice.finish(cut.map(|cut| cut.to_string()), &mut pump.outlet.pending),

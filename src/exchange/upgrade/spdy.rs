@@ -118,7 +118,11 @@ impl Dialect for Spdy {
             _ => {}
         }
         frame.encode(output);
-        Ok(Step::Moved)
+        Ok(match frame {
+            // Where there is stdin, it has this place, and carries nothing back.
+            Frame::Data { stream, body, .. } if self.streams.get(1) == Some(&stream) => Step::Stdout(body),
+            _ => Step::Moved,
+        })
     }
 
     fn between_frames_to_edge(&self) -> bool {

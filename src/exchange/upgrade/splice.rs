@@ -10,6 +10,7 @@
 //! back, such as the resets that a runtime sends when it times a stream out.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 
@@ -24,6 +25,13 @@ const _: () = assert!(WINDOW + super::websocket::MAX_PIECES as u64 + 2 < EDGE_QU
 /// Clients wait for one answer before they ping again.
 const MAX_UNSENT_ANSWERS: usize = 4096;
 
+/// A command with no stdin, whose caller runs it again after a drop, provided that it is told of no failure.
+pub(crate) trait Retrying: Send + Sync {
+    fn saw_stdout(&self, bytes: &[u8]);
+    /// Notes a drop, unless the caller could take a stream that ends here for a whole one. It says which.
+    fn accepts_drop(&self) -> bool;
+}
+
 /// The state of one upgraded stream.
 pub struct Splice {
     dialect: Box<dyn Dialect>,
@@ -33,6 +41,7 @@ pub struct Splice {
     answers: BytesMut,
     caller_pinged: bool,
     has_ended_early: bool,
+    pub(crate) retrying: Option<Arc<dyn Retrying>>,
 }
 
 impl Splice {
@@ -46,6 +55,7 @@ impl Splice {
             answers: BytesMut::new(),
             caller_pinged: false,
             has_ended_early: false,
+            retrying: None,
         }
     }
 
@@ -119,6 +129,7 @@ impl Splice {
             match self.dialect.step_from_edge(&mut self.from_edge, to_caller)? {
                 Step::NeedMore => break,
                 Step::Acknowledged(number) => self.credit.acknowledge(number),
+                Step::Stdout(bytes) => self.retrying.iter().for_each(|it| it.saw_stdout(&bytes)),
                 Step::EndedEarly => self.has_ended_early = true,
                 _ => {}
             }
@@ -164,10 +175,15 @@ impl Splice {
         failure
     }
 
-    /// Ends the stream with neither a failure nor an exit status, which Kubernetes clients take for success.
-    pub(super) fn finish_without_outcome(&mut self, to_caller: &mut BytesMut) {
-        self.take_answers(to_caller);
-        self.dialect.finish(None, to_caller);
+    /// After a drop, ends the stream with neither a failure nor an exit status if its caller will try again, and says
+    /// whether it did.
+    pub(super) fn leave_to_caller(&mut self, to_caller: &mut BytesMut) -> bool {
+        let tries_again = !self.has_outcome() && self.retrying.as_ref().is_some_and(|it| it.accepts_drop());
+        if tries_again {
+            self.take_answers(to_caller);
+            self.dialect.finish(None, to_caller);
+        }
+        tries_again
     }
 
     /// Reads and discards what the caller sends after the stream has ended.

@@ -138,6 +138,19 @@ def test_kubectl_cp_retries_and_a_plain_exec_fails(websockets, undo):
         assert (sh("sha256sum <$LAB/f") == wanted) == command.startswith("cp")
 
 
+@real
+def test_kubectl_cp_with_no_retry_left_does_not_pass_for_complete(undo):
+    undo("on edge-a tc qdisc del dev eth0 root; k exec web -- rm -r /tmp/d; rm -r $LAB/d")
+    # An archive of empty files has only headers, so it is cut between two files.
+    sh("""k exec web -- sh -c 'mkdir /tmp/d; cd /tmp/d; seq 9000 | xargs touch'; mkdir $LAB/d
+      on edge-a tc qdisc add dev eth0 root tbf rate 4mbit burst 16k latency 100ms
+      start cp copy sh -c 'kubectl cp --retries 1 web:/tmp/d $LAB/d; echo exit $?'""")
+    for files in (1000, 4000):
+        works(f"(($(ls $LAB/d | wc -l) > {files}))", 20)
+        outage("reset", 0.2)
+    prints("retry 1/1.*exit 1", "cat $LAB/cp/copy.log", wait=30)
+
+
 def test_clones_behind_one_address_do_not_fight():
     # A second tunnel from the same machine has its key and its address.
     identity = "edge-a"
