@@ -50,6 +50,7 @@ async fn a_followed_log_is_cut_with_the_true_reason_where_it_cannot_go_on() {
         ("1.23", "web", Line::Down, "limits.logResume"),
         ("1.23", "restarting", Line::Up, "the container restarted"),
         ("1.23", "deleted", Line::Up, "its pod has been deleted"),
+        ("1.23", "turned-back", Line::Up, "the node's clock has"),
         ("1.11", "web", Line::Up, "the edge closed the connection"),
     ] {
         let (api, fleet, cable) = behind_a_cable(Line::Up, json!({ "logResume": "2s" })).await;

@@ -38,7 +38,7 @@ pub(super) enum Obstacle {
     Stopping,
     #[error("it was resumed {0} times with no new line, and each resume leaves a file open on the node")]
     TooManyResumes(usize),
-    #[error("the node's clock has gone back, so lines would be missed")]
+    #[error("the node's clock has gone back or fallen behind, so lines could be missed")]
     ClockWentBack,
     #[error("the container writes faster than its link carries")]
     NeverCatchesUp,

@@ -69,7 +69,11 @@ fn is_resumed(request: &Request) -> bool {
 
 async fn logs(node: &str, pod: &str, request: &Request, socket: DuplexStream) -> io::Result<()> {
     let mut socket = BufWriter::new(socket);
-    socket.write_all(b"HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nTransfer-Encoding: chunked\r\n\r\n").await?;
+    let step = Duration::from_secs(if pod == "turned-back" && is_resumed(request) { 60 } else { 0 });
+    let date = httpdate::fmt_http_date(std::time::SystemTime::now() - step);
+    let head =
+        format!("HTTP/1.1 200 OK\r\nDate: {date}\r\nContent-Type: text/plain\r\nTransfer-Encoding: chunked\r\n\r\n");
+    socket.write_all(head.as_bytes()).await?;
     let count = pod.strip_prefix("seq-").and_then(|count| count.parse::<u64>().ok());
     let tail = request.parameters("tailLines").find_map(|lines| lines.parse().ok()).unwrap_or(u64::MAX);
     let mut bytes_left = request.parameters("limitBytes").find_map(|bytes| bytes.parse().ok()).unwrap_or(usize::MAX);
