@@ -133,6 +133,10 @@ impl Link {
             return Err(TunnelEnd::Silent(self.liveness.silence));
         }
         state.ping_wanted |= self.liveness.take_due_ping(now);
+        if state.ping_wanted {
+            self.liveness.wants_ping(now);
+        }
+        state.pinged_in_vain_since = self.liveness.pinged_in_vain_since;
         state.awaiting_since = self.liveness.awaiting_since;
         state.last_heard = Some(self.liveness.last_heard);
         state.mux.expire(now);

@@ -21,13 +21,22 @@ pub(super) struct Liveness {
     pub last_heard: Instant,
     /// When the gateway sent the first thing that nothing has followed but the edge's own pings.
     pub awaiting_since: Option<Instant>,
+    /// When it sent the first such ping. Other messages, such as stdin, need no answer.
+    pub pinged_in_vain_since: Option<Instant>,
     last_ping_due: Instant,
     ping_sent: Option<Instant>,
 }
 
 impl Liveness {
     pub(super) fn new(silence: Duration, now: Instant) -> Self {
-        Self { silence, last_heard: now, awaiting_since: None, last_ping_due: now, ping_sent: None }
+        Self {
+            silence,
+            last_heard: now,
+            awaiting_since: None,
+            pinged_in_vain_since: None,
+            last_ping_due: now,
+            ping_sent: None,
+        }
     }
 
     pub(super) fn heard_ping(&mut self, now: Instant) {
@@ -36,15 +45,21 @@ impl Liveness {
 
     pub(super) fn heard_answer(&mut self, now: Instant) {
         self.last_heard = now;
-        self.awaiting_since = None;
+        (self.awaiting_since, self.pinged_in_vain_since) = (None, None);
     }
 
     pub(super) fn sent_message(&mut self, now: Instant) {
         self.awaiting_since.get_or_insert(now);
     }
 
+    /// A ping counts from here, since on a dead link it may never get its turn to be written.
+    pub(super) fn wants_ping(&mut self, now: Instant) {
+        self.pinged_in_vain_since.get_or_insert(now);
+    }
+
     pub(super) fn sent_ping(&mut self, now: Instant) {
         self.sent_message(now);
+        self.wants_ping(now);
         self.ping_sent = Some(now);
     }
 

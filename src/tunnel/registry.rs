@@ -166,6 +166,7 @@ impl Registry {
 
     /// Reports that the tunnel at the gateway `holder` answers as well as this one, which is therefore not used.
     pub(crate) fn record_rival(&self, session: &Session, holder: IpAddr) {
+        session.is_second_machine.store(true, Relaxed);
         let peer = session.peer.ip();
         let seen = format!("the tunnel from {peer} is not used, because the one at the gateway {holder} still answers");
         self.record_fault(&session.node, two_machines(&seen));

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -120,6 +121,7 @@ impl Router {
         memory: &mut Memory,
         adjust: impl FnOnce(&mut Facts<'_>),
     ) -> Verdict {
+        let is_second_machine = tunnel.is_ok_and(|session| session.is_second_machine.load(Relaxed));
         let tunnel = match tunnel {
             Ok(session) if session.has_ended() => Tunnel::AbsentFor(Duration::ZERO),
             Ok(_) => Tunnel::Open,
@@ -131,6 +133,7 @@ impl Router {
         let mut facts = Facts {
             own: *self.own.lock(),
             tunnel,
+            is_second_machine,
             holder: node.holder,
             condition: node.condition.as_ref().map(|condition| condition.reason),
             is_outdated: false,

@@ -101,6 +101,8 @@ pub(crate) struct Session {
     /// Tells the link to look at `state` again.
     pub(super) changed: Notify,
     pub(super) answered: Notify,
+    /// Set once another gateway has shown that the node's first machine is there.
+    pub(super) is_second_machine: AtomicBool,
 }
 
 #[derive(Default)]
@@ -113,6 +115,7 @@ pub(super) struct State {
     pub is_leaving: bool,
     /// When the gateway sent the first thing that the edge has not answered.
     pub awaiting_since: Option<Instant>,
+    pub pinged_in_vain_since: Option<Instant>,
     pub last_heard: Option<Instant>,
     pub ping_wanted: bool,
     pub pushing_back: bool,
@@ -141,6 +144,7 @@ impl Session {
             state: Mutex::default(),
             changed: Notify::new(),
             answered: Notify::new(),
+            is_second_machine: AtomicBool::new(false),
             context,
         })
     }
@@ -298,10 +302,10 @@ impl Session {
         stays.then_some(hold)
     }
 
-    /// Says whether the edge has owed an answer for as long as a ping waits.
+    /// Says whether a ping has had no answer for about as long as `answers` waits.
     pub(crate) fn is_silent(&self) -> bool {
-        // A ping goes out a moment after its wait has begun.
-        self.state.lock().awaiting_since.is_some_and(|since| since.elapsed() >= PROBE_WAIT.mul_f32(0.8))
+        // The link notes a ping a moment after that wait has begun.
+        self.state.lock().pinged_in_vain_since.is_some_and(|since| since.elapsed() >= PROBE_WAIT.mul_f32(0.8))
     }
 
     /// Returns how long ago the edge last sent anything.

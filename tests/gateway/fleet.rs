@@ -1,5 +1,7 @@
 //! An operator's questions about many nodes: conditions, breaks, counters and open streams.
 
+use std::time::Duration;
+
 use edgegate::internals::Protocol;
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -167,6 +169,18 @@ async fn a_link_that_has_just_gone_silent_is_listed_as_offline() {
     assert!(!listed(&fleet, &["nodes", "--offline"]).contains("edge-a"));
     cable.set(Line::Silent);
     assert_contains(&listed(&fleet, &["nodes", "--offline"]), &["edge-a", "silent", "edge-b"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn input_that_a_command_does_not_answer_makes_no_link_silent() {
+    let fleet = Fleet::new().await;
+    let mut quiet = fleet.exec(Protocol::Spdy, &["sleep", "60"]).await;
+    for _ in 0..10 {
+        quiet.input.write(b"x").await.unwrap();
+        tokio::time::sleep(Duration::from_millis(400)).await;
+        let nodes = listed(&fleet, &["nodes"]);
+        assert!(nodes.contains("connected") && !nodes.contains("silent"), "{nodes}");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -25,6 +25,8 @@ pub(crate) struct Facts<'a> {
     /// This gateway's address, as it writes it on Nodes.
     pub own: Option<IpAddr>,
     pub tunnel: Tunnel,
+    /// Whether that tunnel has been reported as a second machine's.
+    pub is_second_machine: bool,
     pub holder: Option<Holder>,
     pub condition: Option<Reason>,
     /// Whether the Node lacks the port or the condition that a tunnel here calls for.
@@ -128,6 +130,7 @@ pub(crate) fn decide(facts: &Facts<'_>, memory: &mut Memory) -> Verdict {
 fn route(facts: &Facts<'_>, named: Named) -> Route {
     match (facts.tunnel, named) {
         (Tunnel::Open, Named::Other(holder)) => Route::PassOn(holder),
+        (Tunnel::Open, Named::Stopping(holder)) if facts.is_second_machine => Route::PassOn(holder),
         (Tunnel::Open, _) => Route::Serve,
         (_, Named::Other(holder) | Named::Stopping(holder)) => Route::PassOn(holder),
         (Tunnel::AbsentFor(time), Named::Gone) => {
@@ -146,6 +149,8 @@ fn wanted(facts: &Facts<'_>, named: Named, memory: &Memory, seen_since: Instant)
     let Some(holder) = facts.holder.filter(|holder| holder.generation > 0) else { return Step::Write(Change::Claim) };
     let rival = match named {
         Named::Other(rival) => rival,
+        // The first machine may still be there, and its gateway could not answer a challenge.
+        Named::Stopping(_) if facts.is_second_machine => return Step::Wait(facts.now + CHALLENGE_AGAIN),
         Named::ThisGateway if holder.challenger.is_none() && !facts.is_outdated => return Step::Nothing,
         _ => return Step::Write(Change::Claim),
     };
@@ -179,6 +184,9 @@ impl Facts<'_> {
         if self.condition.is_some_and(|reason| reason != Reason::Connected) {
             return Named::Nobody;
         }
+        if let Some(ip) = holder.address.filter(|_| self.is_unlisted()) {
+            return Named::Other(ip);
+        }
         match holder.address.and_then(|ip| self.replicas.get(ip)).filter(|replica| replica.may_hold_tunnels()) {
             Some(replica) if replica.is_stopping() => Named::Stopping(replica.ip),
             Some(replica) => Named::Other(replica.ip),
@@ -188,7 +196,13 @@ impl Facts<'_> {
 
     /// An edge can write its own Node, so only another gateway counts.
     fn challenger(&self) -> Option<IpAddr> {
-        self.holder?.challenger.filter(|ip| Some(*ip) != self.own && self.replicas.get(*ip).is_some())
+        let is_gateway = |ip: IpAddr| self.is_unlisted() || self.replicas.get(ip).is_some();
+        self.holder?.challenger.filter(|ip| Some(*ip) != self.own && is_gateway(*ip))
+    }
+
+    /// On a host, a gateway can be missing from the record. The others may then be missing too, and still alive.
+    fn is_unlisted(&self) -> bool {
+        !self.replicas.has_pods() && self.own.is_some_and(|own| self.replicas.get(own).is_none())
     }
 }
 

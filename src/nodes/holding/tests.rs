@@ -261,6 +261,7 @@ impl World {
         let facts = Facts {
             own: Some(ip(number)),
             tunnel: if gateway.session.is_some() { Tunnel::Open } else { absent },
+            is_second_machine: gateway.session.as_ref().is_some_and(|it| it.memory.reported.is_some()),
             holder: gateway.view.holder,
             condition: Some(Reason::Connected),
             is_outdated: false,
@@ -418,8 +419,17 @@ fn a_holder_that_cannot_answer_is_not_challenged_and_its_edge_is_waited_for() {
         let mut holder = Holder::new(Some(ip(1)), None);
         holder.generation = generation;
         let (own, holder, condition) = (Some(ip(0)), Some(holder), Some(condition));
-        let facts =
-            |tunnel| Facts { own, tunnel, holder, condition, is_outdated: false, replicas: &replicas, patience, now };
+        let facts = |tunnel| Facts {
+            own,
+            tunnel,
+            is_second_machine: false,
+            holder,
+            condition,
+            is_outdated: false,
+            replicas: &replicas,
+            patience,
+            now,
+        };
         let mut memory = Memory::default();
         assert_eq!(decide(&facts(Tunnel::Open), &mut memory).step, Step::Ping);
         memory.pinged(true);
