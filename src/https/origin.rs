@@ -69,9 +69,9 @@ impl Origin {
         Ok(Some(origin))
     }
 
-    /// Says whether a relay has captured the connection, and so can take it, or the caller's next, to another gateway.
+    /// Says whether a relay has brought the connection, and so can take it, or the caller's next, to another gateway.
     pub(crate) fn can_be_passed_on(&self) -> bool {
-        !self.relays.is_empty() && (self.destination.is_some() || self.node.is_some()) && !self.is_last_try
+        !self.relays.is_empty() && !self.is_last_try
     }
 
     /// The caller's address as far as it can be told without waiting, for the limits that apply at once.

@@ -21,7 +21,7 @@ use rustls::pki_types::ServerName;
 use socket2::SockRef;
 use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
@@ -38,8 +38,18 @@ use crate::wire::{Address, NodeName, RELAY_PROTOCOL};
 const OPENING: Duration = Duration::from_secs(45);
 /// How long one side may stay open after the other has closed.
 const LINGER: Duration = Duration::from_secs(5);
-const MAX_PASSES: u32 = 5;
+/// How long the gateways are asked in turn. An edge that has lost its gateway finds another in that time.
+const SEEKING: Duration = Duration::from_secs(8);
 const NEXT_TRY: Duration = Duration::from_millis(200);
+
+/// Which try a dial is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Turn {
+    /// So many tries have failed before it.
+    After(usize),
+    /// The gateway must answer it, and say what is wrong.
+    Last,
+}
 
 /// Carries a connection that was captured on its way to `destination`. `dial` connects to a node's gateway.
 pub(crate) async fn carry_to_gateway<Dialling: Future<Output = anyhow::Result<TcpStream>>>(
@@ -47,22 +57,26 @@ pub(crate) async fn carry_to_gateway<Dialling: Future<Output = anyhow::Result<Tc
     destination: SocketAddr,
     addresses: &ReachAddresses,
     credentials: &Credentials,
-    dial: impl Fn(NodeName) -> Dialling,
+    dial: impl Fn(NodeName, Turn) -> Dialling,
 ) -> anyhow::Result<()> {
     // Anything but a clean end resets the caller, even the relay's own exit. A cut must not look like the end of the data.
     caller.set_zero_linger()?;
     let opening = async {
         let Reached { node, path } = addresses.resolve(destination)?;
         let name = name_in_certificate(&node, &addresses.directory).context("the node has no usable address")?;
-        let mut passes = 0..MAX_PASSES;
+        let (began, mut tries) = (Instant::now(), 0);
         let tls = loop {
-            match credentials.tls.connect(name.clone(), dial(node.clone()).await?).await {
-                // The gateway has passed the connection on.
-                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && passes.next().is_some() => {
-                    sleep(NEXT_TRY).await
-                }
-                tls => break tls,
+            let turn = if began.elapsed() < SEEKING { Turn::After(tries) } else { Turn::Last };
+            match dial(node.clone(), turn).await {
+                Ok(socket) => match credentials.tls.connect(name.clone(), socket).await {
+                    Err(error) if turn != Turn::Last && is_turned_away(&error) => {}
+                    tls => break tls,
+                },
+                Err(error) if turn == Turn::Last => return Err(error),
+                Err(_) => {}
             }
+            tries += 1;
+            sleep(NEXT_TRY).await;
         };
         let tls = tls.with_context(|| {
             format!("the relay cannot verify the gateway as node {node}; if kubelets have a CA of their own, give it with --reach-ca")
@@ -84,6 +98,11 @@ pub(crate) async fn carry_to_gateway<Dialling: Future<Output = anyhow::Result<Tc
         SockRef::from(&caller).set_linger(None)?;
     }
     outcome
+}
+
+/// The gateway has passed the connection on, or has just exited.
+fn is_turned_away(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
 }
 
 async fn open(

@@ -18,7 +18,7 @@ mod request;
 mod service;
 
 pub(crate) use addresses::{ReachAddresses, ReachPolicy};
-pub(crate) use hop::carry_to_gateway;
+pub(crate) use hop::{Turn, carry_to_gateway};
 pub(crate) use relayed::Connection;
 pub(crate) use request::Request;
 pub(crate) use service::Reach;

@@ -21,7 +21,7 @@ use super::{hop, tunnel};
 use crate::config::EDGED_PORT;
 use crate::kube::Credentials;
 use crate::net::{Listener, Slot, Slots, original_destination};
-use crate::reach::carry_to_gateway;
+use crate::reach::{Turn, carry_to_gateway};
 use crate::telemetry::{Held, warn_throttled};
 use crate::wire::NodeName;
 use crate::wire::proxy::{Notice, ProxyHeader, canonical};
@@ -139,21 +139,23 @@ impl Forwarder {
             let takers = self.heartbeats()?.takers().await.map_err(anyhow::Error::msg)?.into_iter();
             let port = self.routes.policy.gateway_port;
             let gateways: Vec<_> = takers.map(|it| SocketAddr::new(it.tunnel_port.ip(), port)).collect();
-            return hop::connect(&gateways, &header.encode()?).await;
+            return hop::find_taker(caller, || gateways.clone(), header).await;
         };
         // The Nodes are read again each time, since a gateway passes a connection on when they have changed.
         let gateways = || {
             let facts = self.routes.facts();
-            let mut gateways = facts.gateways_for(&facts.kubelets_at(destination), destination.port());
-            // A dial to a silent gateway takes seconds to fail, so it is tried only if there is no other.
-            let is_silent =
-                |gateway: &SocketAddr| self.heartbeats.as_ref().is_some_and(|it| it.is_silent(gateway.ip()));
-            if !gateways.iter().all(is_silent) {
-                gateways.retain(|gateway| !is_silent(gateway));
-            }
-            gateways
+            self.without_silent(facts.gateways_for(&facts.kubelets_at(destination), destination.port()))
         };
         hop::find_taker(caller, gateways, header).await
+    }
+
+    /// A dial to a silent gateway takes seconds to fail, so it is tried only if there is no other.
+    fn without_silent(&self, mut gateways: Vec<SocketAddr>) -> Vec<SocketAddr> {
+        let is_silent = |gateway: &SocketAddr| self.heartbeats.as_ref().is_some_and(|it| it.is_silent(gateway.ip()));
+        if !gateways.iter().all(is_silent) {
+            gateways.retain(|gateway| !is_silent(gateway));
+        }
+        gateways
     }
 
     fn heartbeats(&self) -> anyhow::Result<&Heartbeats> {
@@ -195,16 +197,27 @@ impl Forwarder {
         let (addresses, credentials) = reach.ok_or_else(|| anyhow!("it is no longer an edge node's kubelet port"))?;
         let _slot = slot_in(&self.to_other_ports, peer)?;
         hop::tune(&caller);
-        carry_to_gateway(caller, destination, addresses, credentials, |node| self.dial_for_reach(peer, node)).await
+        carry_to_gateway(caller, destination, addresses, credentials, |node, turn| {
+            self.dial_for_reach(peer, node, turn)
+        })
+        .await
     }
 
     /// The relay itself is the TLS client here, and names the node in the PROXY header.
-    async fn dial_for_reach(&self, peer: SocketAddr, node: NodeName) -> anyhow::Result<TcpStream> {
+    async fn dial_for_reach(&self, peer: SocketAddr, node: NodeName, turn: Turn) -> anyhow::Result<TcpStream> {
         let listed = self.routes.directory.node(node.as_str());
         let port = listed.as_ref().and_then(|node| node.kubelet_port).unwrap_or(EDGED_PORT);
-        let header =
-            ProxyHeader { node: Some(node), is_from_own_host: true, ..self.introduction.of_caller(peer, None) };
-        hop::connect(&self.routes.facts().gateways_for(listed.as_slice(), port), &header.encode()?).await
+        let header = ProxyHeader {
+            node: Some(node),
+            is_from_own_host: true,
+            is_last_try: turn == Turn::Last,
+            ..self.introduction.of_caller(peer, None)
+        };
+        let mut gateways = self.without_silent(self.routes.facts().gateways_for(listed.as_slice(), port));
+        if let (Turn::After(tries), count @ 1..) = (turn, gateways.len()) {
+            gateways.rotate_left(tries % count);
+        }
+        hop::connect(&gateways, &header.encode()?).await
     }
 }
 

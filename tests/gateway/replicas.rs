@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use edgegate::internals::{Caller, Edge, ProxyHeader, RelayId, Setup};
+use edgegate::internals::{Caller, Dial, Edge, ProxyHeader, RelayId, Setup};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -10,7 +10,7 @@ use crate::fixture::{A, LOGS, assert_contains, join_cluster};
 use crate::support::api_server::ApiServer;
 use crate::support::cable::{Cable, Line};
 use crate::support::http2::Http2;
-use crate::support::{Gateway, eventually, kubelet};
+use crate::support::{Gateway, eventually, kubelet, plain_get};
 
 const ADDRESSES: [&str; 2] = ["10.0.0.3", "10.0.0.4"];
 
@@ -55,6 +55,9 @@ impl Pair {
     pub(crate) async fn held_by(&self, gateway: usize) {
         let is_settled = |holder: Value| holder["address"] == ADDRESSES[gateway] && holder["challenger"].is_null();
         eventually("the holder", async || is_settled(self.holder()).then_some(())).await;
+        let named = format!(r#""gateway":"{}""#, ADDRESSES[gateway]);
+        let has_seen_it = async || plain_get(self.gateways[gateway].admin, "/nodes?node=edge-a").await.contains(&named);
+        eventually("its watch", async || has_seen_it().await.then_some(())).await;
     }
 
     /// As a relay would bring the API server to this gateway.
@@ -125,6 +128,16 @@ async fn a_clone_at_another_gateway_gets_no_request_until_the_first_machine_has_
         pair.has_reported_a_clone().then_some(())
     })
     .await;
+    // That also holds while the first machine's gateway drains.
+    let mut slice =
+        pair.api.list("endpointslices").into_iter().find(|it| it["metadata"]["name"] == "edgegate").unwrap();
+    slice["endpoints"][0]["conditions"]["terminating"] = true.into();
+    pair.api.put("endpointslices", slice);
+    for _ in 0..20 {
+        sleep(Duration::from_millis(50)).await;
+        assert_contains(&direct.get(A, LOGS).await.unwrap().text, &["its tunnel is at the gateway 10.0.0.3"]);
+    }
+    list_pods(&pair.api, [true, true]);
     assert_eq!(clone.observed.requests.load(std::sync::atomic::Ordering::Relaxed), 0);
     drop(first);
     pair.held_by(1).await;
@@ -154,4 +167,31 @@ async fn the_survivor_of_a_killed_gateway_passes_a_caller_on_and_serves_before_i
     let _after = pair.machine(1).await;
     assert_eq!(survivor.get(A, LOGS).await.unwrap().text, "hello from edge-a\n");
     assert_eq!(pair.holder()["address"], ADDRESSES[0]);
+}
+
+#[tokio::test]
+async fn gateways_that_no_list_has_still_report_a_clone() {
+    let pair = Pair::start(|_, settings| {
+        settings["cluster"] = json!({ "kubeletPort": 10351, "advertiseAddress": ADDRESSES[0] });
+    })
+    .await;
+    let _first = pair.machine(0).await;
+    pair.held_by(0).await;
+    let _clone = pair.machine(1).await;
+    eventually("the Event", async || pair.has_reported_a_clone().then_some(())).await;
+    assert_eq!(pair.holder()["address"], ADDRESSES[0]);
+}
+
+#[tokio::test]
+async fn a_caller_that_names_its_node_only_in_tls_is_passed_on_too() {
+    let pair = Pair::start(|_, _| {}).await;
+    let _machine = pair.machine(0).await;
+    pair.held_by(0).await;
+    let setup = &pair.gateways[0].setup;
+    let header = ProxyHeader { relay: Some(RelayId(1)), is_from_own_host: true, ..ProxyHeader::default() };
+    let at =
+        |gateway: &Gateway| setup.caller(gateway.kubelet, Some(&setup.api_server)).unwrap().behind(&header).unwrap();
+    let [holder, other] = pair.gateways.each_ref().map(at);
+    assert_eq!(holder.get(Dial::Host("edge-a"), LOGS).await.unwrap().status, 200);
+    eventually("the other to pass it on", async || other.handshake(Dial::Host("edge-a")).await.err()).await;
 }

@@ -186,3 +186,13 @@ scrape_configs:
         targets += [f'job="node-exporter", instance="{node}"', f'job="pods", node="{node}"']
     for target in targets:
         prints("^1$", f"prometheus_value 'count(node_exporter_build_info{{{target}}})'", wait=60)
+
+
+def test_a_connection_waits_for_an_edge_whose_gateway_has_been_replaced(app, undo):
+    block = "OUTPUT -p tcp --dport 10004 -j REJECT --reject-with tcp-reset"
+    undo(f"on edge-a iptables -D {block} || true")
+    sh(f"""{UPGRADE} --set replicas=2; await 60 reachable; on edge-a iptables -A {block}
+      holder=$(k get node edge-a -o 'jsonpath={{.metadata.annotations.edgegate/holder}}' | jq -r .address)
+      cloud delete pods --field-selector status.podIP=$holder
+      start edge-a mend sh -c 'sleep 3; iptables -D {block}'""")
+    prints("page from edge-a.* status 200", f"{DIRECT} --max-time 15 http://{app}:8080/")
