@@ -144,7 +144,7 @@ def test_kubectl_cp_with_no_retry_left_does_not_pass_for_complete(undo):
     # An archive of empty files has only headers, so it is cut between two files.
     sh("""k exec web -- sh -c 'mkdir /tmp/d; cd /tmp/d; seq 9000 | xargs touch'; mkdir $LAB/d
       on edge-a tc qdisc add dev eth0 root tbf rate 4mbit burst 16k latency 100ms
-      start cp copy sh -c 'kubectl cp --retries 1 web:/tmp/d $LAB/d; echo exit $?'""")
+      start cp copy sh -c "kubectl cp --retries 1 web:/tmp/d $LAB/d; echo exit \\$?" """)
     for files in (1000, 4000):
         works(f"(($(ls $LAB/d | wc -l) > {files}))", 20)
         outage("reset", 0.2)
