@@ -17,6 +17,7 @@ use http::{Request, StatusCode};
 use http_body_util::Empty;
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
+use rustls::InvalidMessage;
 use rustls::pki_types::ServerName;
 use socket2::SockRef;
 use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -100,9 +101,12 @@ pub(crate) async fn carry_to_gateway<Dialling: Future<Output = anyhow::Result<Tc
     outcome
 }
 
-/// The gateway has passed the connection on, or has just exited.
+/// The gateway has just exited, or has passed the connection on, with a byte that begins no TLS record.
 fn is_turned_away(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
+    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType)) => true,
+        _ => matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset),
+    }
 }
 
 async fn open(

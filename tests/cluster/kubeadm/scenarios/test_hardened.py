@@ -51,8 +51,8 @@ def test_the_policies_admit_only_what_is_needed(installed):
         sh(dials(component, "10.77.0.2/10250"), status=124)
     sh("on cloud bash -c ': </dev/tcp/10.77.0.2/10250'")
     gateway = sh("cloud get pods -l app.kubernetes.io/component=gateway -o 'jsonpath={.items[0].status.podIP}'")
-    # An open path would refuse this dial at once, since that port is on loopback.
-    sh(f"on cp timeout 2 bash -c ': </dev/tcp/{gateway}/10005'", status=124)
+    # An open path would refuse this dial at once, since nothing listens there.
+    sh(f"on cp timeout 2 bash -c ': </dev/tcp/{gateway}/10007'", status=124)
 
 
 def test_a_tunnel_leaves_a_gateway_that_falls_silent(undo):

@@ -41,7 +41,7 @@ def test_the_roles_reach_edgegates_answers_and_nothing_else():
     logged("cp/shell", "an operator ended it: time is up\nexit 1")
 
     relay, gateway = (
-        sh(f"cloud get pods -l app.kubernetes.io/component={it} -o name | head -1") for it in ("relay", "gateway")
+        sh(f"cloud get pods -l app.kubernetes.io/component={it} -o name | sed -n 1p") for it in ("relay", "gateway")
     )
     kubectl = f"{run_as('operating')} timeout 10 kubectl -n kubeedge"
     for command in (

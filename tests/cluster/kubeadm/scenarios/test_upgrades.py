@@ -85,7 +85,7 @@ def test_no_read_fails_when_the_gateway_that_holds_the_tunnel_is_killed():
             r"""jq -r '.items[0] | "\(.spec.nodeName) \(.status.containerStatuses[0].containerID | sub(".*//"; ""))"'"""
         )
         host, container = sh(f"cloud get pods --field-selector status.podIP={holder} -o json | {where}").split()
-        prints("hello", f"on {host} ctr -n k8s.io task kill --signal KILL {container}; k logs web; k exec web -- true")
+        prints("hello", f"on {host} ctr -n k8s.io task kill --signal KILL {container}; k logs web; exec_works")
         sh("sleep 10; settled")
     # New pods, so that doctor has no crash to report.
     sh("cloud rollout restart deployment/edgegate; settled")
